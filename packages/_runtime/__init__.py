@@ -1,0 +1,1 @@
+"""Run-time helpers, linked into each kernel package as `_runtime`. Not a public interface."""

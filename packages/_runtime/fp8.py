@@ -1,0 +1,50 @@
+"""Device code that turns floats into FP8 bytes and back, with the same bits on every card."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def encode_fp8(values: tl.tensor, E5M2: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    """fp32 to FP8 as uint8: nearest even, saturating, and 0x7F for any NaN."""
+    if NATIVE:
+        encoded = values.to(tl.float8e5 if E5M2 else tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:
+        MANTISSA: tl.constexpr = 2 if E5M2 else 3
+        BIAS: tl.constexpr = 15 if E5M2 else 7
+        DROPPED: tl.constexpr = 23 - MANTISSA
+        bits = values.to(tl.int32, bitcast=True)
+        magnitude = tl.minimum(tl.abs(values), 57344.0 if E5M2 else 448.0)
+        wide = magnitude.to(tl.int32, bitcast=True)
+        rounded = (wide + ((1 << (DROPPED - 1)) - 1) + ((wide >> DROPPED) & 1)) >> DROPPED
+        normal = rounded - ((127 - BIAS) << MANTISSA)
+        # Adding a number whose last place is FP8's smallest step makes the adder round.
+        subnormal = (magnitude + 2.0 ** (DROPPED + 1 - BIAS)).to(tl.int32, bitcast=True) & 0xFF
+        code = tl.where(magnitude < 2.0 ** (1 - BIAS), subnormal, normal) | ((bits >> 24) & 0x80)
+        encoded = tl.where(values != values, 0x7F, code).to(tl.uint8)
+    return encoded
+
+
+@triton.jit
+def decode_fp8(encoded: tl.tensor, E5M2: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    """FP8 bytes to fp16, which holds every value exactly."""
+    if NATIVE:
+        values = encoded.to(tl.float8e5 if E5M2 else tl.float8e4nv, bitcast=True).to(tl.float16)
+    elif E5M2:
+        values = (encoded.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
+    else:
+        wide = encoded.to(tl.uint16)
+        magnitude = wide & 0x7F
+        bits = tl.where(magnitude == 0x7F, 0x7E00, (magnitude << 7) | ((wide & 0x80) << 8))
+        values = bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256.0  # the biases differ by 8
+    return values
+
+
+@triton.jit
+def load_scale(tensor, offsets: tl.tensor, number: tl.tensor) -> tl.tensor:
+    """A scale that came either as a device tensor or as a float."""
+    if tensor is None:
+        scale = number + tl.zeros_like(offsets).to(tl.float32)
+    else:
+        scale = tl.load(tensor + offsets)
+    return scale

@@ -1,0 +1,57 @@
+"""What the launch heuristics know about the card that a tensor lives on."""
+
+import functools
+import os
+import sys
+import warnings
+from typing import NamedTuple
+
+import torch
+
+
+class Hardware(NamedTuple):
+    arch: int  # 90 for compute capability 9.0
+    multiprocessors: int
+    shared_memory: int  # the most bytes that one program may use
+
+    @property
+    def dependent_launch(self) -> bool:
+        return self.arch >= 90
+
+    @property
+    def exact_fp8_casts(self) -> bool:
+        """sm_80 has no FP8 casts, and Triton before 3.9 rounds twice on sm_89."""
+        return self.arch >= 90
+
+
+# The card that CPU tensors stand in for; None sends them to the reference. The interpreter runs
+# one program after another, so its card is small.
+stand_in = Hardware(80, 4, 163 * 1024) if os.environ.get("TRITON_INTERPRET") == "1" else None
+
+
+def hardware_for(device: torch.device) -> Hardware | None:
+    """The card that runs kernels for `device`, or None where the PyTorch reference runs."""
+    if device.type == "cuda":
+        return _read_card(device.index)
+    if device.type != "cpu":
+        raise ValueError(f"the tensors are on {device}; expected a CUDA device or the CPU")
+    interpreter = sys.modules.get("triton.runtime.interpreter")
+    interpreting = stand_in is not None and os.environ.get("TRITON_INTERPRET") == "1"
+    if interpreting and not getattr(interpreter, "computes_like_gpu", False):
+        warnings.warn(
+            "Triton's interpreter gives wrong bf16 and FP8 results as shipped; "
+            "call kernel_testing.use_interpreter() first, or unset TRITON_INTERPRET",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return stand_in
+
+
+@functools.cache
+def _read_card(index: int) -> Hardware:
+    card = torch.cuda.get_device_properties(index)
+    if torch.version.hip or card.major < 8:
+        raise ValueError(f"the tensors are on a {card.name}; expected NVIDIA sm_80 or newer")
+    return Hardware(
+        10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin
+    )

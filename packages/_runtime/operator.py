@@ -1,0 +1,137 @@
+"""The path of every call: shared checks, a cache of prepared launches, and `torch.compile`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from .hardware import hardware_for
+from .overlap import overlaps_itself, views_overlap
+from .spec import Spec
+
+Runner = Callable[..., None]
+_MOST_PREPARED = 4096
+
+
+def do_nothing(*_: object) -> None:
+    """The runner for empty inputs."""
+
+
+class _Prepared(NamedTuple):
+    run: Runner
+    cuda_index: int | None
+    # Positions, extents and specs of each output and each other tensor.
+    disjoint: list[tuple[int, int, int, int, Spec, Spec]]
+
+
+_prepared: dict[tuple[Any, ...], _Prepared] = {}
+forget_prepared = _prepared.clear
+
+
+class Operator:
+    """An op that fills output tensors and returns nothing.
+
+    `schema` lists tensors, then floats, then options. `prepare(hardware, **specs, **options)`
+    checks the arguments and returns a runner of `(*tensors, *floats)`. It sees neither data nor
+    floats, so its verdict holds for every call with the same layouts and options, and is cached.
+    """
+
+    def __init__(self, name: str, schema: str, prepare: Callable[..., Runner]) -> None:
+        namespace, short_name = name.split("::")
+        self._library = torch.library.Library(namespace, "FRAGMENT")
+        self._library.define(f"{short_name}({schema}) -> ()")
+        self._library.impl(short_name, self._run, "CompositeExplicitAutograd")
+        torch.library.register_fake(name, do_nothing, lib=self._library)
+        self._registered = getattr(getattr(torch.ops, namespace), short_name).default
+
+        parameters = self._registered._schema.arguments
+        self._tensors = [p for p in parameters if "Tensor" in str(p.type)]
+        self._tensor_names = [p.name for p in self._tensors]
+        self._first_option = len(self._tensors) + sum(str(p.type) == "float" for p in parameters)
+        self._option_names = [p.name for p in parameters[self._first_option :]]
+        self._prepare = prepare
+
+    def __call__(self, *arguments: Any) -> None:
+        for name, tensor in zip(self._tensor_names, arguments, strict=False):
+            if tensor is None:
+                continue
+            if not isinstance(tensor, torch.Tensor):
+                raise TypeError(f"{name} is a {type(tensor).__name__}; expected a torch.Tensor")
+            if tensor.requires_grad and torch.is_grad_enabled():
+                raise ValueError(
+                    f"{name} requires a gradient, but this op has no backward; "
+                    "expected a detached tensor or a call under torch.no_grad()"
+                )
+        if torch.compiler.is_compiling():
+            self._registered(*arguments)
+        else:
+            self._run(*arguments)
+
+    def _run(self, *arguments: Any) -> None:
+        tensors = arguments[: len(self._tensors)]
+        options = arguments[self._first_option :]
+        addresses = [0 if t is None else t.data_ptr() for t in tensors]
+        # Triton specialises on 16-byte alignment, so a prepared launch depends on it too.
+        layouts = [
+            None if t is None else (t.shape, t.stride(), t.dtype, t.device, address & 15)
+            for t, address in zip(tensors, addresses, strict=False)
+        ]
+        key = (self, *layouts, options)
+        run, cuda_index, disjoint = _prepared.get(key) or self._add(key, tensors, options)
+
+        for output, other, output_extent, other_extent, output_spec, other_spec in disjoint:
+            distance = addresses[other] - addresses[output]
+            if -other_extent < distance < output_extent and views_overlap(
+                output_spec, other_spec, distance
+            ):
+                raise ValueError(
+                    f"{output_spec.name} overlaps {other_spec.name}; expected separate memory"
+                )
+        if cuda_index is None or cuda_index == torch.cuda.current_device():
+            run(*arguments[: self._first_option])
+        else:
+            with torch.cuda.device(cuda_index):
+                run(*arguments[: self._first_option])
+
+    def _add(
+        self, key: tuple[Any, ...], tensors: tuple[Any, ...], options: tuple[Any, ...]
+    ) -> _Prepared:
+        specs: dict[int, Spec] = {}
+        outputs = []
+        for position, (parameter, tensor) in enumerate(zip(self._tensors, tensors, strict=True)):
+            if tensor is None:
+                if str(parameter.type) == "Tensor":
+                    raise TypeError(f"{parameter.name} is None; expected a torch.Tensor")
+                continue
+            if tensor.device != tensors[0].device:
+                raise ValueError(
+                    f"{parameter.name} is on {tensor.device}; "
+                    f"expected {tensors[0].device}, where {self._tensor_names[0]} is"
+                )
+            spec = Spec(parameter.name, tuple(tensor.shape), tensor.stride(), tensor.dtype)
+            specs[position] = spec
+            if parameter.is_write:
+                if overlaps_itself(spec):
+                    raise ValueError(
+                        f"{spec.name} has strides {list(spec.strides)} for shape "
+                        f"{list(spec.shape)}; expected an output whose elements do not overlap"
+                    )
+                outputs.append(position)
+
+        device = tensors[0].device
+        run = self._prepare(
+            hardware_for(device),
+            **{name: specs.get(position) for position, name in enumerate(self._tensor_names)},
+            **dict(zip(self._option_names, options, strict=True)),
+        )
+        disjoint = [
+            (output, other, specs[output].extent, spec.extent, specs[output], spec)
+            for output in outputs
+            for other, spec in specs.items()
+            if other not in outputs or other < output
+        ]
+        if len(_prepared) >= _MOST_PREPARED:
+            forget_prepared()
+        prepared = _Prepared(run, device.index if device.type == "cuda" else None, disjoint)
+        _prepared[key] = prepared
+        return prepared

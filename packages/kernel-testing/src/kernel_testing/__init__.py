@@ -1,0 +1,26 @@
+"""What the kernel packages test and benchmark with. Importing it does not import Triton."""
+
+from .cards import CARDS, stand_in_card
+from .compare import assert_close_to_float64, assert_same_bits, share_differing
+from .compilation import CompiledKernel, compile_without_gpu, count_compiles
+from .interpreter import use_interpreter
+from .memory import Guarded, every_value, poisoned, sparse_view
+from .serving import capture, compile_whole
+
+__all__ = [
+    "CARDS",
+    "CompiledKernel",
+    "Guarded",
+    "assert_close_to_float64",
+    "assert_same_bits",
+    "capture",
+    "compile_whole",
+    "compile_without_gpu",
+    "count_compiles",
+    "every_value",
+    "poisoned",
+    "share_differing",
+    "sparse_view",
+    "stand_in_card",
+    "use_interpreter",
+]

@@ -1,0 +1,1 @@
+"""Input generators, shared by the tests, the benchmarks and the demo."""

@@ -1,0 +1,133 @@
+"""Paged attention inputs: shuffled pages, NaN in all unused memory, wild ids in unused slots."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..compare import assert_close_to_float64
+from ..memory import Device, poisoned
+
+LAYOUTS = ("token-major", "head-major", "combined", "side-by-side")
+_WILD_IDS = (-1, 2**31 - 1, -(2**31), 123_456_789)
+
+
+@dataclasses.dataclass
+class PagedInputs:
+    query: torch.Tensor
+    key_cache: torch.Tensor
+    value_cache: torch.Tensor
+    block_table: torch.Tensor
+    seq_lens: torch.Tensor
+    options: dict[str, Any]  # the keywords that the layout needs
+
+    @property
+    def tensors(self) -> tuple[torch.Tensor, ...]:
+        return self.query, self.key_cache, self.value_cache, self.block_table, self.seq_lens
+
+
+def make_paged_inputs(
+    lengths: Sequence[int],
+    device: Device,
+    *,
+    heads: int = 32,
+    kv_heads: int = 8,
+    head_dim: int = 128,
+    value_dim: int | None = None,
+    page_size: int = 16,
+    tokens: int | Sequence[int] | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    cache_dtype: torch.dtype | None = None,
+    index_dtype: torch.dtype = torch.int32,
+    layout: str = "token-major",
+    flat_table: bool = False,
+    window: int | None = None,
+    table_width: int = 0,
+    poison: bool = True,
+) -> PagedInputs:
+    """`tokens` is None for `[B, Hq, D]`, an int for `[B, T, Hq, D]`, or each ragged row's count.
+
+    `layout` is one of `LAYOUTS`, or "mla" for values that are the keys' first channels. Peers that
+    read past a row's end need `poison=False`.
+    """
+    rows = len(lengths)
+    row_tokens = list(tokens) if isinstance(tokens, Sequence) else [tokens or 1] * rows
+    row_pages = [math.ceil(max(length, 0) / page_size) for length in lengths]
+    width = max([table_width, *row_pages])
+    pool_pages = sum(row_pages) + 2
+    columns = torch.arange(width)
+    owned = columns < torch.tensor(row_pages, dtype=torch.long)[:, None]
+    table = torch.zeros(rows, width, dtype=torch.long)
+    table[owned] = torch.randperm(pool_pages)[: sum(row_pages)]
+
+    shape = (pool_pages, page_size, kv_heads)
+    caches = _caches(layout, shape, head_dim, value_dim or head_dim, cache_dtype or dtype, device)
+    live = torch.full((pool_pages, page_size), not poison)
+    if poison:
+        ends = torch.tensor(lengths, dtype=torch.long)[:, None, None]
+        new = torch.tensor(row_tokens, dtype=torch.long)[:, None, None]
+        positions = columns[:, None] * page_size + torch.arange(page_size)
+        seen = (positions < ends) & (positions > (ends - new - window if window else -1))
+        live[table[owned]] = seen[owned]
+        unused = ~seen.any(-1)
+        table[unused] = torch.tensor(_WILD_IDS)[torch.randint(4, (int(unused.sum()),))]
+    for cache in caches[:1] if layout == "mla" else caches:
+        cache.copy_(torch.randn(cache.shape, dtype=dtype, device=device))
+        if poison:
+            cache.view(torch.int8).masked_fill_(~live.to(device)[..., None, None], -1)
+
+    def indices(values: Any) -> torch.Tensor:
+        return torch.as_tensor(values).to(device, index_dtype)
+
+    options: dict[str, Any] = {} if window is None else {"window": window}
+    leading = (rows,) if tokens is None else (rows, tokens)
+    if isinstance(tokens, Sequence):
+        leading = (sum(tokens),)
+        options["cu_seqlens_q"] = indices([0, *itertools.accumulate(tokens)])
+    if flat_table:
+        table = table[owned]
+        options["page_indptr"] = indices([0, *itertools.accumulate(row_pages)])
+    query = torch.randn(*leading, heads, head_dim, dtype=dtype, device=device)
+    return PagedInputs(query, *caches, indices(table), indices(list(lengths)), options)
+
+
+def assert_attention_close(actual: torch.Tensor, exact: torch.Tensor, value_size: float = 1) -> None:
+    """One rounding of the result, plus that of the weights, for values of about `value_size`.
+
+    Each weight is off by at most eps / 2 of itself, and a weighted mean of normal values stays
+    within 3 of the result.
+    """
+    atol = 1.5 * torch.finfo(actual.dtype).eps * value_size
+    assert_close_to_float64(actual, exact, ulps=0.5, atol=atol)
+    # Long rows have small outputs, where only a relative bound would notice a missed key.
+    error, size = (actual - exact).nan_to_num().norm(dim=-1), exact.nan_to_num().norm(dim=-1)
+    limits = torch.finfo(actual.dtype)
+    allowed = 2 * limits.eps * size + limits.eps * limits.tiny * math.sqrt(actual.shape[-1])
+    if (error > allowed).any():
+        place = (error > allowed).nonzero()[0].tolist()
+        share = float((error / size)[tuple(place)])
+        raise AssertionError(f"the head at {place} is off by {share:.2g} of its norm")
+
+
+def _caches(
+    layout: str, shape: tuple[int, int, int], dim: int, value_dim: int, dtype: torch.dtype, device: Device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    pages, page_size, heads = shape
+    if layout == "token-major":
+        return poisoned((*shape, dim), dtype, device), poisoned((*shape, value_dim), dtype, device)
+    if layout == "mla":
+        keys = poisoned((*shape, dim), dtype, device)
+        return keys, keys[..., :value_dim]
+    if layout == "combined":
+        pool = poisoned((pages, 2, page_size, heads, max(dim, value_dim)), dtype, device)
+        return pool[:, 0, ..., :dim], pool[:, 1, ..., :value_dim]
+    if layout == "side-by-side":
+        pool = poisoned((pages, heads, page_size, dim + value_dim), dtype, device).transpose(1, 2)
+        return pool[..., :dim], pool[..., dim:]
+    if layout == "head-major":
+        keys, values = (poisoned((pages, heads, page_size, n), dtype, device) for n in (dim, value_dim))
+        return keys.transpose(1, 2), values.transpose(1, 2)
+    raise ValueError(f"layout is {layout!r}; expected one of {(*LAYOUTS, 'mla')}")

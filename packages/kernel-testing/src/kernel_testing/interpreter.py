@@ -1,0 +1,67 @@
+"""Turn on Triton's interpreter, mended so that a CPU run tests what a GPU would compute."""
+
+import functools
+import os
+from typing import Any
+
+
+def use_interpreter() -> None:
+    """Call before a kernel package is imported. Later calls do nothing.
+
+    Roundings become the GPU's, and an access outside the launch's tensors raises. The order of a
+    sum inside `tl.dot` or `tl.sum`, and the last bit of `exp` and its kin, stay the CPU's.
+    """
+    os.environ["TRITON_INTERPRET"] = "1"
+    from triton.runtime import interpreter
+
+    from . import _arithmetic, _bounds
+
+    if getattr(interpreter, "computes_like_gpu", False):
+        return
+    _arithmetic.mend()
+    _bounds.check_accesses()
+    _mend_calls(interpreter)
+    interpreter.computes_like_gpu = True
+
+
+def _mend_calls(interpreter: Any) -> None:
+    from triton.language.extra import cuda
+    from triton.runtime.jit import JITFunction
+
+    patch_language = interpreter._patch_lang
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_tensor_index(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        # Newer numpy refuses int() of a one-element array, which breaks run-time loop bounds.
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def patch_whole_language(_: Any) -> Any:
+        import triton.language as tl
+
+        stub = type(patch_language)(patch_language.__code__, {"tl": tl, "core": tl.core})
+        return patch_language(stub)
+
+    # Triton patches the language again at each call of a helper, which is most of a run's time.
+    interpreter._patch_lang = patch_whole_language
+    interpreter._patch_lang_tensor = patch_tensor_index
+    interpreter.InterpretedFunction.__call__ = lambda self, *a, **k: self.rewrite()(*a, **k)
+
+    # If Triton was imported earlier, its own library (tl.sum and so on) was set up for compiling.
+    interpreted = functools.cache(interpreter.InterpretedFunction)
+    JITFunction.__call__ = lambda self, *a, **k: interpreted(self.fn)(*a, **k)
+
+    # Programs run in order, so there is nothing to wait for or to prefetch.
+    cuda.gdc_wait = cuda.gdc_launch_dependents = lambda: None
+    refuse_assembly = interpreter.InterpreterBuilder.create_inline_asm
+
+    class Prefetched:
+        def __init__(self, shape_of: Any) -> None:
+            self.get_result = lambda _: shape_of
+
+    def run_assembly(builder: Any, text: str, constraints: str, values: Any, *rest: Any) -> Any:
+        if "prefetch" in text:
+            return Prefetched(values[-1])
+        return refuse_assembly(builder, text, constraints, values, *rest)
+
+    interpreter.InterpreterBuilder.create_inline_asm = run_assembly

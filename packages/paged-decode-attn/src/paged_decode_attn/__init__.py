@@ -1,0 +1,19 @@
+"""Attention over a paged KV cache, with no plan step."""
+
+from . import reference
+from .append import append_kv
+from .attention import paged_decode_attention
+from .fish import fish_decode_kvcache_attn_triton, is_available, load_error
+from .flash import flash_attn_with_kvcache
+from .merge import merge_states
+
+__all__ = [
+    "append_kv",
+    "fish_decode_kvcache_attn_triton",
+    "flash_attn_with_kvcache",
+    "is_available",
+    "load_error",
+    "merge_states",
+    "paged_decode_attention",
+    "reference",
+]

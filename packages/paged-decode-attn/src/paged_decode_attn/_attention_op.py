@@ -1,0 +1,251 @@
+"""The operator behind `paged_decode_attention`: from argument layouts to prepared launches."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+
+from . import heuristics, reference
+from ._checks import require_caches, require_head_sizes, validate_rows
+from ._runtime.arguments import join_scale, require_scale
+from ._runtime.hardware import Hardware
+from ._runtime.operator import Operator, Runner, do_nothing
+from ._runtime.spec import FP8_DTYPES, HALF_DTYPES, INDEX_DTYPES, Spec, last_stride
+
+_TENSORS = 13
+_OUTPUTS = slice(9, _TENSORS)  # out, lse, sinks and v_scale, which the merge takes too
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    query: Spec
+    key_cache: Spec
+    value_cache: Spec
+    block_table: Spec
+    seq_lens: Spec
+    cu_seqlens_q: Spec | None
+    page_indptr: Spec | None
+    alibi_slopes: Spec | None
+    k_scale: Spec | None
+    out: Spec
+    lse: Spec | None
+    sinks: Spec | None
+    v_scale: Spec | None
+    capped: bool
+    window: int
+    lookahead: int
+    batch_invariant: bool
+    validate: bool
+
+    @property
+    def ragged(self) -> bool:
+        return self.cu_seqlens_q is not None
+
+    @property
+    def tokens(self) -> int:
+        """Of each row, or of the whole batch if ragged."""
+        return self.query.shape[-3] if self.ragged or len(self.query.shape) == 4 else 1
+
+    def strides(self, spec: Spec) -> dict[str, int]:
+        """The row, token and head strides of the query or the output."""
+        row = 0 if self.ragged else spec.stride(0)
+        token = spec.stride(-3) if self.tokens > 1 else 0
+        named = {"row": row, "token": token, "head": spec.stride(-2)}
+        return {f"{spec.name}_{axis}_stride": stride for axis, stride in named.items()}
+
+
+def _check(call: _Call) -> None:
+    query = call.query
+    query.require_dtype(*HALF_DTYPES)
+    require_caches(call.key_cache, call.value_cache, query.dtype)
+    require_head_sizes(call.key_cache, call.value_cache)
+    _, _, kv_heads, head_dim = call.key_cache.shape
+    leading = [("tokens",)] if call.ragged else [("B",), ("B", "T")]
+    query.require_rows(HALF_DTYPES, *[(*axes, "Hq", head_dim) for axes in leading])
+    heads = query.shape[-2]
+    if heads % kv_heads:
+        raise ValueError(f"query has {heads} heads; expected a multiple of key_cache's {kv_heads}")
+    call.seq_lens.require_rows(INDEX_DTYPES, ("B" if call.ragged else query.shape[0],))
+    rows = call.seq_lens.shape[0]
+    call.block_table.require_rows(INDEX_DTYPES, ("ids",) if call.page_indptr else (rows, "width"))
+    for bounds in (call.cu_seqlens_q, call.page_indptr):
+        if bounds:
+            bounds.require_rows(INDEX_DTYPES, (rows + 1,))
+    if call.sinks:
+        call.sinks.require_rows((torch.float32, *HALF_DTYPES), (heads,))
+    if call.alibi_slopes:
+        call.alibi_slopes.require_rows((torch.float32, *HALF_DTYPES), (heads,), (rows, heads))
+    require_scale(call.k_scale, kv_heads)
+    require_scale(call.v_scale, kv_heads)
+    call.out.require_rows((query.dtype,), (*query.shape[:-1], call.value_cache.shape[3]))
+
+
+def _variants(card: Hardware, call: _Call, values_in_keys: bool) -> list[heuristics.Variant]:
+    """The kernel for rows with few new tokens, the one for prompts, or both."""
+    keys, values = call.key_cache, call.value_cache
+    _, page_size, kv_heads, head_dim = keys.shape
+    group, fp8 = call.query.shape[-2] // kv_heads, keys.dtype in FP8_DTYPES
+    heads = heuristics.describe_heads(kv_heads, group, head_dim, values.shape[3], fp8, values_in_keys)
+    split_tokens = heuristics.split_tokens(card, heads)
+    variant = functools.partial(
+        heuristics.Variant,
+        **dataclasses.asdict(heads),
+        split_tokens=split_tokens,
+        page_size=page_size,
+        key_page_stride=keys.strides[0],
+        key_token_stride=keys.stride(1),
+        key_head_stride=keys.stride(2),
+        value_page_stride=values.strides[0],
+        value_token_stride=values.stride(1),
+        value_head_stride=values.stride(2),
+        k_scale_stride=last_stride(call.k_scale),
+        v_scale_stride=last_stride(call.v_scale),
+        e5m2=keys.dtype == torch.float8_e5m2,
+        native_fp8=card.exact_fp8_casts,
+        dependent_launch=card.dependent_launch,
+        flat_table=call.page_indptr is not None,
+        ragged=call.ragged,
+        several_tokens=call.ragged or call.tokens > 1,
+        window=call.window > 0,
+        softcap=call.capped,
+        alibi=call.alibi_slopes is not None,
+        sinks=call.sinks is not None,
+        lse=call.lse is not None,
+        batch_invariant=call.batch_invariant,
+    )
+    variants = []
+    if call.ragged or call.tokens <= split_tokens:
+        queries = None if call.ragged or call.batch_invariant else call.tokens * group
+        variants.append(variant(tiling=heuristics.split_tiling(card, heads, queries), prompts=False))
+    if call.tokens > split_tokens:
+        variants.append(variant(tiling=heuristics.prompt_tiling(card, heads), prompts=True))
+    return variants
+
+
+def _kernel_runner(card: Hardware, call: _Call, values_in_keys: bool) -> Runner:
+    from ._runtime.launch import Launch
+    from .kernels.attention import paged_attention
+    from .kernels.merge_pieces import merge_pieces
+
+    real_rows = call.seq_lens.shape[0]
+    rows = real_rows + 2 * call.ragged  # see `schedule.read_row`
+    slopes = call.alibi_slopes
+    inputs = {
+        "rows": real_rows,
+        "pages": call.key_cache.shape[0],
+        "table_stride": call.block_table.stride(0),
+        "table_width": call.block_table.shape[-1] if call.key_cache.shape[0] else 0,
+        "window": call.window,
+        "lookahead": call.lookahead,
+        "slopes_row_stride": slopes.stride(0) if slopes and len(slopes.shape) == 2 else 0,
+        **call.strides(call.query),
+    }
+    steps: list[tuple[Launch, Launch | None]] = []
+    scratch_words = 1
+    for variant in _variants(card, call, values_in_keys):
+        shared = {
+            "tokens": call.tokens,
+            **call.strides(call.out),
+            "V": variant,
+            "launch_pdl": card.dependent_launch,
+            # The compiler may fuse differently in each variant, and a row may meet several.
+            "enable_fp_fusion": not call.batch_invariant,
+        }
+        tiling = {"num_warps": variant.tiling.warps, "num_stages": variant.tiling.stages}
+        attend = functools.partial(Launch, paged_attention, **inputs, **shared, **tiling)
+        if variant.prompts:
+            programs = variant.kv_heads * heuristics.prompt_workers(variant, rows, call.tokens)
+            unused = {"records": 0, "partials": 0, "block_partials": 0}
+            steps.append((attend((programs,), first_row=0, end_row=rows, **unused), None))
+            continue
+        plan = heuristics.split_plan(card, variant, rows, call.tokens)
+        scratch_words, lanes = plan.scratch_words, variant.kv_heads * plan.query_tiles
+        sizes = {name: getattr(plan, name) for name in ("records", "partials", "block_partials")}
+        grid = (variant.kv_heads, plan.workers, plan.query_tiles) if call.ragged else (lanes, plan.workers)
+        for first in range(0, rows, plan.rows_per_launch):
+            end = min(first + plan.rows_per_launch, rows)
+            blocks = plan.merge_queries * variant.value_block // plan.merge_channels
+            merge = Launch(
+                merge_pieces,
+                (blocks, lanes, min(end - first, plan.records // lanes)),
+                **shared,
+                **sizes,
+                PIECES=plan.merge_pieces,
+                CHANNELS=plan.merge_channels,
+                num_warps=plan.merge_warps,
+                num_stages=1,
+            )
+            steps.append((attend(grid, first_row=first, end_row=end, **sizes), merge))
+
+    def run(*arguments: Any) -> None:
+        scratch = arguments[0].new_empty(scratch_words, dtype=torch.float32)
+        for attention, merge in steps:
+            attention(*arguments[:_TENSORS], scratch, *arguments[_TENSORS:])
+            if merge:
+                merge(*arguments[_OUTPUTS], scratch, arguments[_TENSORS])
+
+    return run
+
+
+def _run_reference(call: _Call, *arguments: Any) -> None:
+    cu_seqlens_q, page_indptr, slopes, k_scales, out, lse, sinks, v_scales = arguments[5:_TENSORS]
+    v_factor, k_factor, scale, softcap = arguments[_TENSORS:]
+    _, result_lse = reference.paged_decode_attention(
+        *arguments[:5],
+        scale=scale,
+        cu_seqlens_q=cu_seqlens_q,
+        page_indptr=page_indptr,
+        window=call.window or None,
+        softcap=softcap or None,
+        sinks=sinks,
+        alibi_slopes=slopes,
+        k_scale=join_scale(k_scales, k_factor),
+        v_scale=join_scale(v_scales, v_factor),
+        return_lse=True,
+        out=out,
+        lookahead=call.lookahead,
+    )
+    if lse is not None:
+        lse.copy_(result_lse)
+
+
+def _prepare(card: Hardware | None, **arguments: Any) -> Runner:
+    call = _Call(**arguments)
+    _check(call)
+    if call.out.empty:
+        return do_nothing
+    keys, values = call.key_cache, call.value_cache
+    run: Runner
+    if card is None:
+        run = functools.partial(_run_reference, call)
+    elif values.shape[3] == heuristics.main_block(keys.shape[3]) < keys.shape[3] and all(
+        keys.stride(axis) == values.stride(axis) for axis in range(3)
+    ):
+        runner = functools.cache(functools.partial(_kernel_runner, card, call))
+
+        def run(query: Any, key_cache: Any, value_cache: Any, *rest: Any) -> None:
+            values_in_keys = key_cache.data_ptr() == value_cache.data_ptr()
+            runner(values_in_keys)(query, key_cache, value_cache, *rest)
+    else:
+        run = _kernel_runner(card, call, values_in_keys=False)
+    if not call.validate:
+        return run
+
+    def validate_and_run(*arguments: Any) -> None:
+        _, key_cache, _, table, seq_lens, cu_seqlens_q, page_indptr = arguments[:7]
+        validate_rows(key_cache, table, seq_lens, cu_seqlens_q, page_indptr, call.tokens, call.window)
+        run(*arguments)
+
+    return validate_and_run
+
+
+attention_op = Operator(
+    "paged_decode_attn::attention",
+    "Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor seq_lens, "
+    "Tensor? cu_seqlens_q, Tensor? page_indptr, Tensor? alibi_slopes, Tensor? k_scale, "
+    "Tensor(a!) out, Tensor(b!)? lse, Tensor? sinks, Tensor? v_scale, "
+    "float v_factor, float k_factor, float scale, float softcap, "
+    "bool capped, int window, int lookahead, bool batch_invariant, bool validate",
+    _prepare,
+)

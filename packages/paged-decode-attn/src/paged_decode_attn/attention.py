@@ -1,0 +1,119 @@
+"""`paged_decode_attention`: check the arguments, allocate the results, run the operator."""
+
+from typing import Any, Literal, overload
+
+import torch
+
+from ._attention_op import attention_op
+from ._runtime.arguments import Scale, finite, integer, positive, require_tensor, split_scale
+from .heuristics import LONGEST_ROW
+
+Tensor = torch.Tensor
+
+
+@overload
+def paged_decode_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Any,
+) -> Tensor: ...
+
+
+@overload
+def paged_decode_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    *,
+    return_lse: Literal[True],
+    **options: Any,
+) -> tuple[Tensor, Tensor]: ...
+
+
+@overload
+def paged_decode_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    *,
+    return_lse: bool,
+    **options: Any,
+) -> Tensor | tuple[Tensor, Tensor]: ...
+
+
+def paged_decode_attention(  # type: ignore[misc]  # the overloads abbreviate the options
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    *,
+    scale: float | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    page_indptr: Tensor | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    k_scale: Scale | None = None,
+    v_scale: Scale | None = None,
+    batch_invariant: bool = False,
+    return_lse: bool = False,
+    validate: bool = False,
+    out: Tensor | None = None,
+    lookahead: int = 0,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attention of each row's new tokens over its keys in a paged cache.
+
+    Args:
+        query: `[B, Hq, D]`, `[B, T, Hq, D]`, or `[tokens, Hq, D]` with `cu_seqlens_q`.
+        key_cache: `[pages, page_size, Hkv, D]`, in the query's dtype, e4m3 or e5m2.
+        value_cache: `[pages, page_size, Hkv, Dv]`.
+        block_table: `[B, width]` page ids, or a flat list of them with `page_indptr`.
+        seq_lens: `[B]` keys in each row, the new tokens included.
+        scale: Multiplies the scores; `D ** -0.5` by default.
+        cu_seqlens_q: `[B + 1]` bounds of the rows in a ragged `query`.
+        page_indptr: `[B + 1]` bounds of the rows in a flat `block_table`.
+        window: How many keys a query sees, its own included.
+        softcap: Scores become `softcap * tanh(score / softcap)`.
+        sinks: `[Hq]` logits that join the softmax's denominator.
+        alibi_slopes: `[Hq]` or `[B, Hq]`; each score loses its slope times the distance.
+        k_scale: Real key = stored key x scale. A float, or an fp32 tensor, scalar or `[Hkv]`.
+        v_scale: The same for values.
+        batch_invariant: Make a row's bits depend on that row alone.
+        return_lse: Also return the fp32 log-sum-exp of each query's scores.
+        validate: Sync, and raise for a bad length or page id in place of giving NaN.
+        out: Receives the output, which has the query's shape with `Dv` last.
+        lookahead: How many later new tokens a query also sees; 0 is causal.
+    """
+    require_tensor("query", query, 3, 4)
+    require_tensor("value_cache", value_cache, 4)
+    *leading, head_dim = query.shape
+    k_scales, k_factor = split_scale("k_scale", k_scale)
+    v_scales, v_factor = split_scale("v_scale", v_scale)
+    if out is None:
+        out = query.new_empty((*leading, value_cache.shape[3]))
+    lse = query.new_empty(leading, dtype=torch.float32) if return_lse else None
+    attention_op(
+        query, key_cache, value_cache, block_table, seq_lens, cu_seqlens_q, page_indptr,
+        alibi_slopes, k_scales, out, lse, sinks, v_scales,
+        v_factor,
+        k_factor,
+        max(head_dim, 1) ** -0.5 if scale is None else finite("scale", scale),
+        0.0 if softcap is None else positive("softcap", softcap),
+        softcap is not None,
+        0 if window is None else min(integer("window", window, 1), LONGEST_ROW),
+        min(integer("lookahead", lookahead, 0), LONGEST_ROW),
+        bool(batch_invariant),
+        bool(validate),
+    )  # fmt: skip
+    return out if lse is None else (out, lse)

@@ -1,0 +1,296 @@
+"""The attention kernel. The grid is (lanes, workers); a lane is a KV head and a query tile."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .._runtime.dependent_launch import let_next_start, wait_for_previous
+from .._runtime.fp8 import load_scale
+from ..heuristics import INVARIANT_PIECE_KEYS
+from .results import Output, Record, Scratch, finish, partial_pointers, store_record
+from .schedule import Batch, Row, find_work, key_range, queries_served, read_row, row_cost
+from .softmax import LOG2_E, Pool, Queries, attend, load_channels, prefetch_keys
+
+_INVARIANT_PIECE_KEYS = tl.constexpr(INVARIANT_PIECE_KEYS)
+
+
+class QuerySource(NamedTuple):
+    query: tl.tensor
+    k_scales: tl.tensor
+    slopes: tl.tensor
+    scale: tl.tensor
+    k_scale: tl.tensor
+    softcap: tl.tensor
+    row_stride: tl.tensor
+    token_stride: tl.tensor
+    head_stride: tl.tensor
+    slopes_row_stride: tl.tensor
+
+
+@triton.jit
+def _load_queries(
+    source: QuerySource,
+    index: tl.tensor,
+    row: Row,
+    kv_head: tl.tensor,
+    queries: tl.tensor,
+    V: tl.constexpr,
+) -> Queries:
+    queries = tl.minimum(queries, row.tokens * V.group - 1)  # padding repeats the last query
+    tokens = queries // V.group
+    heads = kv_head * V.group + queries % V.group
+    offsets = (row.first_token + tokens).to(tl.int64) * source.token_stride
+    offsets += index.to(tl.int64) * source.row_stride + heads.to(tl.int64) * source.head_stride
+    main = load_channels(source.query + offsets, 0, V.main_block, V.head_dim)
+    tail = main
+    if V.tail_block:
+        tail = load_channels(source.query + offsets, V.main_block, V.tail_block, V.head_dim)
+
+    scale = source.scale * load_scale(source.k_scales, kv_head * V.k_scale_stride, source.k_scale)
+    scale = scale / source.softcap if V.softcap else scale * LOG2_E
+    scales = tl.zeros(queries.shape, tl.float32) + scale
+    if V.fp8 and main.dtype == tl.bfloat16:
+        # FP8 widens to fp16 far faster than to bf16. A power of two moves each query into fp16's
+        # range, losing bits only from channels 2 ** 31 times smaller than its largest.
+        largest = tl.max(tl.abs(main.to(tl.float32)), 1)
+        if V.tail_block:
+            largest = tl.maximum(largest, tl.max(tl.abs(tail.to(tl.float32)), 1))
+        exponent = tl.maximum((largest.to(tl.int32, bitcast=True) >> 23) & 0xFF, 15)
+        up = ((268 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
+        main = (main.to(tl.float32) * up).to(tl.float16)
+        tail = (tail.to(tl.float32) * up).to(tl.float16)
+        scales *= ((exponent - 14) << 23).to(tl.float32, bitcast=True)
+
+    slopes = scales
+    if V.alibi:
+        row_slopes = source.slopes + index.to(tl.int64) * source.slopes_row_stride
+        slopes = tl.load(row_slopes + heads, row.length > 0, other=0).to(tl.float32) * LOG2_E
+    return Queries(main, tail, scales, row.length - row.tokens + tokens, slopes)
+
+
+@triton.jit
+def _attend_to_range(
+    source: QuerySource,
+    pool: Pool,
+    batch: Batch,
+    index: tl.tensor,
+    row: Row,
+    kv_head: tl.tensor,
+    queries: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    V: tl.constexpr,
+) -> tl.tuple:
+    loaded = _load_queries(source, index, row, kv_head, queries, V)
+    weighted, maximum, total = attend(
+        loaded, pool, row.table_start, begin, end, batch.window, batch.lookahead, source.softcap, V
+    )
+    return weighted, maximum, tl.where(row.valid, total, float("nan"))
+
+
+@triton.jit
+def _prefetch_first_keys(
+    pool: Pool,
+    batch: Batch,
+    worker: tl.tensor,
+    workers: tl.tensor,
+    query_tile: tl.tensor,
+    V: tl.constexpr,
+) -> None:
+    """Guess this worker's first keys from lengths and page ids that may still be changing.
+
+    A wrong guess costs time alone. These loads bypass the L1, so that they leave nothing stale.
+    """
+    share, total, index, row_start = find_work(batch, worker, workers, query_tile, V, ".cg")
+    if worker * share < total:
+        row = read_row(batch, index, V, ".cg")
+        begin, end = key_range(batch, row, query_tile, V)
+        begin += tl.maximum(worker * share - row_start, 0) * V.tiling.keys
+        end = tl.minimum(end, begin + tl.minimum(share, V.tiling.prefetched_keys) * V.tiling.keys)
+        prefetch_keys(pool, row.table_start, tl.maximum(begin, 0), end, V)
+
+
+@triton.jit
+def _serve_split_rows(
+    source: QuerySource,
+    pool: Pool,
+    batch: Batch,
+    output: Output,
+    scratch: Scratch,
+    lane: tl.tensor,
+    lanes: tl.tensor,
+    V: tl.constexpr,
+) -> None:
+    """Work through an equal run of key tiles, across row boundaries."""
+    KEYS: tl.constexpr = V.tiling.keys
+    worker, workers = tl.program_id(1), tl.num_programs(1)
+    kv_head, query_tile = lane % V.kv_heads, lane // V.kv_heads
+    if V.tiling.prefetched_keys:
+        _prefetch_first_keys(pool, batch, worker, workers, query_tile, V)
+    wait_for_previous(V.dependent_launch)
+    let_next_start(V.dependent_launch and V.tiling.early)
+    share, total, index, row_start = find_work(batch, worker, workers, query_tile, V, "")
+    position = worker * share
+    stop = tl.minimum(position + share, total)
+
+    # With more rows than records, each worker records the last row that it starts.
+    record_by_row = (batch.end_row - batch.first_row) * lanes <= scratch.records
+    if not record_by_row:
+        store_record(scratch, worker, lane, lanes, Record(0, 0, 0, 0, 0))
+
+    while position < stop:
+        row = read_row(batch, index, V, "")
+        begin, end = key_range(batch, row, query_tile, V)
+        cost = row_cost(batch, row, query_tile, V)
+        first_query = query_tile * V.tiling.queries
+        served = tl.minimum(queries_served(row, V) - first_query, V.tiling.queries)
+        if V.batch_invariant:
+            # The row alone fixes its pieces. Each goes to the worker in whose run it starts.
+            most_pieces = scratch.block_partials // tl.maximum(served, 1)
+            piece_tiles = tl.maximum(tl.cdiv(cost, most_pieces), _INVARIANT_PIECE_KEYS // KEYS)
+            origin, pieces = index - batch.first_row, tl.cdiv(cost, piece_tiles)
+            piece = tl.cdiv(position - row_start, piece_tiles)
+            first_tile = tl.minimum(piece * piece_tiles, cost)
+            end_tile = tl.minimum(first_tile + piece_tiles, cost)
+            if row_start + first_tile >= stop:
+                end_tile = first_tile
+        else:
+            origin = row_start // share
+            pieces = (row_start + cost - 1) // share - origin + 1
+            piece = worker - origin
+            first_tile = position - row_start
+            end_tile = tl.minimum(stop - row_start, cost)
+        record = Record(pieces, origin, index, row.first_token, served)
+        if first_tile == 0:
+            slot = tl.where(record_by_row, index - batch.first_row, worker)
+            store_record(scratch, slot, lane, lanes, record)
+
+        if (served > 0) & (first_tile < end_tile):
+            in_tile = tl.arange(0, V.tiling.queries)
+            queries, live = first_query + in_tile, in_tile < served
+            channels = tl.arange(0, V.value_block)
+            piece_begin = begin + first_tile * KEYS
+            piece_end = tl.minimum(begin + end_tile * KEYS, end)
+            state = _attend_to_range(
+                source, pool, batch, index, row, kv_head, queries, piece_begin, piece_end, V
+            )
+            if pieces == 1:
+                finish(output, state, index, row.first_token, kv_head, queries, live, channels, V)
+            else:
+                statistics, values = partial_pointers(
+                    scratch, record, piece, in_tile, lane, lanes, V
+                )
+                mask = live[:, None] & (channels < V.value_dim)[None, :]
+                tl.store(values[:, None] + channels[None, :], state[0], mask)
+                tl.store(statistics, state[1], live)
+                tl.store(statistics + 1, state[2], live)
+
+        position = row_start + end_tile
+        if end_tile == cost:
+            index += 1
+            row_start = position
+    let_next_start(V.dependent_launch and not V.tiling.early)
+
+
+@triton.jit
+def _serve_prompts(
+    source: QuerySource, pool: Pool, batch: Batch, output: Output, V: tl.constexpr
+) -> None:
+    """Rows with many tokens fill the card with query tiles, so their keys are not split."""
+    wait_for_previous(V.dependent_launch)
+    kv_head = tl.program_id(0) % V.kv_heads
+    workers = tl.num_programs(0) // V.kv_heads
+    # A causal row's last tiles are its longest, so they start first.
+    worker = workers - 1 - tl.program_id(0) // V.kv_heads
+    share, total, index, row_start = find_work(batch, worker, workers, worker, V, "")
+    position = worker * share
+    while position < tl.minimum((worker + 1) * share, total):
+        row = read_row(batch, index, V, "")
+        query_tile = position - row_start
+        if query_tile < row_cost(batch, row, query_tile, V):
+            begin, end = key_range(batch, row, query_tile, V)
+            queries = query_tile * V.tiling.queries + tl.arange(0, V.tiling.queries)
+            live, channels = queries < row.tokens * V.group, tl.arange(0, V.value_block)
+            state = _attend_to_range(
+                source, pool, batch, index, row, kv_head, queries, begin, end, V
+            )
+            finish(output, state, index, row.first_token, kv_head, queries, live, channels, V)
+            position += 1
+        else:
+            index += 1
+            row_start = position
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("rows", "tokens", "first_row", "end_row", "pages", "table_stride", "table_width"),
+        *("window", "lookahead", "slopes_row_stride", "records", "partials", "block_partials"),
+    ],
+    do_not_specialize_on_alignment=["block_table", "seq_lens", "cu_seqlens_q", "page_indptr"],
+)
+def paged_attention(
+    query,
+    key_cache,
+    value_cache,
+    block_table,
+    seq_lens,
+    cu_seqlens_q,
+    page_indptr,
+    alibi_slopes,
+    k_scales,
+    out,
+    lse,
+    sinks,
+    v_scales,
+    scratch,
+    v_scale: float,
+    k_scale: float,
+    scale: float,
+    softcap: float,
+    rows: int,
+    first_row: int,
+    end_row: int,
+    pages: int,
+    table_stride: int,
+    table_width: int,
+    window: int,
+    lookahead: int,
+    query_row_stride: int,
+    query_token_stride: int,
+    query_head_stride: int,
+    slopes_row_stride: int,
+    tokens: int,
+    out_row_stride: int,
+    out_token_stride: int,
+    out_head_stride: int,
+    records: int,
+    partials: int,
+    block_partials: int,
+    V: tl.constexpr,
+) -> None:
+    """softmax(scale * q . k) . v over paged keys; `V` is a `heuristics.Variant`."""
+    lane, lanes = tl.program_id(0), tl.num_programs(0)
+    if V.ragged and not V.prompts:
+        # Later query tiles are mostly idle, so they wait their turn on the grid's slowest axis.
+        lane += lanes * tl.program_id(2)
+        lanes *= tl.num_programs(2)
+    kv_head = (lane % V.kv_heads).to(tl.int64)
+    keys = key_cache + kv_head * V.key_head_stride
+    pool = Pool(keys, value_cache + kv_head * V.value_head_stride, block_table, pages)
+    source = QuerySource(
+        query, k_scales, alibi_slopes, scale, k_scale, softcap,
+        query_row_stride, query_token_stride, query_head_stride, slopes_row_stride,
+    )  # fmt: skip
+    batch = Batch(
+        seq_lens, cu_seqlens_q, page_indptr, rows, tokens,
+        table_stride, table_width, window, lookahead, first_row, end_row,
+    )  # fmt: skip
+    output = Output(
+        out, lse, sinks, v_scales, v_scale, out_row_stride, out_token_stride, out_head_stride, tokens
+    )
+    if V.prompts:
+        _serve_prompts(source, pool, batch, output, V)
+    else:
+        buffers = Scratch(scratch, records, partials, block_partials)
+        _serve_split_rows(source, pool, batch, output, buffers, lane, lanes, V)

@@ -1,0 +1,74 @@
+"""Join attention results over disjoint sets of keys."""
+
+import triton
+import triton.language as tl
+
+from .._runtime.dependent_launch import let_next_start, wait_for_previous
+from .softmax import MINUS_INFINITY, finite_or_zero
+
+
+@triton.jit
+def _offsets(index: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
+    """Where the `index`th element lies in four axes, of which `sizes` gives the last three."""
+    offsets = tl.zeros_like(index)
+    for axis in tl.static_range(3, 0, -1):
+        offsets += index % sizes[axis - 1] * strides[axis]
+        index //= sizes[axis - 1]
+    return offsets + index * strides[0]
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("states", "count", "size_1", "size_2", "size_3"),
+        *("lse_state_stride", "lse_stride_0", "lse_stride_1", "lse_stride_2", "lse_stride_3"),
+    ]
+)
+def merge_states(
+    outputs,
+    lses,
+    merged,
+    merged_lse,
+    states: int,
+    count: int,
+    size_1: int,
+    size_2: int,
+    size_3: int,
+    lse_state_stride: int,
+    lse_stride_0: int,
+    lse_stride_1: int,
+    lse_stride_2: int,
+    lse_stride_3: int,
+    state_stride: int,
+    strides: tl.tuple,
+    DIM: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """merged = sum(exp(lses - merged_lse) * outputs), for `BLOCK` of the `count` queries."""
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    channels = tl.arange(0, CHANNELS)[None, :]
+    live, sizes = index < count, (size_1, size_2, size_3)
+    mask = live & (channels < DIM)
+    outputs += _offsets(index, sizes, strides) + channels
+    lses += _offsets(index, sizes, (lse_stride_0, lse_stride_1, lse_stride_2, lse_stride_3))
+    wait_for_previous(DEPENDENT)
+    let_next_start(DEPENDENT)
+
+    maximum = tl.full([BLOCK, 1], MINUS_INFINITY, tl.float32)
+    total = tl.zeros([BLOCK, 1], tl.float32)
+    weighted = tl.zeros([BLOCK, CHANNELS], tl.float32)
+    for _ in range(states):
+        lse = tl.load(lses, live)
+        # A state with no keys has no say, even if its output was never written.
+        output = tl.where(lse == MINUS_INFINITY, 0.0, tl.load(outputs, mask).to(tl.float32))
+        previous = maximum
+        maximum = tl.maximum(previous, lse)
+        shift = finite_or_zero(maximum)
+        decay, weight = tl.exp(previous - shift), tl.exp(lse - shift)
+        total = total * decay + weight
+        weighted = weighted * decay + output * weight
+        outputs += state_stride
+        lses += lse_state_stride
+    tl.store(merged + index * DIM + channels, tl.where(total == 0, 0.0, weighted / total), mask)
+    tl.store(merged_lse + index, maximum + tl.log(total), live)

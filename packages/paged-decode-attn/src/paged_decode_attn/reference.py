@@ -1,0 +1,132 @@
+"""The ops in plain PyTorch, with the same signatures. CPU tensors run these.
+
+They compute in float64 and round once, so a float64 query gives the exact answer.
+"""
+
+import torch
+
+from ._checks import validate_rows
+from ._runtime.arguments import Scale
+from ._runtime.fp8_reference import round_to_fp8, scale_by_head
+from ._runtime.slots import validate_slots, write_slots
+
+Tensor = torch.Tensor
+_MOST_SCORES = 1 << 26  # held at once
+
+
+def paged_decode_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    *,
+    scale: float | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    page_indptr: Tensor | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    k_scale: Scale | None = None,
+    v_scale: Scale | None = None,
+    batch_invariant: bool = False,
+    return_lse: bool = False,
+    validate: bool = False,
+    out: Tensor | None = None,
+    lookahead: int = 0,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Each row is computed alone, so the result is batch-invariant in any case."""
+    pages, page_size, kv_heads, head_dim = key_cache.shape
+    heads, device = query.shape[-2], query.device
+    flat = query.flatten(0, -3).double() * (head_dim**-0.5 if scale is None else scale)
+    tokens = query.shape[-3] if cu_seqlens_q is not None or query.dim() == 4 else 1
+    if validate:
+        validate_rows(key_cache, block_table, seq_lens, cu_seqlens_q, page_indptr, tokens, window or 0)
+    uniform = [row * tokens for row in range(len(seq_lens) + 1)]
+    bounds = uniform if cu_seqlens_q is None else cu_seqlens_q.tolist()
+    result = flat.new_zeros(len(flat), heads, value_cache.shape[3])
+    lse = flat.new_full(flat.shape[:2], -torch.inf)
+
+    for row, length in enumerate(seq_lens.tolist()):
+        first, end = bounds[row : row + 2]
+        own = slice(max(first, 0), max(end, 0))
+        ids = _page_ids(block_table, page_indptr, row)
+        if first < 0 or end > len(flat) or length > len(ids) * page_size:
+            result[own], lse[own] = torch.nan, torch.nan
+            continue
+        if length <= 0 or end <= first:
+            continue
+        first_key = max(length - (end - first) + 1 - window, 0) if window else 0
+        positions = torch.arange(first_key, length, device=device)
+        ids, offsets = ids[positions // page_size], positions % page_size
+        if ((ids < 0) | (ids >= pages)).any():
+            result[own], lse[own] = torch.nan, torch.nan
+            continue
+        keys = _gather(key_cache, ids, offsets) * scale_by_head(k_scale, device)
+        values = _gather(value_cache, ids, offsets) * scale_by_head(v_scale, device)
+
+        step = max(_MOST_SCORES // (heads * len(positions)), 1)
+        for chunk in torch.arange(first, end, device=device).split(step):
+            ahead = (positions - (length - end + chunk)[:, None])[:, None]
+            grouped = flat[chunk].unflatten(1, (kv_heads, -1))
+            scores = torch.einsum("thgd,khd->thgk", grouped, keys).flatten(1, 2)
+            if softcap is not None:
+                scores = softcap * torch.tanh(scores / softcap)
+            if alibi_slopes is not None:
+                slopes = alibi_slopes[row] if alibi_slopes.dim() == 2 else alibi_slopes
+                scores -= slopes.double()[:, None] * ahead.abs()
+            hidden = (ahead > lookahead) | (ahead <= -window) if window else ahead > lookahead
+            scores.masked_fill_(hidden, -torch.inf)
+            total = scores.logsumexp(-1)
+            saw_nothing = total.isneginf()
+            if sinks is not None:
+                total = torch.logaddexp(total, sinks.double())
+            weights = (scores - total[..., None]).exp().unflatten(1, (kv_heads, -1))
+            mixed = torch.einsum("thgk,khd->thgd", weights, values).flatten(1, 2)
+            result[chunk] = mixed.masked_fill(saw_nothing[..., None], 0)
+            lse[chunk] = total.masked_fill(saw_nothing, -torch.inf)
+
+    result = result.view(*query.shape[:-1], value_cache.shape[3])
+    out = result.to(query.dtype) if out is None else out.copy_(result)
+    lse = lse.view(query.shape[:-1]).to(torch.promote_types(query.dtype, torch.float32))
+    return (out, lse) if return_lse else out
+
+
+def append_kv(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    *,
+    k_scale: Scale | None = None,
+    v_scale: Scale | None = None,
+    validate: bool = False,
+) -> None:
+    if validate:
+        validate_slots(slots, key_cache)
+    for new, cache, scale in ((key, key_cache, k_scale), (value, value_cache, v_scale)):
+        stored = new.flatten(0, -3).float() / scale_by_head(scale, new.device)
+        rounded = round_to_fp8(stored, cache.dtype) if cache.itemsize == 1 else stored.to(cache.dtype)
+        write_slots(cache, slots.flatten(), rounded)
+
+
+def merge_states(outputs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    lse = lses.double().logsumexp(0)
+    shares = (lses.double() - lse).exp()[..., None] * outputs.double()
+    merged = shares.masked_fill(lses.isneginf()[..., None], 0).sum(0)
+    return merged.to(outputs.dtype), lse.to(torch.promote_types(outputs.dtype, torch.float32))
+
+
+def _page_ids(block_table: Tensor, page_indptr: Tensor | None, row: int) -> Tensor:
+    if page_indptr is None:
+        return block_table[row]
+    start, end = page_indptr[row : row + 2].tolist()
+    return block_table[start:end] if 0 <= start <= end <= len(block_table) else block_table[:0]
+
+
+def _gather(cache: Tensor, ids: Tensor, offsets: Tensor) -> Tensor:
+    # Indexing has no FP8 kernel in every version.
+    raw = cache.view(torch.uint8) if cache.itemsize == 1 else cache
+    return raw[ids, offsets].view(cache.dtype).double()

@@ -1,0 +1,27 @@
+import pytest
+import torch
+from kernel_testing import Guarded, assert_close_to_float64
+from kernel_testing.inputs.paged import assert_attention_close
+
+from paged_decode_attn import paged_decode_attention, reference
+
+
+def _check(inputs, **options):
+    options = {**inputs.options, **options}
+    query, *rest = inputs.tensors
+    shape = (*query.shape[:-1], inputs.value_cache.shape[3])
+    guarded = Guarded(shape, query.dtype, query.device, row_gap=16)
+    out, lse = paged_decode_attention(query, *rest, out=guarded.tensor, return_lse=True, **options)
+    exact, exact_lse = reference.paged_decode_attention(
+        query.double(), *rest, return_lse=True, **options
+    )
+    guarded.assert_intact()
+    assert_attention_close(out, exact, float(torch.as_tensor(options.get("v_scale", 1.0)).max()))
+    assert_close_to_float64(lse, exact_lse, ulps=16, atol=2e-5)
+    return out, lse
+
+
+@pytest.fixture(scope="session")
+def check():
+    """Run the kernel into a guarded output, and compare its output and LSE with float64."""
+    return _check

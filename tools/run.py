@@ -1,0 +1,71 @@
+"""Run the demo, the tests, the linters or a benchmark, with nothing installed but Python and git.
+
+The first run makes `.venv` and installs the packages there. `--here` installs nothing and runs the
+source tree in the current Python.
+"""
+
+import argparse
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
+DEPENDENCY_GROUPS = {"test": "test", "lint": "lint", "bench": "test"}
+
+
+def install(group: str | None) -> Path:
+    """Bring `.venv` up to date with the project files, and return its Python."""
+    folder = ROOT / ".venv"
+    python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    if not python.exists():
+        venv.create(folder, with_pip=True)
+    declared = b"".join((path / "pyproject.toml").read_bytes() for path in [ROOT, *PACKAGES])
+    stamp = folder / f"installed-{group or 'packages'}-{hashlib.sha256(declared).hexdigest()[:12]}"
+    if not stamp.exists():
+        print(f"Installing into {folder} ...", flush=True)
+        pip = [str(python), "-m", "pip", "install", "--quiet"]
+        editable = [f"--editable={package}" for package in PACKAGES]
+        subprocess.run([*pip, "pip>=25.1"], check=True)  # the first to know dependency groups
+        subprocess.run([*pip, *editable, *(["--group", group] if group else [])], check=True, cwd=ROOT)
+        stamp.touch()
+    return python
+
+
+def python_arguments(task: str, rest: list[str]) -> list[str]:
+    if task == "test":
+        return ["-m", "pytest", "--numprocesses=auto", "--maxprocesses=8", *rest]
+    if task == "lint":
+        return ["-m", "pre_commit", "run", "--all-files", *rest]
+    if task == "demo":
+        return ["tools/demo.py", *rest]
+    scripts = {
+        path.stem.removeprefix("bench_"): path
+        for path in sorted(ROOT.glob("packages/*/benchmarks/bench_*.py"))
+    }
+    if not rest or rest[0] not in scripts:
+        raise SystemExit(f"name a benchmark: {', '.join(scripts)}")
+    return [str(scripts[rest[0]]), *rest[1:]]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--here", action="store_true", help="use this Python as it is")
+    parser.add_argument("task", choices=["demo", "test", "lint", "bench"])
+    parser.add_argument("rest", nargs=argparse.REMAINDER, help="passed on to the task")
+    options = parser.parse_args()
+    arguments = python_arguments(options.task, options.rest)
+    python = Path(sys.executable) if options.here else install(DEPENDENCY_GROUPS.get(options.task))
+
+    environment = dict(os.environ)
+    additions = {"PATH": [python.parent], "PYTHONPATH": [path / "src" for path in PACKAGES]}
+    for name, folders in additions.items():
+        environment[name] = os.pathsep.join(filter(None, [*map(str, folders), os.getenv(name)]))
+    return subprocess.run([str(python), *arguments], cwd=ROOT, env=environment).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())
