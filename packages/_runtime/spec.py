@@ -7,6 +7,7 @@ import torch
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 INDEX_DTYPES = (torch.int32, torch.int64)
+LEADING_AXES = 4
 
 
 class Spec(NamedTuple):
@@ -30,6 +31,13 @@ class Spec(NamedTuple):
     def stride(self, axis: int) -> int:
         """Zero for an axis of one element: its stride is arbitrary and must not cause a compile."""
         return self.strides[axis] if self.shape[axis] > 1 else 0
+
+    def leading(self, axes: range) -> tuple[dict[str, int], tuple[int, ...]]:
+        """The sizes, as kernel arguments, and the strides of `axes` for `strided.row_offset`."""
+        missing = LEADING_AXES - len(axes)
+        sizes = (1,) * missing + tuple(self.shape[axis] for axis in axes)
+        named = {f"size_{axis}": sizes[axis] for axis in range(1, LEADING_AXES)}
+        return named, (0,) * missing + tuple(map(self.stride, axes))
 
     def require_dtype(self, *allowed: torch.dtype) -> None:
         if self.dtype not in allowed:

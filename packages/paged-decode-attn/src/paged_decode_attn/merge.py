@@ -9,11 +9,10 @@ from ._runtime.arguments import require_tensor
 from ._runtime.hardware import Hardware
 from ._runtime.integers import ceil_div, power_of_two_above
 from ._runtime.operator import Operator, Runner, do_nothing
-from ._runtime.spec import HALF_DTYPES, Spec
+from ._runtime.spec import HALF_DTYPES, LEADING_AXES, Spec
 
 Tensor = torch.Tensor
 _BLOCK_ELEMENTS = 1024  # four warps, with 16 bytes for each thread
-_AXES = 4  # between the states and the channels
 
 
 def merge_states(outputs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
@@ -21,7 +20,7 @@ def merge_states(outputs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
 
     A state whose LSE is -inf is ignored. Sinks must have been given to one state alone.
     """
-    require_tensor("outputs", outputs, *range(3, _AXES + 3))
+    require_tensor("outputs", outputs, *range(3, LEADING_AXES + 3))
     merged = outputs.new_empty(outputs.shape[1:])
     merged_lse = outputs.new_empty(outputs.shape[1:-1], dtype=torch.float32)
     _merge_op(outputs, lses, merged, merged_lse)
@@ -48,21 +47,20 @@ def _prepare(
     from .kernels.merge_states import merge_states as kernel
 
     axes = range(1, len(lses.shape))
-    missing = _AXES - len(axes)
-    sizes = (1,) * missing + merged_lse.shape
-    lse_strides = (0,) * missing + tuple(map(lses.stride, axes))
+    sizes, strides = outputs.leading(axes)
+    _, lse_strides = lses.leading(axes)
     channels = power_of_two_above(merged.shape[-1])
-    block, count = max(_BLOCK_ELEMENTS // channels, 1), math.prod(sizes)
+    block, count = max(_BLOCK_ELEMENTS // channels, 1), math.prod(merged_lse.shape)
     return Launch(
         kernel,
         (ceil_div(count, block),),
         states=outputs.shape[0],
         count=count,
-        **{f"size_{axis}": sizes[axis] for axis in range(1, _AXES)},
+        **sizes,
         lse_state_stride=lses.stride(0),
         **{f"lse_stride_{axis}": stride for axis, stride in enumerate(lse_strides)},
         state_stride=outputs.stride(0),
-        strides=(0,) * missing + tuple(map(outputs.stride, axes)),
+        strides=strides,
         DIM=merged.shape[-1],
         CHANNELS=channels,
         BLOCK=block,

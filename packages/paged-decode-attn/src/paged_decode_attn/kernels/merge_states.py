@@ -4,17 +4,8 @@ import triton
 import triton.language as tl
 
 from .._runtime.dependent_launch import let_next_start, wait_for_previous
+from .._runtime.strided import row_offset
 from .softmax import MINUS_INFINITY, finite_or_zero
-
-
-@triton.jit
-def _offsets(index: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
-    """Where the `index`th element lies in four axes, of which `sizes` gives the last three."""
-    offsets = tl.zeros_like(index)
-    for axis in tl.static_range(3, 0, -1):
-        offsets += index % sizes[axis - 1] * strides[axis]
-        index //= sizes[axis - 1]
-    return offsets + index * strides[0]
 
 
 @triton.jit(
@@ -50,8 +41,8 @@ def merge_states(
     channels = tl.arange(0, CHANNELS)[None, :]
     live, sizes = index < count, (size_1, size_2, size_3)
     mask = live & (channels < DIM)
-    outputs += _offsets(index, sizes, strides) + channels
-    lses += _offsets(index, sizes, (lse_stride_0, lse_stride_1, lse_stride_2, lse_stride_3))
+    outputs += row_offset(index, sizes, strides) + channels
+    lses += row_offset(index, sizes, (lse_stride_0, lse_stride_1, lse_stride_2, lse_stride_3))
     wait_for_previous(DEPENDENT)
     let_next_start(DEPENDENT)
 

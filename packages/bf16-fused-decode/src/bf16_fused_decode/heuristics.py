@@ -1,0 +1,66 @@
+"""Tile sizes and grids. None of them changes a bit of any result."""
+
+import dataclasses
+from typing import NamedTuple
+
+from ._runtime.hardware import Hardware
+from ._runtime.integers import ceil_div, power_of_two_above, power_of_two_below
+
+# ATen's elementwise kernels round after every operation and keep subnormals.
+EXACT_ARITHMETIC = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+
+
+def launch_options(card: Hardware, warps: int, stages: int = 1) -> dict[str, object]:
+    dependent = card.dependent_launch
+    options = {"num_warps": warps, "num_stages": stages, "launch_pdl": dependent}
+    return {**EXACT_ARITHMETIC, **options, "DEPENDENT": dependent}
+
+
+def norm_warps(size: int) -> int:
+    """About 16 elements a thread: more warps only add barriers to the fold."""
+    return min(max(power_of_two_above(size) // 512, 1), 8)
+
+
+class AttentionTiling(NamedTuple):
+    heads: int  # of one group, in one dot
+    single_launch_keys: int  # the block that holds the whole row, or 0 for three launches
+    single_launch_warps: int
+    score_keys: int
+    mix_keys: int
+    mix_channels: int
+    mix_warps: int
+    mix_stages: int
+
+
+def attention_tiling(
+    card: Hardware, groups: int, group: int, length: int, head_dim: int, value_dim: int
+) -> AttentionTiling:
+    """`groups` counts the batch's KV heads."""
+    heads = min(power_of_two_above(group), 16)
+    key_block = max(power_of_two_above(head_dim), 16)
+    # A short row is bound by launch latency, so one program does all of it from shared memory.
+    row_block = max(power_of_two_above(length), 128)
+    fits = row_block <= 512 and 2 * row_block * (key_block + 16) <= card.shared_memory * 3 // 4
+    # The sum over keys is one chain, so only channels can spread it over the card.
+    programs = groups * ceil_div(group, heads)
+    wide = programs * ceil_div(value_dim, 64) >= card.multiprocessors // 2
+    channels = min(64 if wide else 16, max(power_of_two_above(value_dim), 16))
+    return AttentionTiling(
+        heads, row_block if fits else 0, 4, 8192 // key_block, 4096 // channels * (2 if wide else 1), channels, 4, 4
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearTiling:
+    rows: int
+    outputs: int
+    depth: int
+    warps: int
+    stages: int
+    prefetched_depth: int
+
+
+def linear_tiling(card: Hardware, rows: int, outputs: int, depth: int, gated: bool) -> LinearTiling:
+    block = 16 if outputs < 64 * card.multiprocessors else 32
+    prefetched = min(power_of_two_above(depth), power_of_two_below(8_000_000 // outputs))
+    return LinearTiling(8 if rows <= 8 else 16, block, 256, 4, 4, max(prefetched, 64) if card.dependent_launch else 0)

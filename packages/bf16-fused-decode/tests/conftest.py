@@ -1,0 +1,26 @@
+import pytest
+import torch
+from kernel_testing import assert_close_to_float64, assert_same_bits, share_differing
+
+
+@pytest.fixture(scope="session")
+def assert_like_eager(device):
+    """Equal bits where the order of each sum is known to be eager's; else a rare last bit.
+
+    The orders are those of an H100's or H200's libraries. `known_order=False` marks a shape for
+    which cuBLAS takes another kernel.
+    """
+    on_hopper = device.type == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+
+    def compare(actual, expected, known_order=True):
+        if on_hopper and known_order:
+            assert_same_bits(actual, expected, any_nan=True)
+            return
+        # One flipped score or weight moves a whole head, by less than a last place of its size.
+        size = expected.double().nan_to_num(posinf=0, neginf=0).abs().amax(-1, keepdim=True)
+        atol = 2 * torch.finfo(actual.dtype).eps * size
+        assert_close_to_float64(actual, expected.double(), atol=atol)
+        # A missing rounding point changes a quarter of the outputs or more.
+        assert share_differing(actual, expected) < 0.1
+
+    return compare
