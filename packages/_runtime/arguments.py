@@ -1,7 +1,7 @@
 """Checks of Python-level arguments. `torch.compile` can trace all of them."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from numbers import Integral, Real
 
 import torch
@@ -52,13 +52,13 @@ def require_choice(name: str, value: object, choices: Collection[object]) -> Non
         raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}")
 
 
-def split_scale(name: str, scale: Scale | None) -> tuple[torch.Tensor | None, float]:
+def split_scale(name: str, scale: Scale | None, check: Callable[[str, object], float] = positive) -> tuple[torch.Tensor | None, float]:
     """A scale as (tensor, 1.0) or (None, float), since an operator's argument has one type."""
     if scale is None:
         return None, 1.0
     if isinstance(scale, torch.Tensor):
         return scale, 1.0
-    return None, positive(name, scale)
+    return None, check(name, scale)
 
 
 def join_scale(tensor: torch.Tensor | None, number: float) -> Scale:

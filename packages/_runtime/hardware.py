@@ -9,6 +9,10 @@ from typing import NamedTuple
 import torch
 
 
+# Runs the older cards' FP8 conversions on any card, to test them.
+software_fp8 = os.environ.get("DECODE_KERNELS_SOFTWARE_FP8") == "1"
+
+
 class Hardware(NamedTuple):
     arch: int  # 90 for compute capability 9.0
     multiprocessors: int
@@ -21,7 +25,7 @@ class Hardware(NamedTuple):
     @property
     def exact_fp8_casts(self) -> bool:
         """sm_80 has no FP8 casts, and Triton before 3.9 rounds twice on sm_89."""
-        return self.arch >= 90
+        return self.arch >= 90 and not software_fp8
 
 
 # The card that CPU tensors stand in for; None sends them to the reference. The interpreter runs

@@ -17,6 +17,16 @@ def do_nothing(*_: object) -> None:
     """The runner for empty inputs."""
 
 
+def preceded_by(check: Runner, run: Runner) -> Runner:
+    """A runner that first gives its arguments to `check`, for `validate=True`."""
+
+    def check_and_run(*arguments: Any) -> None:
+        check(*arguments)
+        run(*arguments)
+
+    return check_and_run
+
+
 class _Prepared(NamedTuple):
     run: Runner
     cuda_index: int | None
@@ -108,7 +118,8 @@ class Operator:
                     f"{parameter.name} is on {tensor.device}; "
                     f"expected {tensors[0].device}, where {self._tensor_names[0]} is"
                 )
-            spec = Spec(parameter.name, tuple(tensor.shape), tensor.stride(), tensor.dtype)
+            layout = (tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.data_ptr() & 15)
+            spec = Spec(parameter.name, *layout)
             specs[position] = spec
             if parameter.is_write:
                 if overlaps_itself(spec):

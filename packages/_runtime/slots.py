@@ -17,7 +17,14 @@ def validate_slots(slots: torch.Tensor, cache: torch.Tensor) -> None:
 def write_slots(cache: torch.Tensor, slots: torch.Tensor, rows: torch.Tensor) -> None:
     """Store `rows` at their slots, dropping those outside the cache."""
     pages, page_size = cache.shape[:2]
-    kept = ((slots >= 0) & (slots.long() < pages * page_size)).nonzero()[:, 0]
+    if pages == 0 or len(slots) == 0:
+        return
     if cache.itemsize == 1:
         cache, rows = cache.view(torch.uint8), rows.view(torch.uint8)
-    cache[slots[kept] // page_size, slots[kept] % page_size] = rows[kept]
+    # A boolean index would sync. Instead, each dropped token repeats a write that does no harm:
+    # the first kept token's or, if none is kept, what slot 0 already holds.
+    kept = (slots >= 0) & (slots.long() < pages * page_size)
+    tokens = torch.where(kept, torch.arange(len(slots), device=slots.device), kept.int().argmax())
+    targets = slots[tokens] * kept.any()
+    contents = torch.where(kept.any(), rows[tokens], cache[0, 0])
+    cache[targets // page_size, targets % page_size] = contents

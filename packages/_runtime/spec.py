@@ -15,6 +15,7 @@ class Spec(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
+    misalignment: int = 0  # bytes past a multiple of 16
 
     @property
     def empty(self) -> bool:
@@ -31,6 +32,11 @@ class Spec(NamedTuple):
     def stride(self, axis: int) -> int:
         """Zero for an axis of one element: its stride is arbitrary and must not cause a compile."""
         return self.strides[axis] if self.shape[axis] > 1 else 0
+
+    def rows_aligned(self, alignment: int) -> bool:
+        """Whether each row starts at a multiple of `alignment` bytes, which is at most 16."""
+        steps = (self.stride(axis) * self.dtype.itemsize for axis in range(len(self.shape) - 1))
+        return all(offset % alignment == 0 for offset in (self.misalignment, *steps))
 
     def leading(self, axes: range) -> tuple[dict[str, int], tuple[int, ...]]:
         """The sizes, as kernel arguments, and the strides of `axes` for `strided.row_offset`."""

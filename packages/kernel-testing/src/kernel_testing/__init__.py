@@ -1,11 +1,11 @@
 """What the kernel packages test and benchmark with. Importing it does not import Triton."""
 
-from .cards import CARDS, stand_in_card
+from .cards import CARDS, software_fp8, stand_in_card
 from .compare import assert_close_to_float64, assert_same_bits, share_differing
 from .compilation import CompiledKernel, compile_without_gpu, count_compiles
 from .interpreter import use_interpreter
 from .memory import Guarded, every_value, poisoned, sparse_view
-from .serving import capture, compile_whole
+from .serving import assert_serves, capture, compile_whole
 
 __all__ = [
     "CARDS",
@@ -13,6 +13,7 @@ __all__ = [
     "Guarded",
     "assert_close_to_float64",
     "assert_same_bits",
+    "assert_serves",
     "capture",
     "compile_whole",
     "compile_without_gpu",
@@ -20,6 +21,7 @@ __all__ = [
     "every_value",
     "poisoned",
     "share_differing",
+    "software_fp8",
     "sparse_view",
     "stand_in_card",
     "use_interpreter",

@@ -29,8 +29,8 @@ def mend() -> None:
         setattr(builder, name, _widening(getattr(builder, name)))
     builder.create_fma = _widening(_fused_multiply_add)
     builder.create_fneg = lambda self, value: self.unary_op(value, np.negative)
-    builder.create_minnumf = lambda self, left, right: self.binary_op(left, right, np.fmin)
-    builder.create_maxnumf = lambda self, left, right: self.binary_op(left, right, np.fmax)
+    builder.create_minnumf = lambda self, left, right: self.binary_op(left, right, _minimum)
+    builder.create_maxnumf = lambda self, left, right: self.binary_op(left, right, _maximum)
     builder.get_bf16 = lambda self, value: _narrow(self.get_fp32(value))
 
     plain_argument = interpreter._implicit_cvt
@@ -49,6 +49,14 @@ def mend() -> None:
         return plain_sum(self, values.to(tl.float32)).to(tl.bfloat16)
 
     interpreter.ReduceOps.sum = sum_in_fp32
+    plain_extreme = interpreter.ReduceOps.min_max
+
+    def quiet_extreme(self: Any, values: Any, *rest: Any, **keywords: Any) -> Any:
+        values = values[0] if isinstance(values, tuple) else values
+        quiet = tl.tensor(TensorHandle(_quiet(values.handle.data), values.dtype), values.type)
+        return plain_extreme(self, quiet, *rest, **keywords)
+
+    interpreter.ReduceOps.min_max = quiet_extreme
     for name in _LIBDEVICE:
         setattr(libdevice, name, _through_torch(getattr(torch, name)))
 
@@ -67,6 +75,19 @@ def _convert_float(data: Any, source: Any, target: Any, rounding: Any) -> Any:
     if dtype.itemsize == 1:
         bits[values.isnan().numpy()] = 0x7F
     return bits.reshape(np.shape(data))
+
+
+def _quiet(data: Any) -> Any:
+    """The GPU's minimum and maximum skip any NaN, but numpy's skip only quiet ones."""
+    return np.where(np.isnan(data), np.nan, data) if data.dtype.kind == "f" else data
+
+
+def _minimum(left: Any, right: Any) -> Any:
+    return np.fmin(_quiet(left), _quiet(right))
+
+
+def _maximum(left: Any, right: Any) -> Any:
+    return np.fmax(_quiet(left), _quiet(right))
 
 
 def _is_bf16(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """A memory checker for the interpreter: each access must fall inside a tensor of the launch."""
 
 import threading
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -18,7 +19,8 @@ def check_accesses() -> None:
 
     def checked_launch(executor: Any, *arguments: Any, **keywords: Any) -> Any:
         # Lanes that are masked off may overflow or divide by zero, as they do on a GPU.
-        with _one_launch, np.errstate(all="ignore"):
+        with _one_launch, np.errstate(all="ignore"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "All-NaN")
             _spans[:] = _spans_of([*arguments, *keywords.values()])
             return launch(executor, *arguments, **keywords)
 
@@ -54,9 +56,12 @@ def _spans_of(arguments: Iterable[Any]) -> Iterator[tuple[int, int]]:
 
 def _require_inside(pointers: Any, mask: Any, access: str) -> None:
     addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+    if addresses.size == 0:
+        return
+    lowest, highest = int(addresses.min()), int(addresses.max())
+    if any(first <= lowest and highest <= last for first, last in _spans):
+        return
+    for first, last in _spans:
+        addresses = addresses[(addresses < first) | (addresses > last)]
     if addresses.size:
-        lowest, highest = int(addresses.min()), int(addresses.max())
-        if not any(first <= lowest and highest <= last for first, last in _spans):
-            raise IndexError(
-                f"a {access} at {lowest:#x} to {highest:#x} lies outside the launch's tensors"
-            )
+        raise IndexError(f"a {access} at {int(addresses[0]):#x} lies outside the launch's tensors")

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import NamedTuple
 
@@ -21,20 +21,25 @@ CARDS = {
 }
 
 
-@contextlib.contextmanager
-def stand_in_card(card: Card | None) -> Iterator[None]:
+def stand_in_card(card: Card | None) -> contextlib.AbstractContextManager[None]:
     """Make the imported kernel packages treat CPU tensors as on `card`; None is their reference."""
-    modules = [m for name, m in list(sys.modules.items()) if name.endswith("._runtime.hardware")]
-    before = [module.stand_in for module in modules]
-    try:
-        for module in modules:
-            _assign(module, card and module.Hardware(*card))
+    return _setting("stand_in", lambda hardware: card and hardware.Hardware(*card))
+
+
+def software_fp8(forced: bool = True) -> contextlib.AbstractContextManager[None]:
+    """Make the imported kernel packages convert FP8 as they do on sm_80 and sm_89."""
+    return _setting("software_fp8", lambda _: forced)
+
+
+@contextlib.contextmanager
+def _setting(name: str, value_for: Callable[[ModuleType], object]) -> Iterator[None]:
+    def assign(hardware: ModuleType, value: object) -> None:
+        setattr(hardware, name, value)
+        sys.modules[f"{hardware.__package__}.operator"].forget_prepared()
+
+    loaded = [m for path, m in list(sys.modules.items()) if path.endswith("._runtime.hardware")]
+    with contextlib.ExitStack() as undo:
+        for hardware in loaded:
+            undo.callback(assign, hardware, getattr(hardware, name))
+            assign(hardware, value_for(hardware))
         yield
-    finally:
-        for module, hardware in zip(modules, before, strict=True):
-            _assign(module, hardware)
-
-
-def _assign(module: ModuleType, hardware: object) -> None:
-    vars(module)["stand_in"] = hardware
-    sys.modules[f"{module.__package__}.operator"].forget_prepared()

@@ -1,9 +1,12 @@
 """Run a call the ways that an engine does: from a CUDA graph, and under `torch.compile`."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
+
+from .compare import assert_same_bits
 
 Result = TypeVar("Result")
 
@@ -15,6 +18,45 @@ def capture(call: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
     with torch.cuda.graph(graph):
         result = call()
     return graph, result
+
+
+def assert_serves(call: Callable[[], Any], device: torch.device) -> None:
+    """`call` gives the same bits compiled and, on a GPU, unsynced, captured and from threads.
+
+    `call` returns a tensor or a tuple of them, and may be repeated.
+    """
+    expected = [result.clone() for result in _tensors(call())]
+
+    def assert_expected(results: Any) -> None:
+        for result, wanted in zip(_tensors(results), expected, strict=True):
+            assert_same_bits(result, wanted)
+
+    assert_expected(compile_whole(call, device)())
+    if device.type != "cuda":
+        return
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = call()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_expected(results)
+
+    graph, results = capture(call)
+    graph.replay()
+    assert_expected(results)
+
+    def on_own_stream(_: int) -> None:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for results in [call() for _ in range(20)]:
+                assert_expected(results)
+
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(on_own_stream, range(3)))
+
+
+def _tensors(results: Any) -> tuple[torch.Tensor, ...]:
+    return (results,) if isinstance(results, torch.Tensor) else tuple(results)
 
 
 def compile_whole(function: Callable[..., Result], device: torch.device) -> Callable[..., Result]:

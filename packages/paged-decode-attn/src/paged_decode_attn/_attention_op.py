@@ -10,7 +10,7 @@ from . import heuristics, reference
 from ._checks import require_caches, require_head_sizes, validate_rows
 from ._runtime.arguments import join_scale, require_scale
 from ._runtime.hardware import Hardware
-from ._runtime.operator import Operator, Runner, do_nothing
+from ._runtime.operator import Operator, Runner, do_nothing, preceded_by
 from ._runtime.spec import FP8_DTYPES, HALF_DTYPES, INDEX_DTYPES, Spec, last_stride
 
 _TENSORS = 13
@@ -229,15 +229,12 @@ def _prepare(card: Hardware | None, **arguments: Any) -> Runner:
             runner(values_in_keys)(query, key_cache, value_cache, *rest)
     else:
         run = _kernel_runner(card, call, values_in_keys=False)
-    if not call.validate:
-        return run
 
-    def validate_and_run(*arguments: Any) -> None:
+    def validate(*arguments: Any) -> None:
         _, key_cache, _, table, seq_lens, cu_seqlens_q, page_indptr = arguments[:7]
         validate_rows(key_cache, table, seq_lens, cu_seqlens_q, page_indptr, call.tokens, call.window)
-        run(*arguments)
 
-    return validate_and_run
+    return preceded_by(validate, run) if call.validate else run
 
 
 attention_op = Operator(

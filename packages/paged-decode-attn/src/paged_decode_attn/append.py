@@ -11,7 +11,7 @@ from ._checks import require_caches
 from ._runtime.arguments import Scale, join_scale, require_scale, require_tensor, split_scale
 from ._runtime.hardware import Hardware
 from ._runtime.integers import ceil_div, power_of_two_above
-from ._runtime.operator import Operator, Runner, do_nothing
+from ._runtime.operator import Operator, Runner, do_nothing, preceded_by
 from ._runtime.slots import validate_slots
 from ._runtime.spec import HALF_DTYPES, INDEX_DTYPES, Spec, last_stride
 
@@ -130,14 +130,7 @@ def _prepare(
             DEPENDENT=card.dependent_launch,
             launch_pdl=card.dependent_launch,
         )
-    if not validate:
-        return run
-
-    def validate_and_run(*arguments: Any) -> None:
-        validate_slots(slots=arguments[4], cache=arguments[2])
-        run(*arguments)
-
-    return validate_and_run
+    return preceded_by(lambda *given: validate_slots(given[4], given[2]), run) if validate else run
 
 
 _append_op = Operator(

@@ -62,6 +62,8 @@ def flash_attn_with_kvcache(
         length = capacity if cache_seqlens is None else integer("cache_seqlens", cache_seqlens, 0)
         cache_seqlens = torch.full((rows,), length, dtype=torch.int32, device=q.device)
 
+    if cache_seqlens.shape != (rows,):
+        raise ValueError(f"cache_seqlens has shape {list(cache_seqlens.shape)}; expected [{rows}]")
     left, right = (integer("window_size", side, -1) for side in window_size)
 
     def attend(query: Tensor, lengths: Tensor) -> Tensor | tuple[Tensor, Tensor]:

@@ -1,0 +1,15 @@
+"""MLA's FP8 packing and latent cache."""
+
+from . import reference
+from .latent_cache import gather_latent_cache, write_latent_cache
+from .pack import mla_kv_pack_quantize_fp8, pack_query
+from .project import project_pack_fp8
+
+__all__ = [
+    "gather_latent_cache",
+    "mla_kv_pack_quantize_fp8",
+    "pack_query",
+    "project_pack_fp8",
+    "reference",
+    "write_latent_cache",
+]

@@ -1,0 +1,39 @@
+"""`validate=True` for the gather."""
+
+import itertools
+
+import torch
+
+
+def validate_sequences(
+    total_tokens: int,
+    cache: torch.Tensor,
+    block_table: torch.Tensor,
+    cu_seqlens: torch.Tensor,
+    starts: torch.Tensor | None,
+) -> None:
+    """Raise for the first sequence with a bad bound, start or page id. This syncs."""
+    pages, page_size = cache.shape[:2]
+    table = block_table.cpu()
+    offsets = [0] * len(table) if starts is None else starts.tolist()
+    capacity = table.shape[1] * page_size
+    for row, (first, end) in enumerate(itertools.pairwise(cu_seqlens.tolist())):
+        if not 0 <= first <= end <= total_tokens:
+            raise ValueError(
+                f"cu_seqlens gives row {row} the range {first} to {end}; "
+                f"expected an ascending range within 0 to total_tokens, {total_tokens}"
+            )
+        if first == end:
+            continue
+        start, stop = offsets[row], offsets[row] + end - first
+        if start < 0 or stop > capacity:
+            raise ValueError(
+                f"starts and cu_seqlens give row {row} the positions {start} to {stop}; "
+                f"expected positions within 0 to {capacity}, which block_table covers"
+            )
+        ids = table[row, start // page_size : (stop - 1) // page_size + 1]
+        bad = ids[(ids < 0) | (ids >= pages)]
+        if len(bad):
+            raise ValueError(
+                f"block_table has page id {int(bad[0])} in row {row}; expected 0 to {pages - 1}"
+            )

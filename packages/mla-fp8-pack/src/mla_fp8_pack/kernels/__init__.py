@@ -1,0 +1,1 @@
+"""Device code. Only these modules and `_runtime.launch` need Triton."""

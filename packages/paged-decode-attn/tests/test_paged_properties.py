@@ -1,0 +1,58 @@
+"""Random shapes, layouts and combinations of options, against float64."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import seed as hypothesis_seed
+from hypothesis import strategies as st
+from kernel_testing.inputs.paged import LAYOUTS, make_paged_inputs
+
+
+@st.composite
+def cases(draw):
+    def pick(*choices):
+        return draw(st.sampled_from(choices))
+
+    lengths = draw(st.lists(st.integers(-1, 400), min_size=1, max_size=5))
+    ragged = [pick(1, 0, 2, 7, 40) for _ in lengths]
+    kv_heads, group = pick(2, 1, 3), pick(4, 1, 7, 16)
+    head_dim, value_dim = pick((64, 64), (128, 128), (40, 24), (96, 64), (192, 128))
+    shape = {
+        "heads": kv_heads * group,
+        "kv_heads": kv_heads,
+        "head_dim": head_dim,
+        "value_dim": value_dim,
+        "page_size": pick(16, 1, 5, 128),
+        "tokens": pick(None, ragged, 3, 20),
+        "dtype": pick(torch.bfloat16, torch.float16),
+        "cache_dtype": pick(None, torch.float8_e4m3fn, torch.float8_e5m2),
+        "index_dtype": pick(torch.int32, torch.int64),
+        "layout": pick(*LAYOUTS, "mla"),
+        "flat_table": pick(False, True),
+        "window": pick(None, 3, 150),
+        "table_width": pick(0, 500),
+    }
+    options = {
+        "scale": pick(None, 0.2, -0.1),
+        "softcap": pick(None, 4.0),
+        "lookahead": pick(0, 0, 2, 1000),
+        "batch_invariant": pick(False, True),
+    }
+    tensors = {"sinks": kv_heads * group, "alibi_slopes": kv_heads * group}
+    tensors.update(k_scale=kv_heads, v_scale=kv_heads)
+    return lengths, shape, options, {name: n for name, n in tensors.items() if pick(False, True)}
+
+
+@pytest.mark.parametrize("batch", range(8))
+def test_options_combine(device, check, batch, pytestconfig):
+    seed = 100 * pytestconfig.getoption("--seed") + batch
+
+    @hypothesis_seed(seed)
+    @settings(max_examples=6, derandomize=False, database=None)
+    @given(cases())
+    def run(case):
+        lengths, shape, options, sizes = case
+        tensors = {name: torch.rand(size, device=device) / 2 + 0.25 for name, size in sizes.items()}
+        check(make_paged_inputs(lengths, device, **shape), **options, **tensors, validate=True)
+
+    run()
