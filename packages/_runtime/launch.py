@@ -23,7 +23,7 @@ class Launch:
     def __init__(self, kernel: Any, grid: tuple[int, ...], **fixed: Any) -> None:
         self._kernel = kernel
         self._grid = (*grid, 1, 1)[:3]
-        self._fixed = fixed
+        self._fixed = {"enable_fp_fusion": True, **fixed}  # Triton's default is changing
         self._trailing = tuple(fixed[name] for name in kernel.arg_names if name in fixed)
         self._direct: tuple[Any, ...] | None = None
 

@@ -1,7 +1,6 @@
 """`decode_attention`."""
 
-import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -58,8 +57,7 @@ def decode_attention(
     return out
 
 
-@dataclasses.dataclass(frozen=True)
-class _Variant:
+class _Variant(NamedTuple):
     kv_heads: int
     group: int
     head_block: int

@@ -1,6 +1,5 @@
 """Tile sizes and grids. None of them changes a bit of any result."""
 
-import dataclasses
 from typing import NamedTuple
 
 from ._runtime.hardware import Hardware
@@ -50,8 +49,7 @@ def attention_tiling(
     )
 
 
-@dataclasses.dataclass(frozen=True)
-class LinearTiling:
+class LinearTiling(NamedTuple):
     rows: int
     outputs: int
     depth: int
@@ -63,4 +61,5 @@ class LinearTiling:
 def linear_tiling(card: Hardware, rows: int, outputs: int, depth: int, gated: bool) -> LinearTiling:
     block = 16 if outputs < 64 * card.multiprocessors else 32
     prefetched = min(power_of_two_above(depth), power_of_two_below(8_000_000 // outputs))
-    return LinearTiling(8 if rows <= 8 else 16, block, 256, 4, 4, max(prefetched, 64) if card.dependent_launch else 0)
+    stages = 4 if card.arch != 89 else 3
+    return LinearTiling(8 if rows <= 8 else 16, block, 256, 4, stages, max(prefetched, 64) if card.dependent_launch else 0)

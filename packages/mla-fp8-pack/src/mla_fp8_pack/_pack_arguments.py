@@ -1,6 +1,6 @@
 """What the pack and the projection share: their outputs, their rope and their scales."""
 
-import dataclasses
+from typing import NamedTuple
 
 import torch
 
@@ -12,14 +12,13 @@ from ._runtime.spec import FP8_DTYPES, Spec, last_stride
 LARGEST_DIM = 4096
 
 
-@dataclasses.dataclass(frozen=True)
-class PackedHead:
+class PackedHead(NamedTuple):
     """What a kernel is compiled for."""
 
     heads: int
     nope: int
     rope: int
-    value: int
+    value_dim: int
     nope_block: int
     rope_block: int
     value_block: int

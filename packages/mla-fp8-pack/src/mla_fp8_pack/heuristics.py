@@ -1,6 +1,5 @@
 """Block sizes and grids, from the card and the amount of work."""
 
-import dataclasses
 from typing import NamedTuple
 
 from ._runtime.hardware import Hardware
@@ -30,8 +29,7 @@ def _streaming(card: Hardware, rows: int, width: int) -> Blocking:
     return Blocking(power_of_two_below((6144 if large else 1536) // width), 4 if large else 2)
 
 
-@dataclasses.dataclass(frozen=True)
-class ProjectionTiling:
+class ProjectionTiling(NamedTuple):
     tokens: int
     columns: int
     depth: int

@@ -1,7 +1,6 @@
 """`write_latent_cache` and `gather_latent_cache`."""
 
-import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -91,8 +90,7 @@ def gather_latent_cache(
     return out
 
 
-@dataclasses.dataclass(frozen=True)
-class _RowFormat:
+class _RowFormat(NamedTuple):
     """A row's values are moved as a main block and a tail."""
 
     main: int

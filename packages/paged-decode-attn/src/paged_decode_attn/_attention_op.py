@@ -90,7 +90,7 @@ def _variants(card: Hardware, call: _Call, values_in_keys: bool) -> list[heurist
     split_tokens = heuristics.split_tokens(card, heads)
     variant = functools.partial(
         heuristics.Variant,
-        **dataclasses.asdict(heads),
+        heads=heads,
         split_tokens=split_tokens,
         page_size=page_size,
         key_page_stride=keys.strides[0],
@@ -155,17 +155,17 @@ def _kernel_runner(card: Hardware, call: _Call, values_in_keys: bool) -> Runner:
         tiling = {"num_warps": variant.tiling.warps, "num_stages": variant.tiling.stages}
         attend = functools.partial(Launch, paged_attention, **inputs, **shared, **tiling)
         if variant.prompts:
-            programs = variant.kv_heads * heuristics.prompt_workers(variant, rows, call.tokens)
+            programs = variant.heads.kv_heads * heuristics.prompt_workers(variant, rows, call.tokens)
             unused = {"records": 0, "partials": 0, "block_partials": 0}
             steps.append((attend((programs,), first_row=0, end_row=rows, **unused), None))
             continue
         plan = heuristics.split_plan(card, variant, rows, call.tokens)
-        scratch_words, lanes = plan.scratch_words, variant.kv_heads * plan.query_tiles
+        scratch_words, lanes = plan.scratch_words, variant.heads.kv_heads * plan.query_tiles
         sizes = {name: getattr(plan, name) for name in ("records", "partials", "block_partials")}
-        grid = (variant.kv_heads, plan.workers, plan.query_tiles) if call.ragged else (lanes, plan.workers)
+        grid = (variant.heads.kv_heads, plan.workers, plan.query_tiles) if call.ragged else (lanes, plan.workers)
         for first in range(0, rows, plan.rows_per_launch):
             end = min(first + plan.rows_per_launch, rows)
-            blocks = plan.merge_queries * variant.value_block // plan.merge_channels
+            blocks = plan.merge_queries * variant.heads.value_block // plan.merge_channels
             merge = Launch(
                 merge_pieces,
                 (blocks, lanes, min(end - first, plan.records // lanes)),

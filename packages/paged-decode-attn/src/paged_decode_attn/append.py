@@ -1,8 +1,7 @@
 """`append_kv`: write new tokens into a paged cache."""
 
-import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -53,8 +52,7 @@ def append_kv(
     )  # fmt: skip
 
 
-@dataclasses.dataclass(frozen=True)
-class _CacheLayout:
+class _CacheLayout(NamedTuple):
     dim: int
     block: int
     page_size: int

@@ -1,6 +1,5 @@
 """Tile sizes, grids and scratch sizes. They follow from the card and the heads, never the lengths."""
 
-import dataclasses
 from typing import NamedTuple
 
 from ._runtime.hardware import Hardware
@@ -13,8 +12,7 @@ SPLIT_TOKENS = 8  # rows with this many new tokens, or with one query tile, have
 INVARIANT_PIECE_KEYS = 512  # long enough to hide the start of a piece's pipeline
 
 
-@dataclasses.dataclass(frozen=True)
-class Tiling:
+class Tiling(NamedTuple):
     queries: int
     keys: int
     warps: int
@@ -26,8 +24,7 @@ class Tiling:
     line: int = 128
 
 
-@dataclasses.dataclass(frozen=True)
-class Heads:
+class Heads(NamedTuple):
     kv_heads: int
     group: int
     head_dim: int
@@ -46,10 +43,10 @@ class Heads:
         return channels * (1 if self.fp8 else 2)
 
 
-@dataclasses.dataclass(frozen=True)
-class Variant(Heads):
+class Variant(NamedTuple):
     """Everything that a kernel is compiled for."""
 
+    heads: Heads
     tiling: Tiling
     prompts: bool
     split_tokens: int
@@ -116,7 +113,7 @@ def split_tiling(card: Hardware, heads: Heads, queries: int | None) -> Tiling:
 
 
 def prompt_tiling(card: Hardware, heads: Heads) -> Tiling:
-    return dataclasses.replace(split_tiling(card, heads, None), prefetched_keys=0)
+    return split_tiling(card, heads, None)._replace(prefetched_keys=0)
 
 
 def split_tokens(card: Hardware, heads: Heads) -> int:
@@ -127,19 +124,19 @@ def split_tokens(card: Hardware, heads: Heads) -> int:
 
 def split_plan(card: Hardware, variant: Variant, rows: int, tokens: int) -> SplitPlan:
     """`tokens` is each row's count or, for a ragged batch, the total."""
-    tile, group = variant.tiling.queries, variant.group
+    tile, group = variant.tiling.queries, variant.heads.group
     most_queries = min(tokens, variant.split_tokens) * group
     usual_queries = min(ceil_div(tokens, rows) * group, most_queries) if variant.ragged else most_queries
     query_tiles = ceil_div(most_queries, tile)
-    lanes = variant.kv_heads * query_tiles
+    lanes = variant.heads.kv_heads * query_tiles
     programs = card.multiprocessors * variant.tiling.programs_per_sm
-    busy_lanes = variant.kv_heads * ceil_div(group if variant.ragged else most_queries, tile)
+    busy_lanes = variant.heads.kv_heads * ceil_div(group if variant.ragged else most_queries, tile)
     workers = max(programs // busy_lanes, 1)
-    partial_bytes = 4 * (variant.value_dim + 2)
+    partial_bytes = 4 * (variant.heads.value_dim + 2)
 
     if variant.batch_invariant:
         # Enough pieces for one single-token row to fill the card, whatever else is in the batch.
-        most_pieces = max(programs // (variant.kv_heads * ceil_div(group, tile)), 1)
+        most_pieces = max(programs // (variant.heads.kv_heads * ceil_div(group, tile)), 1)
         block_partials = max(most_pieces * min(group, tile), tile)
         launches = ceil_div(rows, max(SCRATCH_BYTES // (lanes * block_partials * partial_bytes), 1))
         rows_per_launch = blocks = records = ceil_div(rows, launches)
@@ -149,20 +146,29 @@ def split_plan(card: Hardware, variant: Variant, rows: int, tokens: int) -> Spli
         rows_per_launch, blocks, records = rows, 2 * workers, min(rows, workers)
 
     partials = blocks * lanes * block_partials
-    words = records * lanes * RECORD_WORDS + ceil_div(partials, 16) * 32 + partials * variant.value_dim
-    # A merging program reads 4096 values at a time. Few rows have many pieces each.
-    many_pieces = workers > 32 * rows and not variant.batch_invariant
-    pieces = 128 if many_pieces else 32
-    channels = min(4096 // pieces, variant.value_block)
+    words = records * lanes * RECORD_WORDS + ceil_div(partials, 16) * 32 + partials * variant.heads.value_dim
+    pieces, channels, warps = merge_shape(variant, ceil_div(workers, rows))
     return SplitPlan(
         query_tiles, workers, rows_per_launch, records * lanes, partials, block_partials, words,
-        min(usual_queries, tile), pieces, channels, 4,
+        min(usual_queries, tile), pieces, min(channels, variant.heads.value_block), warps,
     )  # fmt: skip
+
+
+def merge_shape(variant: Variant, usual_pieces: int) -> tuple[int, int, int]:
+    """The pieces and channels that a merging program reads at a time, and its warps.
+
+    Programs are small, so that all of them can wait beside the attention kernel's.
+    """
+    if variant.batch_invariant:
+        return 16, 64, 1
+    if usual_pieces <= 8:
+        return 8, 128, 1
+    return (64, 16, 1) if usual_pieces <= 64 else (256, 16, 4)
 
 
 def prompt_workers(variant: Variant, rows: int, tokens: int) -> int:
     """At least as many as there are query tiles; `tokens` is as for `split_plan`."""
-    tiles = ceil_div(tokens * variant.group, variant.tiling.queries)
+    tiles = ceil_div(tokens * variant.heads.group, variant.tiling.queries)
     if variant.ragged:
         return tiles + min(rows, tokens // (variant.split_tokens + 1))
     return tiles * rows

@@ -42,8 +42,8 @@ def pack(
     let_next_start(DEPENDENT)
     if H.nope:
         nope_rows = load_rows(_starts(nope, nope_strides, tokens, heads), live, H.nope, H.nope_block)
-    if H.value:
-        value_rows = load_rows(_starts(value, value_strides, tokens, heads), live, H.value, H.value_block)
+    if H.value_dim:
+        value_rows = load_rows(_starts(value, value_strides, tokens, heads), live, H.value_dim, H.value_block)
     if H.rope:
         rope_rows = load_rows(_starts(rope, rope_strides, tokens, heads), live, H.rope, H.rope_block)
     k_factors = load_scale(k_scales, heads * H.k_scale_stride, k_scale)
@@ -54,6 +54,6 @@ def pack(
         store_rows(keys, quantize(nope_rows, k_factors, H), live, H.nope)
     if H.rope:
         store_rows(keys + H.nope, quantize(rope_rows, k_factors, H), live, H.rope)
-    if H.value:
+    if H.value_dim:
         values = _starts(v_out, v_strides, tokens, heads)
-        store_rows(values, quantize(value_rows, v_factors, H), live, H.value)
+        store_rows(values, quantize(value_rows, v_factors, H), live, H.value_dim)

@@ -61,7 +61,7 @@ def project_pack(
     DEPENDENT: tl.constexpr,
 ) -> None:
     """A persistent grid over `[tokens, heads * (nope + Dv)]`. Each sum runs in order, unsplit."""
-    WIDTH: tl.constexpr = H.nope + H.value
+    WIDTH: tl.constexpr = H.nope + H.value_dim
     COLUMNS: tl.constexpr = H.heads * WIDTH
     COLUMN_TILES: tl.constexpr = (COLUMNS + T.columns - 1) // T.columns
     TILE_TOKENS: tl.constexpr = T.tokens

@@ -37,24 +37,24 @@ def _load_queries(
     queries: tl.tensor,
     V: tl.constexpr,
 ) -> Queries:
-    queries = tl.minimum(queries, row.tokens * V.group - 1)  # padding repeats the last query
-    tokens = queries // V.group
-    heads = kv_head * V.group + queries % V.group
+    queries = tl.minimum(queries, row.tokens * V.heads.group - 1)  # padding repeats the last query
+    tokens = queries // V.heads.group
+    heads = kv_head * V.heads.group + queries % V.heads.group
     offsets = (row.first_token + tokens).to(tl.int64) * source.token_stride
     offsets += index.to(tl.int64) * source.row_stride + heads.to(tl.int64) * source.head_stride
-    main = load_channels(source.query + offsets, 0, V.main_block, V.head_dim)
+    main = load_channels(source.query + offsets, 0, V.heads.main_block, V.heads.head_dim)
     tail = main
-    if V.tail_block:
-        tail = load_channels(source.query + offsets, V.main_block, V.tail_block, V.head_dim)
+    if V.heads.tail_block:
+        tail = load_channels(source.query + offsets, V.heads.main_block, V.heads.tail_block, V.heads.head_dim)
 
     scale = source.scale * load_scale(source.k_scales, kv_head * V.k_scale_stride, source.k_scale)
     scale = scale / source.softcap if V.softcap else scale * LOG2_E
     scales = tl.zeros(queries.shape, tl.float32) + scale
-    if V.fp8 and main.dtype == tl.bfloat16:
+    if V.heads.fp8 and main.dtype == tl.bfloat16:
         # FP8 widens to fp16 far faster than to bf16. A power of two moves each query into fp16's
         # range, losing bits only from channels 2 ** 31 times smaller than its largest.
         largest = tl.max(tl.abs(main.to(tl.float32)), 1)
-        if V.tail_block:
+        if V.heads.tail_block:
             largest = tl.maximum(largest, tl.max(tl.abs(tail.to(tl.float32)), 1))
         exponent = tl.maximum((largest.to(tl.int32, bitcast=True) >> 23) & 0xFF, 15)
         up = ((268 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
@@ -125,7 +125,7 @@ def _serve_split_rows(
     """Work through an equal run of key tiles, across row boundaries."""
     KEYS: tl.constexpr = V.tiling.keys
     worker, workers = tl.program_id(1), tl.num_programs(1)
-    kv_head, query_tile = lane % V.kv_heads, lane // V.kv_heads
+    kv_head, query_tile = lane % V.heads.kv_heads, lane // V.heads.kv_heads
     if V.tiling.prefetched_keys:
         _prefetch_first_keys(pool, batch, worker, workers, query_tile, V)
     wait_for_previous(V.dependent_launch)
@@ -169,7 +169,7 @@ def _serve_split_rows(
         if (served > 0) & (first_tile < end_tile):
             in_tile = tl.arange(0, V.tiling.queries)
             queries, live = first_query + in_tile, in_tile < served
-            channels = tl.arange(0, V.value_block)
+            channels = tl.arange(0, V.heads.value_block)
             piece_begin = begin + first_tile * KEYS
             piece_end = tl.minimum(begin + end_tile * KEYS, end)
             state = _attend_to_range(
@@ -181,7 +181,7 @@ def _serve_split_rows(
                 statistics, values = partial_pointers(
                     scratch, record, piece, in_tile, lane, lanes, V
                 )
-                mask = live[:, None] & (channels < V.value_dim)[None, :]
+                mask = live[:, None] & (channels < V.heads.value_dim)[None, :]
                 tl.store(values[:, None] + channels[None, :], state[0], mask)
                 tl.store(statistics, state[1], live)
                 tl.store(statistics + 1, state[2], live)
@@ -199,10 +199,10 @@ def _serve_prompts(
 ) -> None:
     """Rows with many tokens fill the card with query tiles, so their keys are not split."""
     wait_for_previous(V.dependent_launch)
-    kv_head = tl.program_id(0) % V.kv_heads
-    workers = tl.num_programs(0) // V.kv_heads
+    kv_head = tl.program_id(0) % V.heads.kv_heads
+    workers = tl.num_programs(0) // V.heads.kv_heads
     # A causal row's last tiles are its longest, so they start first.
-    worker = workers - 1 - tl.program_id(0) // V.kv_heads
+    worker = workers - 1 - tl.program_id(0) // V.heads.kv_heads
     share, total, index, row_start = find_work(batch, worker, workers, worker, V, "")
     position = worker * share
     while position < tl.minimum((worker + 1) * share, total):
@@ -211,7 +211,7 @@ def _serve_prompts(
         if query_tile < row_cost(batch, row, query_tile, V):
             begin, end = key_range(batch, row, query_tile, V)
             queries = query_tile * V.tiling.queries + tl.arange(0, V.tiling.queries)
-            live, channels = queries < row.tokens * V.group, tl.arange(0, V.value_block)
+            live, channels = queries < row.tokens * V.heads.group, tl.arange(0, V.heads.value_block)
             state = _attend_to_range(
                 source, pool, batch, index, row, kv_head, queries, begin, end, V
             )
@@ -275,7 +275,7 @@ def paged_attention(
         # Later query tiles are mostly idle, so they wait their turn on the grid's slowest axis.
         lane += lanes * tl.program_id(2)
         lanes *= tl.num_programs(2)
-    kv_head = (lane % V.kv_heads).to(tl.int64)
+    kv_head = (lane % V.heads.kv_heads).to(tl.int64)
     keys = key_cache + kv_head * V.key_head_stride
     pool = Pool(keys, value_cache + kv_head * V.value_head_stride, block_table, pages)
     source = QuerySource(

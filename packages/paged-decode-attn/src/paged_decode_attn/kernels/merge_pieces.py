@@ -28,7 +28,7 @@ def merge_pieces(
     CHANNELS: tl.constexpr,
 ) -> None:
     """The grid is (queries x channel blocks, lanes, records of a lane)."""
-    BLOCKS: tl.constexpr = V.value_block // CHANNELS
+    BLOCKS: tl.constexpr = V.heads.value_block // CHANNELS
     output = Output(
         out, lse, sinks, v_scales, v_scale, out_row_stride, out_token_stride, out_head_stride, tokens
     )
@@ -42,22 +42,22 @@ def merge_pieces(
 
     for query in range(tl.program_id(0) // BLOCKS, queries, tl.num_programs(0) // BLOCKS):
         maximum = tl.full([1], MINUS_INFINITY, tl.float32)
-        totals = tl.zeros([PIECES, 1], tl.float32)
-        sums = tl.zeros([PIECES, CHANNELS], tl.float32)
+        total = tl.zeros([1], tl.float32)
+        sums = tl.zeros([1, CHANNELS], tl.float32)
         for first in range(0, record.pieces, PIECES):
             pieces = first + tl.arange(0, PIECES)[:, None]
             live = pieces < record.pieces
             statistics, values = partial_pointers(buffers, record, pieces, query, lane, lanes, V)
-            weighted = tl.load(values + channels[None, :], live & (channels < V.value_dim), other=0)
+            weighted = tl.load(values + channels[None, :], live & (channels < V.heads.value_dim), other=0)
             maxima = tl.load(statistics, live, other=MINUS_INFINITY)
             piece_totals = tl.load(statistics + 1, live, other=0)
             previous = maximum
             maximum = tl.maximum(previous, tl.max(maxima, 0))
             shift = finite_or_zero(maximum)
             decay, weights = tl.exp2(previous - shift), tl.exp2(maxima - shift)
-            totals = totals * decay + piece_totals * weights
-            sums = sums * decay + weighted * weights
-        state = (tl.sum(sums, 0, keep_dims=True), maximum, tl.sum(totals, 0))
-        in_row = lane // V.kv_heads * V.tiling.queries + query + tl.arange(0, 1)
-        kv_head = lane % V.kv_heads
+            total = total * decay + tl.sum(piece_totals * weights, 0)
+            sums = sums * decay + tl.sum(weighted * weights, 0, keep_dims=True)
+        state = (sums, maximum, total)
+        in_row = lane // V.heads.kv_heads * V.tiling.queries + query + tl.arange(0, 1)
+        kv_head = lane % V.heads.kv_heads
         finish(output, state, record.row, record.first_token, kv_head, in_row, in_row >= 0, channels, V)

@@ -88,7 +88,7 @@ def partial_pointers(
     index += query
     statistics = scratch.buffer + scratch.records * _RECORD_WORDS
     values = statistics + tl.cdiv(scratch.partials, 16) * 32
-    return statistics + 2 * index, values + index * V.value_dim
+    return statistics + 2 * index, values + index * V.heads.value_dim
 
 
 @triton.jit
@@ -105,8 +105,8 @@ def finish(
 ) -> None:
     """Add the sinks, normalise and store. A query that saw no key gives zeros and -inf."""
     weighted, maximum, total = state
-    tokens = (first_token + queries // V.group).to(tl.int64)
-    heads = kv_head * V.group + queries % V.group
+    tokens = (first_token + queries // V.heads.group).to(tl.int64)
+    heads = kv_head * V.heads.group + queries % V.heads.group
     saw_nothing = total == 0
     factor = load_scale(output.v_scales, kv_head * V.v_scale_stride, output.v_scale)
     if V.sinks:
@@ -120,10 +120,10 @@ def finish(
 
     offsets = row.to(tl.int64) * output.row_stride + tokens * output.token_stride
     pointers = output.out + offsets + heads.to(tl.int64) * output.head_stride
-    mask = live[:, None] & (channels < V.value_dim)[None, :]
+    mask = live[:, None] & (channels < V.heads.value_dim)[None, :]
     tl.store(pointers[:, None] + channels[None, :], result, mask)
     if V.lse:
         lse = tl.where(saw_nothing, MINUS_INFINITY, (maximum + tl.log2(total)) * (1 / LOG2_E))
         if not V.ragged:
             tokens += row.to(tl.int64) * output.row_tokens
-        tl.store(output.lse + tokens * (V.kv_heads * V.group) + heads, lse, live)
+        tl.store(output.lse + tokens * (V.heads.kv_heads * V.heads.group) + heads, lse, live)

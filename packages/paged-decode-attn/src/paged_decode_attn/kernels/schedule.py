@@ -71,7 +71,7 @@ def read_row(batch: Batch, index: tl.tensor, V: tl.constexpr, CACHE: tl.constexp
 @triton.jit
 def queries_served(row: Row, V: tl.constexpr) -> tl.tensor:
     """How many of the row's queries are this kernel's: all or, if the other takes them, none."""
-    queries = row.tokens * V.group
+    queries = row.tokens * V.heads.group
     if V.ragged:
         queries = tl.where((row.tokens > V.split_tokens) == V.prompts, queries, 0)
     return queries
@@ -84,8 +84,8 @@ def key_range(batch: Batch, row: Row, query_tile: tl.tensor, V: tl.constexpr) ->
     first_token = 0
     if V.several_tokens:
         first_query = query_tile * V.tiling.queries
-        first_token = first_query // V.group
-        end_token = tl.minimum((first_query + V.tiling.queries - 1) // V.group + 1, row.tokens)
+        first_token = first_query // V.heads.group
+        end_token = tl.minimum((first_query + V.tiling.queries - 1) // V.heads.group + 1, row.tokens)
         end += tl.minimum(end_token - row.tokens + batch.lookahead, 0)
         end = tl.where(first_query < queries_served(row, V), end, 0)
     if V.window:

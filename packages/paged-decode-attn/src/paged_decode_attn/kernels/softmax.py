@@ -50,7 +50,7 @@ def _load_cache(
     rows, FIRST: tl.constexpr, BLOCK: tl.constexpr, END: tl.constexpr, V: tl.constexpr
 ) -> tl.tensor:
     tile = load_channels(rows, FIRST, BLOCK, END)
-    if V.fp8:
+    if V.heads.fp8:
         tile = decode_fp8(tile, V.e5m2, V.native_fp8)
     return tile
 
@@ -87,7 +87,7 @@ def _find_bad_pages(pool: Pool, table, begin: tl.tensor, end: tl.tensor, V: tl.c
 
 @triton.jit
 def _prefetch_rows(rows, live: tl.tensor, DIM: tl.constexpr, V: tl.constexpr) -> None:
-    LINE: tl.constexpr = V.tiling.line // (1 if V.fp8 else 2)
+    LINE: tl.constexpr = V.tiling.line // (1 if V.heads.fp8 else 2)
     for channel in tl.static_range(0, DIM, LINE):
         prefetch(rows + channel, live)
 
@@ -99,9 +99,9 @@ def prefetch_keys(
     if begin < end:
         keys = begin + tl.arange(0, V.tiling.prefetched_keys)
         key_rows, value_rows = _look_up(pool, pool.table + table_start, keys, end, V, ".cg")
-        _prefetch_rows(key_rows, keys < end, V.head_dim, V)
-        if not V.values_in_keys:
-            _prefetch_rows(value_rows, keys < end, V.value_dim, V)
+        _prefetch_rows(key_rows, keys < end, V.heads.head_dim, V)
+        if not V.heads.values_in_keys:
+            _prefetch_rows(value_rows, keys < end, V.heads.value_dim, V)
 
 
 @triton.jit
@@ -139,7 +139,7 @@ def attend(
     """
     QUERIES: tl.constexpr = V.tiling.queries
     KEYS: tl.constexpr = V.tiling.keys
-    CHANNELS: tl.constexpr = V.value_block
+    CHANNELS: tl.constexpr = V.heads.value_block
     KEY_AXIS: tl.constexpr = 0 if V.tiling.keys_first else 1
     QUERY_AXIS: tl.constexpr = 1 - KEY_AXIS
     # With few queries the warps share the keys, and a sum in each step would need a barrier.
@@ -158,10 +158,10 @@ def attend(
     for first in range(begin, end, KEYS):
         keys = first + tl.arange(0, KEYS)
         key_rows, value_rows = _look_up(pool, table, keys, end, V, "")
-        key_tile = _load_cache(key_rows, 0, V.main_block, V.head_dim, V)
+        key_tile = _load_cache(key_rows, 0, V.heads.main_block, V.heads.head_dim, V)
         logits = _score(queries.main, key_tile, zeros, V)
-        if V.tail_block:
-            tail = _load_cache(key_rows, V.main_block, V.tail_block, V.head_dim, V)
+        if V.heads.tail_block:
+            tail = _load_cache(key_rows, V.heads.main_block, V.heads.tail_block, V.heads.head_dim, V)
             logits = _score(queries.tail, tail, logits, V)
 
         logits *= tl.expand_dims(queries.scale, KEY_AXIS)
@@ -188,10 +188,10 @@ def attend(
         else:
             totals = totals * decay + tl.sum(weights, KEY_AXIS)
 
-        if V.values_in_keys:
+        if V.heads.values_in_keys:
             value_tile = key_tile
         else:
-            value_tile = _load_cache(value_rows, 0, V.value_block, V.value_dim, V)
+            value_tile = _load_cache(value_rows, 0, V.heads.value_block, V.heads.value_dim, V)
         weighted *= tl.expand_dims(decay, KEY_AXIS)
         if V.tiling.keys_first:
             weighted = tl.dot(tl.trans(value_tile), weights.to(value_tile.dtype), weighted)

@@ -1,0 +1,51 @@
+"""The kernels compile and fit shared memory on every supported card. No GPU is needed."""
+
+import pytest
+import torch
+from kernel_testing import CARDS, compile_without_gpu
+
+import bf16_fused_decode as ops
+from bf16_fused_decode._linear_op import joint_linear
+
+pytestmark = pytest.mark.host
+
+
+def zeros(*shape):
+    return torch.zeros(shape, dtype=torch.bfloat16)
+
+
+def every_kernel():
+    ops.add_rmsnorm(zeros(1, 4096), zeros(1, 4096), zeros(4096), 1e-6, style="gemma")
+    for key, interleaved in ((None, True), (zeros(1, 8, 1, 128), False)):
+        tables = zeros(2, 9, 64)
+        ops.rotary_pair(zeros(1, 32, 1, 128), key, torch.tensor(0), *tables, interleaved=interleaved)
+    ops.gated_activation(zeros(1, 4096), zeros(1, 4096), activation="gelu_tanh")
+    for length in (128, 20000):
+        cache, allowed = zeros(1, 2, length, 256), torch.ones(length, dtype=torch.bool)
+        ops.decode_attention(zeros(1, 32, 1, 256), cache, cache, allowed, zeros(32), 0.7, softcap=9.0)
+    ops.decode_attention(zeros(1, 32, 1, 128), *zeros(2, 1, 8, 1024, 128))
+    joint_linear(zeros(1, 1024), zeros(3, 512, 1024), zeros(3, 512), [1, 2, 3])
+    joint_linear(zeros(16, 1024), zeros(2, 16384, 1024), [None, None], [1, 1], "silu")
+
+
+@pytest.mark.parametrize("arch", CARDS)
+def test_compiles_for(arch):
+    kernels = compile_without_gpu(every_kernel, arch)
+    assert len({kernel.name for kernel in kernels}) == 8
+    for kernel in kernels:
+        assert ("griddepcontrol.wait" in kernel.ptx) == (arch >= 90)
+        if kernel.name in ("rms_norm", "rotary"):
+            # sm_80 spells a plain bf16 sum or product as an fma.
+            assert ("fma.rn.f32" if arch < 90 else "fma.") not in kernel.ptx, "a fused multiply-add skips a rounding"
+
+
+def growing_cache():
+    keys, values = zeros(2, 1, 2, 1100, 64)
+    for length in range(1, 1100):
+        allowed = torch.ones(1, length, dtype=torch.bool)
+        cache = keys[:, :, :length].contiguous(), values[:, :, :length].contiguous()
+        ops.decode_attention(zeros(1, 8, 1, 64), *cache, allowed, scale=1 / length)
+
+
+def test_growing_cache_compiles_a_few_variants():
+    assert len(compile_without_gpu(growing_cache, 90)) <= 6  # three short blocks, three launches

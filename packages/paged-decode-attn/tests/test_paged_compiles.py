@@ -1,0 +1,51 @@
+"""The kernels compile and fit shared memory on every supported card. No GPU is needed."""
+
+import pytest
+import torch
+from kernel_testing import CARDS, compile_without_gpu, count_compiles
+from kernel_testing.inputs.paged import make_paged_inputs
+
+from paged_decode_attn import append_kv, merge_states, paged_decode_attention
+
+pytestmark = pytest.mark.host
+MLA = {"heads": 16, "kv_heads": 1, "head_dim": 576, "value_dim": 512, "layout": "mla"}
+
+
+def attend(options=None, **shape):
+    inputs = make_paged_inputs([100, 100], "cpu", **shape)
+    paged_decode_attention(*inputs.tensors, **inputs.options, **(options or {}))
+    return inputs
+
+
+def widest_variants():
+    attend()
+    attend(head_dim=256, tokens=[1, 40])
+    attend(**MLA)
+    by_head = {"sinks": torch.ones(32), "alibi_slopes": torch.ones(32), "k_scale": torch.ones(8)}
+    options = {**by_head, "softcap": 30.0, "return_lse": True, "batch_invariant": True}
+    inputs = attend(options, cache_dtype=torch.float8_e4m3fn, tokens=[1, 2], window=50, flat_table=True)
+    new = torch.zeros(2, 8, 128).bfloat16()
+    append_kv(new, new, inputs.key_cache, inputs.value_cache, torch.arange(2), k_scale=0.5)
+    merge_states(torch.zeros(2, 3, 8, 128).bfloat16(), torch.zeros(2, 3, 8))
+
+
+@pytest.mark.parametrize("arch", CARDS)
+def test_compiles_for(arch):
+    kernels = compile_without_gpu(widest_variants, arch)
+    assert {k.name for k in kernels} == {"paged_attention", "merge_pieces", "append", "merge_states"}
+    assert all(("griddepcontrol.wait" in k.ptx) == (arch >= 90) for k in kernels)
+    assert "cp.async.cg" in kernels[0].ptx
+
+
+def changing_batches():
+    with count_compiles() as names:
+        for step, rows in enumerate([1, 2, 16, 33, 300, 1], start=1):
+            inputs = make_paged_inputs([17 * step] * rows, "cpu", table_width=16 // step, head_dim=32)
+            scales = {"scale": 1 / step, "k_scale": float(step)}
+            for _ in range(2):
+                paged_decode_attention(*inputs.tensors, window=4**step // 4, **scales)
+    assert names.count("paged_attention") == 1
+
+
+def test_batches_lengths_and_scales_cause_no_compile():
+    assert len(compile_without_gpu(changing_batches, 90)) <= 4  # attention, and three merges
