@@ -1,6 +1,5 @@
 """Checks of Python-level arguments. `torch.compile` can trace all of them."""
 
-import math
 from collections.abc import Callable, Collection
 from numbers import Integral, Real
 
@@ -9,6 +8,7 @@ import torch
 from .spec import Spec
 
 Scale = float | torch.Tensor
+_FP32_TINY = torch.finfo(torch.float32).tiny
 _FP32_MAX = torch.finfo(torch.float32).max
 
 
@@ -33,18 +33,19 @@ def finite(name: str, value: object) -> float:
 
 def positive(name: str, value: object) -> float:
     number = finite(name, value)
-    if number < math.ldexp(1.0, -126):
+    if number < _FP32_TINY:
         raise ValueError(f"{name} is {value}; expected a positive number")
     return number
 
 
 def integer(name: str, value: object, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, (Integral, torch.SymInt)):
-        raise TypeError(f"{name} is a {type(value).__name__}; expected an int")
-    number = int(value)
-    if number < least:
+    if type(value) is not int:
+        if isinstance(value, bool) or not isinstance(value, (Integral, torch.SymInt)):
+            raise TypeError(f"{name} is a {type(value).__name__}; expected an int")
+        value = int(value)
+    if value < least:
         raise ValueError(f"{name} is {value}; expected {least} or more")
-    return number
+    return value
 
 
 def require_choice(name: str, value: object, choices: Collection[object]) -> None:
@@ -56,7 +57,7 @@ def split_scale(name: str, scale: Scale | None, check: Callable[[str, object], f
     """A scale as (tensor, 1.0) or (None, float), since an operator's argument has one type."""
     if scale is None:
         return None, 1.0
-    if isinstance(scale, torch.Tensor):
+    if type(scale) is not float and isinstance(scale, torch.Tensor):
         return scale, 1.0
     return None, check(name, scale)
 

@@ -17,7 +17,8 @@ class Launch:
 
     A call gives the leading parameters. Their dtypes, alignment and device must be those of the
     first call, which `Operator`'s cache key ensures. FP8 tensors reach the kernel as uint8,
-    because sm_80 cannot compile a pointer to e4m3.
+    because sm_80 cannot compile a pointer to e4m3. Once `takes_addresses` is true, an address may
+    stand for a tensor.
     """
 
     def __init__(self, kernel: Any, grid: tuple[int, ...], **fixed: Any) -> None:
@@ -25,28 +26,28 @@ class Launch:
         self._grid = (*grid, 1, 1)[:3]
         self._fixed = {"enable_fp_fusion": True, **fixed}  # Triton's default is changing
         self._trailing = tuple(fixed[name] for name in kernel.arg_names if name in fixed)
-        self._direct: tuple[Any, ...] | None = None
+        self.takes_addresses = False
 
     def __call__(self, *leading: Any) -> None:
-        if self._direct is None or self._direct[0].calls:
-            self._launch_through_triton(leading)
-            return
-        _, run, current_stream, device, handles = self._direct
-        run(*self._grid, current_stream(device), *handles, *leading, *self._trailing)
+        if not self.takes_addresses:
+            self._compile_and_launch(leading)
+        elif self._profiler_hooks:
+            self._compiled[self._grid](*leading, *self._trailing)
+        else:
+            stream = self._current_stream(self._device)
+            self._run(*self._grid, stream, *self._handles, *leading, *self._trailing)
 
-    def _launch_through_triton(self, leading: tuple[Any, ...]) -> None:
+    def _compile_and_launch(self, leading: tuple[Any, ...]) -> None:
         as_bytes = [
             value.view(torch.uint8) if getattr(value, "dtype", None) in FP8_DTYPES else value
             for value in leading
         ]
         compiled = self._kernel[self._grid](*as_bytes, **self._fixed)
-        profiler_hooks = triton.knobs.runtime.launch_enter_hook
+        hooks = getattr(triton.knobs.runtime.launch_enter_hook, "calls", None)
         # The interpreter compiles nothing.
-        if compiled is not None and _DIRECT_LAUNCH and hasattr(profiler_hooks, "calls"):
-            self._direct = (
-                profiler_hooks,
-                compiled.run,
-                driver.active.get_current_stream,
-                driver.active.get_current_device(),
-                (compiled.function, compiled.packed_metadata, None, None, None),
-            )
+        if compiled is not None and _DIRECT_LAUNCH and hooks is not None:
+            self._compiled, self._run, self._profiler_hooks = compiled, compiled.run, hooks
+            self._handles = (compiled.function, compiled.packed_metadata, None, None, None)
+            self._current_stream = driver.active.get_current_stream
+            self._device = driver.active.get_current_device()
+            self.takes_addresses = True

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch import is_grad_enabled
+from torch.compiler import is_compiling
 
 from .hardware import hardware_for
 from .overlap import overlaps_itself, views_overlap
@@ -11,6 +13,8 @@ from .spec import Spec
 
 Runner = Callable[..., None]
 _MOST_PREPARED = 4096
+# The public function first checks that CUDA is initialised, which a CUDA tensor has proved.
+_current_cuda_index = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
 
 def do_nothing(*_: object) -> None:
@@ -30,8 +34,9 @@ def preceded_by(check: Runner, run: Runner) -> Runner:
 class _Prepared(NamedTuple):
     run: Runner
     cuda_index: int | None
-    # Positions, extents and specs of each output and each other tensor.
-    disjoint: list[tuple[int, int, int, int, Spec, Spec]]
+    # An output's position, another tensor's, and the distances between which they could meet.
+    disjoint: list[tuple[int, int, int, int]]
+    specs: dict[int, Spec]
 
 
 _prepared: dict[tuple[Any, ...], _Prepared] = {}
@@ -44,6 +49,7 @@ class Operator:
     `schema` lists tensors, then floats, then options. `prepare(hardware, **specs, **options)`
     checks the arguments and returns a runner of `(*tensors, *floats)`. It sees neither data nor
     floats, so its verdict holds for every call with the same layouts and options, and is cached.
+    A runner whose `takes_addresses` is true gets integers in place of the tensors.
     """
 
     def __init__(self, name: str, schema: str, prepare: Callable[..., Runner]) -> None:
@@ -57,11 +63,19 @@ class Operator:
         parameters = self._registered._schema.arguments
         self._tensors = [p for p in parameters if "Tensor" in str(p.type)]
         self._tensor_names = [p.name for p in self._tensors]
-        self._first_option = len(self._tensors) + sum(str(p.type) == "float" for p in parameters)
+        self._first_float = len(self._tensors)
+        self._first_option = self._first_float + sum(str(p.type) == "float" for p in parameters)
         self._option_names = [p.name for p in parameters[self._first_option :]]
         self._prepare = prepare
 
     def __call__(self, *arguments: Any) -> None:
+        if is_compiling():
+            self._check_tensors(arguments)
+            self._registered(*arguments)
+        else:
+            self._run(*arguments)
+
+    def _check_tensors(self, arguments: tuple[Any, ...]) -> None:
         for name, tensor in zip(self._tensor_names, arguments, strict=False):
             if tensor is None:
                 continue
@@ -72,40 +86,46 @@ class Operator:
                     f"{name} requires a gradient, but this op has no backward; "
                     "expected a detached tensor or a call under torch.no_grad()"
                 )
-        if torch.compiler.is_compiling():
-            self._registered(*arguments)
-        else:
-            self._run(*arguments)
 
     def _run(self, *arguments: Any) -> None:
-        tensors = arguments[: len(self._tensors)]
-        options = arguments[self._first_option :]
-        addresses = [0 if t is None else t.data_ptr() for t in tensors]
-        # Triton specialises on 16-byte alignment, so a prepared launch depends on it too.
-        layouts = [
-            None if t is None else (t.shape, t.stride(), t.dtype, t.device, address & 15)
-            for t, address in zip(tensors, addresses, strict=False)
-        ]
-        key = (self, *layouts, options)
-        run, cuda_index, disjoint = _prepared.get(key) or self._add(key, tensors, options)
+        """This is most of an eager call's host time, so it does each thing once."""
+        first_float, first_option = self._first_float, self._first_option
+        parts: list[Any] = [self, arguments[first_option:], is_grad_enabled()]
+        addresses: list[Any] = []
+        try:
+            for t in arguments[:first_float]:
+                if t is None:
+                    addresses.append(None)
+                    parts.append(None)
+                else:
+                    addresses.append(address := t.data_ptr())
+                    # Triton specialises on 16-byte alignment, so a prepared launch depends on it.
+                    parts += t.shape, t.stride(), t.dtype, t.device, address & 15, t.requires_grad
+        except AttributeError:
+            self._check_tensors(arguments)
+            raise
+        key = tuple(parts)
+        run, cuda_index, disjoint, specs = _prepared.get(key) or self._add(key, arguments)
 
-        for output, other, output_extent, other_extent, output_spec, other_spec in disjoint:
+        for output, other, before, after in disjoint:
             distance = addresses[other] - addresses[output]
-            if -other_extent < distance < output_extent and views_overlap(
-                output_spec, other_spec, distance
-            ):
+            if before < distance < after and views_overlap(specs[output], specs[other], distance):
                 raise ValueError(
-                    f"{output_spec.name} overlaps {other_spec.name}; expected separate memory"
+                    f"{specs[output].name} overlaps {specs[other].name}; expected separate memory"
                 )
-        if cuda_index is None or cuda_index == torch.cuda.current_device():
-            run(*arguments[: self._first_option])
+        if getattr(run, "takes_addresses", False):
+            addresses += arguments[first_float:first_option]
+        else:
+            addresses = list(arguments[:first_option])
+        if cuda_index is None or cuda_index == _current_cuda_index():
+            run(*addresses)
         else:
             with torch.cuda.device(cuda_index):
-                run(*arguments[: self._first_option])
+                run(*addresses)
 
-    def _add(
-        self, key: tuple[Any, ...], tensors: tuple[Any, ...], options: tuple[Any, ...]
-    ) -> _Prepared:
+    def _add(self, key: tuple[Any, ...], arguments: tuple[Any, ...]) -> _Prepared:
+        self._check_tensors(arguments)
+        tensors, options = arguments[: self._first_float], arguments[self._first_option :]
         specs: dict[int, Spec] = {}
         outputs = []
         for position, (parameter, tensor) in enumerate(zip(self._tensors, tensors, strict=True)):
@@ -136,13 +156,13 @@ class Operator:
             **dict(zip(self._option_names, options, strict=True)),
         )
         disjoint = [
-            (output, other, specs[output].extent, spec.extent, specs[output], spec)
+            (output, other, -spec.extent, specs[output].extent)
             for output in outputs
             for other, spec in specs.items()
             if other not in outputs or other < output
         ]
         if len(_prepared) >= _MOST_PREPARED:
             forget_prepared()
-        prepared = _Prepared(run, device.index if device.type == "cuda" else None, disjoint)
+        prepared = _Prepared(run, device.index if device.type == "cuda" else None, disjoint, specs)
         _prepared[key] = prepared
         return prepared

@@ -67,8 +67,7 @@ def test_row_with_nothing_allowed(device, length):
 def test_sinks(device, assert_like_eager, length, sink_dtype, round_shifted_scores):
     sink = (3 + torch.randn(8, device=device)).to(sink_dtype)
     results = both(*make(device, length), None, sink, round_shifted_scores=round_shifted_scores)
-    # With a sink, eager's weights are a view with an odd stride, and cuBLAS takes another kernel.
-    assert_like_eager(*results, known_order=False)
+    assert_like_eager(*results)
 
 
 @pytest.mark.parametrize("length", ONE_AND_THREE_LAUNCHES)
@@ -85,7 +84,7 @@ def test_offsets_past_32_bits(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("with_sink", [False, True])
-@pytest.mark.parametrize("length", [1000, 2048, 5000, 9216, 10000, 12256, 20000, 32768])
+@pytest.mark.parametrize("length", [1024, 2048, 5000, 9216, 10000, 12256, 20000, 32768])
 def test_fp32_softmax_is_atens(device, length, with_sink, dtype):
     padded = -(-length // 64) * 64
     scores = torch.randn(32, padded, device=device).to(dtype)
@@ -93,6 +92,6 @@ def test_fp32_softmax_is_atens(device, length, with_sink, dtype):
     sink = torch.randn(32, device=device).to(dtype) if with_sink else None
     weights = torch.empty(32, padded, device=device)
     card = hardware_for(scores.device)
-    softmax_launch(card, 1, 32, length, padded, dtype, with_sink, False)(scores, sink, weights)
+    softmax_launch(card, 1, 32, length, padded, dtype, dtype if with_sink else None, False)(scores, sink, weights)
     row = torch.cat([scores[:, :length], *([sink[:, None]] if with_sink else [])], 1)
     assert_same_bits(weights[:, :length], row.softmax(-1, dtype=torch.float32)[:, :length])

@@ -34,11 +34,11 @@ class SoftmaxOrder(NamedTuple):
     scalar_tail: bool  # what does not fill a whole round of vectors is taken one by one
 
 
-def softmax_order(size: int, element_bytes: int) -> SoftmaxOrder:
-    """For `softmax(-1)` of contiguous rows."""
-    if size <= 2048:
+def softmax_order(size: int, element_bytes: int, widening: bool) -> SoftmaxOrder:
+    """For `softmax(-1)` of contiguous rows. `widening` is the kernel from fp16 to fp32."""
+    if size <= (1024 if widening else 2048):
         return SoftmaxOrder(_WARP, 1, False)
-    if size <= 9 * 1024:
+    if size <= 9 * 1024 and not widening:
         return SoftmaxOrder(1024, 1, False)
     vector = 16 // element_bytes
     fits_shared_memory = size < (48 * 1024 - 128) // element_bytes and size % vector == 0

@@ -98,15 +98,16 @@ def softmax_launch(
     length: int,
     padded_length: int,
     dtype: torch.dtype,
-    has_sink: bool,
+    sink_dtype: torch.dtype | None,
     round_shifted: bool,
 ) -> "Launch":
     from ._runtime.launch import Launch
     from .kernels.softmax import softmax_rows
 
     # Asked for an fp32 softmax, ATen widens bf16 first but reads fp16 as it is.
-    element_bytes = 2 if round_shifted or dtype == torch.float16 else 4
-    order = softmax_order(length + has_sink, element_bytes)
+    widening = dtype == torch.float16 and not round_shifted and sink_dtype != torch.float32
+    size = length + (sink_dtype is not None)
+    order = softmax_order(size, 2 if round_shifted or widening else 4, widening)
     warps = 4 if order.lanes == 32 else 32
     return Launch(
         softmax_rows,
@@ -208,7 +209,7 @@ def _prepare(
         **heuristics.launch_options(card, warps=4),
     )
     softmax = softmax_launch(
-        card, rows, heads, length, padded_length, query.dtype, sink is not None, round_shifted
+        card, rows, heads, length, padded_length, query.dtype, sink.dtype if sink else None, round_shifted
     )
     mix = Launch(
         kernels.mix_values,

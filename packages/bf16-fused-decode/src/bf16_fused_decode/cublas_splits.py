@@ -46,7 +46,7 @@ def _search(
     twins = half + torch.randperm(half, generator=generator, device=device)
     weight, cancelling = normal(width, depth), normal(shape)
     weight[:, twins] = -weight[:, :half]
-    cancelling[..., twins] = cancelling[..., :half]
+    cancelling[..., twins] = cancelling[..., :half].clone()
     cancelling[..., 2 * half :] = 0
     bias = normal(width) if biased else None
     trials = [(cancelling, None if bias is None else bias * 1e-4)]

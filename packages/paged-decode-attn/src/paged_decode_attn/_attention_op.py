@@ -14,7 +14,9 @@ from ._runtime.operator import Operator, Runner, do_nothing, preceded_by
 from ._runtime.spec import FP8_DTYPES, HALF_DTYPES, INDEX_DTYPES, Spec, last_stride
 
 _TENSORS = 13
-_OUTPUTS = slice(9, _TENSORS)  # out, lse, sinks and v_scale, which the merge takes too
+# What the merge takes too.
+_BOUNDS = slice(4, 7)  # seq_lens, cu_seqlens_q and page_indptr
+_OUTPUTS = slice(9, _TENSORS)  # out, lse, sinks and v_scale
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,13 +116,16 @@ def _variants(card: Hardware, call: _Call, values_in_keys: bool) -> list[heurist
         lse=call.lse is not None,
         batch_invariant=call.batch_invariant,
     )
-    variants = []
+    tilings = {}
     if call.ragged or call.tokens <= split_tokens:
         queries = None if call.ragged or call.batch_invariant else call.tokens * group
-        variants.append(variant(tiling=heuristics.split_tiling(card, heads, queries), prompts=False))
+        tilings[False] = heuristics.split_tiling(card, heads, queries)
     if call.tokens > split_tokens:
-        variants.append(variant(tiling=heuristics.prompt_tiling(card, heads), prompts=True))
-    return variants
+        tilings[True] = heuristics.prompt_tiling(card, heads)
+    return [
+        variant(tiling=tiling, prompts=prompts, run=heuristics.run_keys(page_size, tiling))
+        for prompts, tiling in tilings.items()
+    ]
 
 
 def _kernel_runner(card: Hardware, call: _Call, values_in_keys: bool) -> Runner:
@@ -132,60 +137,79 @@ def _kernel_runner(card: Hardware, call: _Call, values_in_keys: bool) -> Runner:
     rows = real_rows + 2 * call.ragged  # see `schedule.read_row`
     slopes = call.alibi_slopes
     inputs = {
+        "pages": max(call.key_cache.shape[0], 1),
+        "slopes_row_stride": slopes.stride(0) if slopes and len(slopes.shape) == 2 else 0,
+        **call.strides(call.query),
+    }
+    shared = {
         "rows": real_rows,
-        "pages": call.key_cache.shape[0],
+        "tokens": call.tokens,
         "table_stride": call.block_table.stride(0),
         "table_width": call.block_table.shape[-1] if call.key_cache.shape[0] else 0,
         "window": call.window,
         "lookahead": call.lookahead,
-        "slopes_row_stride": slopes.stride(0) if slopes and len(slopes.shape) == 2 else 0,
-        **call.strides(call.query),
+        **call.strides(call.out),
+        "launch_pdl": card.dependent_launch,
+        # The compiler may fuse differently in each variant, and a row may meet several.
+        "enable_fp_fusion": not call.batch_invariant,
     }
     steps: list[tuple[Launch, Launch | None]] = []
     scratch_words = 1
     for variant in _variants(card, call, values_in_keys):
-        shared = {
-            "tokens": call.tokens,
-            **call.strides(call.out),
-            "V": variant,
-            "launch_pdl": card.dependent_launch,
-            # The compiler may fuse differently in each variant, and a row may meet several.
-            "enable_fp_fusion": not call.batch_invariant,
-        }
+        kv_heads = variant.heads.kv_heads
         tiling = {"num_warps": variant.tiling.warps, "num_stages": variant.tiling.stages}
-        attend = functools.partial(Launch, paged_attention, **inputs, **shared, **tiling)
+        attend = functools.partial(Launch, paged_attention, **inputs, **shared, **tiling, V=variant)
         if variant.prompts:
-            programs = variant.heads.kv_heads * heuristics.prompt_workers(variant, rows, call.tokens)
-            unused = {"records": 0, "partials": 0, "block_partials": 0}
+            programs = kv_heads * heuristics.prompt_workers(variant, rows, call.tokens)
+            unused = {"row_overhead": 0, "partials": 0, "block_partials": 0}
             steps.append((attend((programs,), first_row=0, end_row=rows, **unused), None))
             continue
         plan = heuristics.split_plan(card, variant, rows, call.tokens)
-        scratch_words, lanes = plan.scratch_words, variant.heads.kv_heads * plan.query_tiles
-        sizes = {name: getattr(plan, name) for name in ("records", "partials", "block_partials")}
-        grid = (variant.heads.kv_heads, plan.workers, plan.query_tiles) if call.ragged else (lanes, plan.workers)
+        scratch_words, lanes = plan.scratch_words, kv_heads * plan.query_tiles
+        grid = (kv_heads, plan.workers, plan.query_tiles) if call.ragged else (lanes, plan.workers)
+        blocks = plan.merge_queries * variant.heads.value_block // plan.merge_channels
         for first in range(0, rows, plan.rows_per_launch):
             end = min(first + plan.rows_per_launch, rows)
-            blocks = plan.merge_queries * variant.heads.value_block // plan.merge_channels
+            part = {name: getattr(plan, name) for name in ("row_overhead", "partials", "block_partials")}
+            part.update(first_row=first, end_row=end)
             merge = Launch(
                 merge_pieces,
-                (blocks, lanes, min(end - first, plan.records // lanes)),
+                (blocks, lanes, end - first if plan.merge_by_row else plan.workers),
                 **shared,
-                **sizes,
+                **part,
+                workers=plan.workers,
+                V=variant,
+                BY_ROW=plan.merge_by_row,
                 PIECES=plan.merge_pieces,
                 CHANNELS=plan.merge_channels,
                 num_warps=plan.merge_warps,
                 num_stages=1,
             )
-            steps.append((attend(grid, first_row=first, end_row=end, **sizes), merge))
+            steps.append((attend(grid, **part), merge))
 
-    def run(*arguments: Any) -> None:
-        scratch = arguments[0].new_empty(scratch_words, dtype=torch.float32)
-        for attention, merge in steps:
+    return _Launches(steps, scratch_words)
+
+
+class _Launches:
+    """Each step is an attention launch and its merge, if it has one. They share one scratch."""
+
+    def __init__(self, steps: list[tuple[Any, Any]], scratch_words: int) -> None:
+        self._steps, self._scratch_words = steps, scratch_words
+        self.takes_addresses = False
+
+    def __call__(self, *arguments: Any) -> None:
+        first_calls = not self.takes_addresses
+        if first_calls:
+            self._allocate = arguments[0].new_empty(0, dtype=torch.float32).new_empty
+        # Freed at the return, in stream order. A graph's pool keeps it for the replays.
+        buffer = self._allocate(self._scratch_words)
+        scratch = buffer if first_calls else buffer.data_ptr()
+        for attention, merge in self._steps:
             attention(*arguments[:_TENSORS], scratch, *arguments[_TENSORS:])
             if merge:
-                merge(*arguments[_OUTPUTS], scratch, arguments[_TENSORS])
-
-    return run
+                merge(*arguments[_BOUNDS], *arguments[_OUTPUTS], scratch, arguments[_TENSORS])
+        if first_calls:
+            self.takes_addresses = attention.takes_addresses
 
 
 def _run_reference(call: _Call, *arguments: Any) -> None:

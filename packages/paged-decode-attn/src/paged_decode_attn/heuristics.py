@@ -1,12 +1,12 @@
 """Tile sizes, grids and scratch sizes. They follow from the card and the heads, never the lengths."""
 
+import math
 from typing import NamedTuple
 
 from ._runtime.hardware import Hardware
 from ._runtime.integers import ceil_div, power_of_two_above, power_of_two_below
 
 LONGEST_ROW = 1 << 29  # so that sums of a position, a window and a tile fit 32 bits
-RECORD_WORDS = 8
 SCRATCH_BYTES = 60_000_000
 SPLIT_TOKENS = 8  # rows with this many new tokens, or with one query tile, have their keys split
 INVARIANT_PIECE_KEYS = 512  # long enough to hide the start of a piece's pipeline
@@ -20,8 +20,6 @@ class Tiling(NamedTuple):
     programs_per_sm: int
     keys_first: bool  # the dots' long axis holds keys and channels, not queries
     prefetched_keys: int
-    early: bool = True
-    line: int = 128
 
 
 class Heads(NamedTuple):
@@ -51,6 +49,7 @@ class Variant(NamedTuple):
     prompts: bool
     split_tokens: int
     page_size: int
+    run: int  # keys of a tile that always share a page
     key_page_stride: int
     key_token_stride: int
     key_head_stride: int
@@ -77,7 +76,8 @@ class SplitPlan(NamedTuple):
     query_tiles: int
     workers: int
     rows_per_launch: int
-    records: int
+    row_overhead: int
+    merge_by_row: bool
     partials: int
     block_partials: int
     scratch_words: int
@@ -116,6 +116,12 @@ def prompt_tiling(card: Hardware, heads: Heads) -> Tiling:
     return split_tiling(card, heads, None)._replace(prefetched_keys=0)
 
 
+def run_keys(page_size: int, tiling: Tiling) -> int:
+    """How many neighbouring keys share one page lookup. More than 8 lookups a tile go by key."""
+    run = math.gcd(page_size, tiling.keys)
+    return run if 8 * run >= tiling.keys else 1
+
+
 def split_tokens(card: Hardware, heads: Heads) -> int:
     """The most new tokens with which a row still has its keys split across programs."""
     tile = split_tiling(card, heads, None).queries
@@ -139,19 +145,24 @@ def split_plan(card: Hardware, variant: Variant, rows: int, tokens: int) -> Spli
         most_pieces = max(programs // (variant.heads.kv_heads * ceil_div(group, tile)), 1)
         block_partials = max(most_pieces * min(group, tile), tile)
         launches = ceil_div(rows, max(SCRATCH_BYTES // (lanes * block_partials * partial_bytes), 1))
-        rows_per_launch = blocks = records = ceil_div(rows, launches)
+        rows_per_launch = blocks = ceil_div(rows, launches)
     else:
         block_partials = min(most_queries, tile)
         workers = min(workers, max(SCRATCH_BYTES // (2 * lanes * block_partials * partial_bytes), 1))
-        rows_per_launch, blocks, records = rows, 2 * workers, min(rows, workers)
+        rows_per_launch, blocks = rows, 2 * workers
 
     partials = blocks * lanes * block_partials
-    words = records * lanes * RECORD_WORDS + ceil_div(partials, 16) * 32 + partials * variant.heads.value_dim
+    words = partials * (variant.heads.value_dim + 2)
     pieces, channels, warps = merge_shape(variant, ceil_div(workers, rows))
     return SplitPlan(
-        query_tiles, workers, rows_per_launch, records * lanes, partials, block_partials, words,
+        query_tiles, workers, rows_per_launch, row_overhead(variant, rows, workers), variant.batch_invariant or rows <= workers, partials, block_partials, words,
         min(usual_queries, tile), pieces, min(channels, variant.heads.value_block), warps,
     )  # fmt: skip
+
+
+def row_overhead(variant: Variant, rows: int, workers: int) -> int:
+    """Starting a row drains a program's pipeline. That counts once a program may get many rows."""
+    return 0 if variant.batch_invariant or rows <= workers // 2 else 128 // variant.tiling.keys
 
 
 def merge_shape(variant: Variant, usual_pieces: int) -> tuple[int, int, int]:

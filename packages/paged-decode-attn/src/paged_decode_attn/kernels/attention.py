@@ -7,12 +7,12 @@ import triton.language as tl
 
 from .._runtime.dependent_launch import let_next_start, wait_for_previous
 from .._runtime.fp8 import load_scale
-from ..heuristics import INVARIANT_PIECE_KEYS
-from .results import Output, Record, Scratch, finish, partial_pointers, store_record
-from .schedule import Batch, Row, find_work, key_range, queries_served, read_row, row_cost
-from .softmax import LOG2_E, Pool, Queries, attend, load_channels, prefetch_keys
-
-_INVARIANT_PIECE_KEYS = tl.constexpr(INVARIANT_PIECE_KEYS)
+from .pages import Pool, prefetch_keys, tile_ids
+from .results import Output, Scratch, finish, partial_pointers, token_and_head, worker_block
+from .schedule import (
+    Batch, Row, divide_up, find_work, invariant_piece_tiles, keys_seen, part_of, queries_in_tile, read_row, row_cost,
+)
+from .softmax import LOG2_E, Queries, Span, attend
 
 
 class QuerySource(NamedTuple):
@@ -29,8 +29,15 @@ class QuerySource(NamedTuple):
 
 
 @triton.jit
+def _load_channels(rows, FIRST: tl.constexpr, BLOCK: tl.constexpr, END: tl.constexpr) -> tl.tensor:
+    channels = FIRST + tl.arange(0, BLOCK)[None, :]
+    return tl.load(rows[:, None] + channels, channels < END, other=0)
+
+
+@triton.jit
 def _load_queries(
     source: QuerySource,
+    batch: Batch,
     index: tl.tensor,
     row: Row,
     kv_head: tl.tensor,
@@ -38,14 +45,13 @@ def _load_queries(
     V: tl.constexpr,
 ) -> Queries:
     queries = tl.minimum(queries, row.tokens * V.heads.group - 1)  # padding repeats the last query
-    tokens = queries // V.heads.group
-    heads = kv_head * V.heads.group + queries % V.heads.group
+    tokens, heads = token_and_head(queries, kv_head, V)
     offsets = (row.first_token + tokens).to(tl.int64) * source.token_stride
     offsets += index.to(tl.int64) * source.row_stride + heads.to(tl.int64) * source.head_stride
-    main = load_channels(source.query + offsets, 0, V.heads.main_block, V.heads.head_dim)
+    main = _load_channels(source.query + offsets, 0, V.heads.main_block, V.heads.head_dim)
     tail = main
     if V.heads.tail_block:
-        tail = load_channels(source.query + offsets, V.heads.main_block, V.heads.tail_block, V.heads.head_dim)
+        tail = _load_channels(source.query + offsets, V.heads.main_block, V.heads.tail_block, V.heads.head_dim)
 
     scale = source.scale * load_scale(source.k_scales, kv_head * V.k_scale_stride, source.k_scale)
     scale = scale / source.softcap if V.softcap else scale * LOG2_E
@@ -66,7 +72,8 @@ def _load_queries(
     if V.alibi:
         row_slopes = source.slopes + index.to(tl.int64) * source.slopes_row_stride
         slopes = tl.load(row_slopes + heads, row.length > 0, other=0).to(tl.float32) * LOG2_E
-    return Queries(main, tail, scales, row.length - row.tokens + tokens, slopes)
+    positions = row.length - row.tokens + tokens
+    return Queries(main, tail, scales, positions, slopes, batch.window, batch.lookahead, source.softcap)
 
 
 @triton.jit
@@ -78,14 +85,13 @@ def _attend_to_range(
     row: Row,
     kv_head: tl.tensor,
     queries: tl.tensor,
-    begin: tl.tensor,
-    end: tl.tensor,
+    span: Span,
     V: tl.constexpr,
 ) -> tl.tuple:
-    loaded = _load_queries(source, index, row, kv_head, queries, V)
-    weighted, maximum, total = attend(
-        loaded, pool, row.table_start, begin, end, batch.window, batch.lookahead, source.softcap, V
-    )
+    table = pool.table + row.table_start
+    ids = tile_ids(table, span.first, span.end, V)  # in flight together with the queries
+    loaded = _load_queries(source, batch, index, row, kv_head, queries, V)
+    weighted, maximum, total = attend(loaded, pool, table, ids, span, V)
     return weighted, maximum, tl.where(row.valid, total, float("nan"))
 
 
@@ -105,82 +111,53 @@ def _prefetch_first_keys(
     share, total, index, row_start = find_work(batch, worker, workers, query_tile, V, ".cg")
     if worker * share < total:
         row = read_row(batch, index, V, ".cg")
-        begin, end = key_range(batch, row, query_tile, V)
-        begin += tl.maximum(worker * share - row_start, 0) * V.tiling.keys
-        end = tl.minimum(end, begin + tl.minimum(share, V.tiling.prefetched_keys) * V.tiling.keys)
-        prefetch_keys(pool, row.table_start, tl.maximum(begin, 0), end, V)
+        first_tile = tl.maximum(worker * share - row_start, 0)
+        span = part_of(keys_seen(batch, row, query_tile, V), first_tile, first_tile + share, V)
+        prefetch_keys(pool, pool.table + row.table_start, tl.maximum(span.first, 0), span.end, V)
 
 
 @triton.jit
 def _serve_split_rows(
-    source: QuerySource,
-    pool: Pool,
-    batch: Batch,
-    output: Output,
-    scratch: Scratch,
-    lane: tl.tensor,
-    lanes: tl.tensor,
-    V: tl.constexpr,
+    source: QuerySource, pool: Pool, batch: Batch, output: Output, scratch: Scratch, V: tl.constexpr
 ) -> None:
     """Work through an equal run of key tiles, across row boundaries."""
-    KEYS: tl.constexpr = V.tiling.keys
     worker, workers = tl.program_id(1), tl.num_programs(1)
-    kv_head, query_tile = lane % V.heads.kv_heads, lane // V.heads.kv_heads
+    kv_head, query_tile = scratch.lane % V.heads.kv_heads, scratch.lane // V.heads.kv_heads
     if V.tiling.prefetched_keys:
         _prefetch_first_keys(pool, batch, worker, workers, query_tile, V)
     wait_for_previous(V.dependent_launch)
-    let_next_start(V.dependent_launch and V.tiling.early)
+    let_next_start(V.dependent_launch)
     share, total, index, row_start = find_work(batch, worker, workers, query_tile, V, "")
     position = worker * share
     stop = tl.minimum(position + share, total)
 
-    # With more rows than records, each worker records the last row that it starts.
-    record_by_row = (batch.end_row - batch.first_row) * lanes <= scratch.records
-    if not record_by_row:
-        store_record(scratch, worker, lane, lanes, Record(0, 0, 0, 0, 0))
-
     while position < stop:
         row = read_row(batch, index, V, "")
-        begin, end = key_range(batch, row, query_tile, V)
         cost = row_cost(batch, row, query_tile, V)
-        first_query = query_tile * V.tiling.queries
-        served = tl.minimum(queries_served(row, V) - first_query, V.tiling.queries)
+        served = queries_in_tile(row, query_tile, V)
+        first_tile = position - row_start
         if V.batch_invariant:
-            # The row alone fixes its pieces. Each goes to the worker in whose run it starts.
-            most_pieces = scratch.block_partials // tl.maximum(served, 1)
-            piece_tiles = tl.maximum(tl.cdiv(cost, most_pieces), _INVARIANT_PIECE_KEYS // KEYS)
-            origin, pieces = index - batch.first_row, tl.cdiv(cost, piece_tiles)
-            piece = tl.cdiv(position - row_start, piece_tiles)
+            # Each of the row's fixed pieces goes to the worker in whose run it starts.
+            piece_tiles = invariant_piece_tiles(cost, served, scratch.block_partials, V)
+            piece = divide_up(first_tile, piece_tiles)
             first_tile = tl.minimum(piece * piece_tiles, cost)
             end_tile = tl.minimum(first_tile + piece_tiles, cost)
-            if row_start + first_tile >= stop:
-                end_tile = first_tile
+            end_tile = tl.where(row_start + first_tile < stop, end_tile, first_tile)
+            block, first_partial = index - batch.first_row, piece * served
         else:
-            origin = row_start // share
-            pieces = (row_start + cost - 1) // share - origin + 1
-            piece = worker - origin
-            first_tile = position - row_start
             end_tile = tl.minimum(stop - row_start, cost)
-        record = Record(pieces, origin, index, row.first_token, served)
-        if first_tile == 0:
-            slot = tl.where(record_by_row, index - batch.first_row, worker)
-            store_record(scratch, slot, lane, lanes, record)
+            block, first_partial = worker_block(worker, first_tile == 0), 0
 
         if (served > 0) & (first_tile < end_tile):
             in_tile = tl.arange(0, V.tiling.queries)
-            queries, live = first_query + in_tile, in_tile < served
+            queries, live = query_tile * V.tiling.queries + in_tile, in_tile < served
             channels = tl.arange(0, V.heads.value_block)
-            piece_begin = begin + first_tile * KEYS
-            piece_end = tl.minimum(begin + end_tile * KEYS, end)
-            state = _attend_to_range(
-                source, pool, batch, index, row, kv_head, queries, piece_begin, piece_end, V
-            )
-            if pieces == 1:
+            span = part_of(keys_seen(batch, row, query_tile, V), first_tile, end_tile, V)
+            state = _attend_to_range(source, pool, batch, index, row, kv_head, queries, span, V)
+            if end_tile - first_tile == cost:
                 finish(output, state, index, row.first_token, kv_head, queries, live, channels, V)
             else:
-                statistics, values = partial_pointers(
-                    scratch, record, piece, in_tile, lane, lanes, V
-                )
+                statistics, values = partial_pointers(scratch, block, first_partial + in_tile, V)
                 mask = live[:, None] & (channels < V.heads.value_dim)[None, :]
                 tl.store(values[:, None] + channels[None, :], state[0], mask)
                 tl.store(statistics, state[1], live)
@@ -190,7 +167,6 @@ def _serve_split_rows(
         if end_tile == cost:
             index += 1
             row_start = position
-    let_next_start(V.dependent_launch and not V.tiling.early)
 
 
 @triton.jit
@@ -209,11 +185,11 @@ def _serve_prompts(
         row = read_row(batch, index, V, "")
         query_tile = position - row_start
         if query_tile < row_cost(batch, row, query_tile, V):
-            begin, end = key_range(batch, row, query_tile, V)
+            span = keys_seen(batch, row, query_tile, V)
             queries = query_tile * V.tiling.queries + tl.arange(0, V.tiling.queries)
             live, channels = queries < row.tokens * V.heads.group, tl.arange(0, V.heads.value_block)
             state = _attend_to_range(
-                source, pool, batch, index, row, kv_head, queries, begin, end, V
+                source, pool, batch, index, row, kv_head, queries, span, V
             )
             finish(output, state, index, row.first_token, kv_head, queries, live, channels, V)
             position += 1
@@ -225,7 +201,7 @@ def _serve_prompts(
 @triton.jit(
     do_not_specialize=[
         *("rows", "tokens", "first_row", "end_row", "pages", "table_stride", "table_width"),
-        *("window", "lookahead", "slopes_row_stride", "records", "partials", "block_partials"),
+        *("window", "lookahead", "slopes_row_stride", "row_overhead", "partials", "block_partials"),
     ],
     do_not_specialize_on_alignment=["block_table", "seq_lens", "cu_seqlens_q", "page_indptr"],
 )
@@ -256,6 +232,7 @@ def paged_attention(
     table_width: int,
     window: int,
     lookahead: int,
+    row_overhead: int,
     query_row_stride: int,
     query_token_stride: int,
     query_head_stride: int,
@@ -264,7 +241,6 @@ def paged_attention(
     out_row_stride: int,
     out_token_stride: int,
     out_head_stride: int,
-    records: int,
     partials: int,
     block_partials: int,
     V: tl.constexpr,
@@ -284,7 +260,7 @@ def paged_attention(
     )  # fmt: skip
     batch = Batch(
         seq_lens, cu_seqlens_q, page_indptr, rows, tokens,
-        table_stride, table_width, window, lookahead, first_row, end_row,
+        table_stride, table_width, window, lookahead, row_overhead, first_row, end_row,
     )  # fmt: skip
     output = Output(
         out, lse, sinks, v_scales, v_scale, out_row_stride, out_token_stride, out_head_stride, tokens
@@ -292,5 +268,5 @@ def paged_attention(
     if V.prompts:
         _serve_prompts(source, pool, batch, output, V)
     else:
-        buffers = Scratch(scratch, records, partials, block_partials)
-        _serve_split_rows(source, pool, batch, output, buffers, lane, lanes, V)
+        buffers = Scratch(scratch, partials, block_partials, lane, lanes)
+        _serve_split_rows(source, pool, batch, output, buffers, V)

@@ -4,60 +4,123 @@ import triton
 import triton.language as tl
 
 from .._runtime.dependent_launch import let_next_start, wait_for_previous
-from .results import Output, Scratch, finish, load_record, partial_pointers
+from .results import Output, Scratch, finish, partial_pointers, worker_block
+from .schedule import (
+    Batch, divide_up, find_work, invariant_piece_tiles, queries_in_tile, read_row, row_cost,
+)
 from .softmax import MINUS_INFINITY, finite_or_zero
 
 
-@triton.jit(do_not_specialize=["tokens", "records", "partials", "block_partials"])
+@triton.jit
+def _find_split_row(
+    batch: Batch, scratch: Scratch, workers: tl.tensor, V: tl.constexpr, BY_ROW: tl.constexpr
+) -> tl.tuple:
+    """This program's row: (index, first token, queries, pieces, origin).
+
+    The origin is the worker with the first piece or, if batch-invariant, the row's block.
+    """
+    target, query_tile = tl.program_id(2), scratch.lane // V.heads.kv_heads
+    if V.batch_invariant:
+        index = batch.first_row + target
+    else:
+        # With more rows than workers, take the row in which the next worker starts.
+        goal = target if BY_ROW else target + 1
+        share, _, index, row_start = find_work(batch, goal, workers, query_tile, V, ".cg", BY_ROW)
+    row = read_row(batch, index, V, ".cg")
+    cost = row_cost(batch, row, query_tile, V)
+    queries = queries_in_tile(row, query_tile, V)
+    if V.batch_invariant:
+        origin = target
+        pieces = divide_up(cost, invariant_piece_tiles(cost, queries, scratch.block_partials, V))
+    else:
+        origin = row_start // share
+        pieces = divide_up(row_start + cost, share) - origin
+        if not BY_ROW:
+            pieces = tl.where((origin == target) & (index < batch.end_row), pieces, 0)
+    return index, row.first_token, tl.where(pieces > 1, queries, 0), pieces, origin
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("rows", "tokens", "first_row", "end_row", "table_stride", "table_width", "window"),
+        *("lookahead", "row_overhead", "workers", "partials", "block_partials"),
+    ],
+    do_not_specialize_on_alignment=["seq_lens", "cu_seqlens_q", "page_indptr"],
+)
 def merge_pieces(
+    seq_lens,
+    cu_seqlens_q,
+    page_indptr,
     out,
     lse,
     sinks,
     v_scales,
     scratch,
     v_scale: float,
+    rows: int,
+    first_row: int,
+    end_row: int,
+    table_stride: int,
+    table_width: int,
+    window: int,
+    lookahead: int,
+    row_overhead: int,
     tokens: int,
     out_row_stride: int,
     out_token_stride: int,
     out_head_stride: int,
-    records: int,
+    workers: int,
     partials: int,
     block_partials: int,
     V: tl.constexpr,
+    BY_ROW: tl.constexpr,
     PIECES: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
-    """The grid is (queries x channel blocks, lanes, records of a lane)."""
+    """The grid is (queries x channel blocks, lanes, rows or workers).
+
+    The attention kernel lets this one start only after its own wait, so the lengths are final,
+    and each program can repeat the schedule while attention still runs.
+    """
     BLOCKS: tl.constexpr = V.heads.value_block // CHANNELS
+    let_next_start(V.dependent_launch)
+    batch = Batch(
+        seq_lens, cu_seqlens_q, page_indptr, rows, tokens,
+        table_stride, table_width, window, lookahead, row_overhead, first_row, end_row,
+    )  # fmt: skip
     output = Output(
         out, lse, sinks, v_scales, v_scale, out_row_stride, out_token_stride, out_head_stride, tokens
     )
-    buffers = Scratch(scratch, records, partials, block_partials)
-    lane, lanes = tl.program_id(1), tl.num_programs(1)
+    lane = tl.program_id(1)
+    buffers = Scratch(scratch, partials, block_partials, lane, tl.num_programs(1))
+    index, first_token, queries, pieces, origin = _find_split_row(batch, buffers, workers, V, BY_ROW)
     channels = tl.program_id(0) % BLOCKS * CHANNELS + tl.arange(0, CHANNELS)
-    let_next_start(V.dependent_launch)
-    wait_for_previous(V.dependent_launch)
-    record = load_record(buffers, tl.program_id(2), lane, lanes)
-    queries = tl.where(record.pieces > 1, record.queries, 0)
+    kv_head, first_query = lane % V.heads.kv_heads, lane // V.heads.kv_heads * V.tiling.queries
+    # Idle programs leave at once. One stays, so that this kernel never ends before attention does.
+    if tl.program_id(0) + lane + tl.program_id(2) == 0:
+        wait_for_previous(V.dependent_launch)
 
     for query in range(tl.program_id(0) // BLOCKS, queries, tl.num_programs(0) // BLOCKS):
         maximum = tl.full([1], MINUS_INFINITY, tl.float32)
         total = tl.zeros([1], tl.float32)
         sums = tl.zeros([1, CHANNELS], tl.float32)
-        for first in range(0, record.pieces, PIECES):
-            pieces = first + tl.arange(0, PIECES)[:, None]
-            live = pieces < record.pieces
-            statistics, values = partial_pointers(buffers, record, pieces, query, lane, lanes, V)
-            weighted = tl.load(values + channels[None, :], live & (channels < V.heads.value_dim), other=0)
+        for first in range(0, pieces, PIECES):
+            piece = first + tl.arange(0, PIECES)[:, None]
+            if V.batch_invariant:
+                block, within = origin, piece * queries + query
+            else:
+                block, within = worker_block(origin + piece, piece == 0), query
+            statistics, values = partial_pointers(buffers, block, within, V)
+            live = piece < pieces
+            wait_for_previous(V.dependent_launch)
             maxima = tl.load(statistics, live, other=MINUS_INFINITY)
-            piece_totals = tl.load(statistics + 1, live, other=0)
+            totals = tl.load(statistics + 1, live, other=0)
+            weighted = tl.load(values + channels, live & (channels < V.heads.value_dim), other=0)
             previous = maximum
             maximum = tl.maximum(previous, tl.max(maxima, 0))
             shift = finite_or_zero(maximum)
             decay, weights = tl.exp2(previous - shift), tl.exp2(maxima - shift)
-            total = total * decay + tl.sum(piece_totals * weights, 0)
+            total = total * decay + tl.sum(totals * weights, 0)
             sums = sums * decay + tl.sum(weighted * weights, 0, keep_dims=True)
-        state = (sums, maximum, total)
-        in_row = lane // V.heads.kv_heads * V.tiling.queries + query + tl.arange(0, 1)
-        kv_head = lane % V.heads.kv_heads
-        finish(output, state, record.row, record.first_token, kv_head, in_row, in_row >= 0, channels, V)
+        in_row = first_query + query + tl.arange(0, 1)
+        finish(output, (sums, maximum, total), index, first_token, kv_head, in_row, in_row >= 0, channels, V)

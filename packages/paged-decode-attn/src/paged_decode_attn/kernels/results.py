@@ -1,7 +1,6 @@
 """Where results go: finished ones to the output, and pieces of split rows to the scratch buffer.
 
-The scratch buffer holds a record for each row that may be split, then each partial result's
-(max logit, sum of p), then their weighted values.
+The scratch buffer holds each partial result's weighted values, then each one's max logit and sum.
 """
 
 from typing import NamedTuple
@@ -10,10 +9,8 @@ import triton
 import triton.language as tl
 
 from .._runtime.fp8 import load_scale
-from ..heuristics import RECORD_WORDS
 from .softmax import LOG2_E, MINUS_INFINITY, finite_or_zero
 
-_RECORD_WORDS = tl.constexpr(RECORD_WORDS)
 
 
 class Output(NamedTuple):
@@ -30,65 +27,31 @@ class Output(NamedTuple):
 
 class Scratch(NamedTuple):
     buffer: tl.tensor
-    records: tl.tensor
     partials: tl.tensor
     block_partials: tl.tensor  # what one worker's piece, or one batch-invariant row, may fill
-
-
-class Record(NamedTuple):
-    """What the merge needs to know of a split row."""
-
-    pieces: tl.tensor
-    origin: tl.tensor  # the worker with the first piece; if batch-invariant, the row in the launch
-    row: tl.tensor
-    first_token: tl.tensor
-    queries: tl.tensor  # in this query tile
+    lane: tl.tensor
+    lanes: tl.tensor
 
 
 @triton.jit
-def _record_pointer(scratch: Scratch, index: tl.tensor, lane: tl.tensor, lanes: tl.tensor) -> tl.tensor:
-    words = scratch.buffer.to(tl.pointer_type(tl.int32))
-    return words + (index * lanes + lane) * _RECORD_WORDS
+def worker_block(worker: tl.tensor, starts_row: tl.tensor) -> tl.tensor:
+    """A worker leaves at most two pieces: the end of one row and the start of another."""
+    return 2 * worker + starts_row.to(tl.int32)
 
 
 @triton.jit
-def store_record(
-    scratch: Scratch, index: tl.tensor, lane: tl.tensor, lanes: tl.tensor, record: Record
-) -> None:
-    words = _record_pointer(scratch, index, lane, lanes)
-    for field in tl.static_range(len(record)):
-        tl.store(words + field, record[field])
+def partial_pointers(scratch: Scratch, block: tl.tensor, within: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    """Where partial results have their statistics and their values."""
+    index = (block * scratch.lanes + scratch.lane) * scratch.block_partials + within
+    values = scratch.buffer + index * V.heads.value_dim
+    return scratch.buffer + scratch.partials * V.heads.value_dim + 2 * index, values
 
 
 @triton.jit
-def load_record(scratch: Scratch, index: tl.tensor, lane: tl.tensor, lanes: tl.tensor) -> Record:
-    words = _record_pointer(scratch, index, lane, lanes)
-    return Record(
-        tl.load(words), tl.load(words + 1), tl.load(words + 2), tl.load(words + 3), tl.load(words + 4)
-    )
-
-
-@triton.jit
-def partial_pointers(
-    scratch: Scratch,
-    record: Record,
-    piece: tl.tensor,
-    query: tl.tensor,
-    lane: tl.tensor,
-    lanes: tl.tensor,
-    V: tl.constexpr,
-) -> tl.tuple:
-    """The statistics and the values of partial results; `piece` or `query` is a vector."""
-    if V.batch_invariant:
-        index = (record.origin * lanes + lane) * scratch.block_partials + piece * record.queries
-    else:
-        # A worker leaves at most two pieces: the end of one row and the start of another.
-        block = 2 * (record.origin + piece) + (piece == 0).to(tl.int32)
-        index = (block * lanes + lane) * scratch.block_partials
-    index += query
-    statistics = scratch.buffer + scratch.records * _RECORD_WORDS
-    values = statistics + tl.cdiv(scratch.partials, 16) * 32
-    return statistics + 2 * index, values + index * V.heads.value_dim
+def token_and_head(queries: tl.tensor, kv_head: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    unsigned = queries.to(tl.uint32)
+    tokens = (unsigned // V.heads.group).to(tl.int32) if V.several_tokens else tl.zeros_like(queries)
+    return tokens, kv_head * V.heads.group + (unsigned % V.heads.group).to(tl.int32)
 
 
 @triton.jit
@@ -105,8 +68,8 @@ def finish(
 ) -> None:
     """Add the sinks, normalise and store. A query that saw no key gives zeros and -inf."""
     weighted, maximum, total = state
-    tokens = (first_token + queries // V.heads.group).to(tl.int64)
-    heads = kv_head * V.heads.group + queries % V.heads.group
+    tokens, heads = token_and_head(queries, kv_head, V)
+    tokens = (first_token + tokens).to(tl.int64)
     saw_nothing = total == 0
     factor = load_scale(output.v_scales, kv_head * V.v_scale_stride, output.v_scale)
     if V.sinks:

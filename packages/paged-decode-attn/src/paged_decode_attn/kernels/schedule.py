@@ -9,11 +9,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..heuristics import LONGEST_ROW
+from ..heuristics import INVARIANT_PIECE_KEYS, LONGEST_ROW
+from .softmax import Span
 
 _LONGEST_ROW = tl.constexpr(LONGEST_ROW)
+_INVARIANT_PIECE_KEYS = tl.constexpr(INVARIANT_PIECE_KEYS)
 _FEW_ROWS = tl.constexpr(32)  # one warp scans these with no barrier
-_MANY_ROWS = tl.constexpr(512)
+_MANY_ROWS = tl.constexpr(256)
 
 
 class Batch(NamedTuple):
@@ -26,6 +28,7 @@ class Batch(NamedTuple):
     table_width: tl.tensor
     window: tl.tensor
     lookahead: tl.tensor
+    row_overhead: tl.tensor  # what starting a row costs, in key tiles
     first_row: tl.tensor  # this launch serves the rows from here ...
     end_row: tl.tensor  # ... to here
 
@@ -36,6 +39,12 @@ class Row(NamedTuple):
     tokens: tl.tensor
     table_start: tl.tensor
     valid: tl.tensor
+
+
+@triton.jit
+def divide_up(dividend: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """For numbers that are not negative, where unsigned division takes fewer instructions."""
+    return ((dividend + divisor - 1).to(tl.uint32) // tl.cast(divisor, tl.uint32)).to(tl.int32)
 
 
 @triton.jit
@@ -78,8 +87,8 @@ def queries_served(row: Row, V: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def key_range(batch: Batch, row: Row, query_tile: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    """The first and the end of the keys that any query of the tile sees."""
+def keys_seen(batch: Batch, row: Row, query_tile: tl.tensor, V: tl.constexpr) -> Span:
+    """The keys that any query of the tile sees."""
     begin, end = tl.zeros_like(row.length), row.length
     first_token = 0
     if V.several_tokens:
@@ -90,18 +99,39 @@ def key_range(batch: Batch, row: Row, query_tile: tl.tensor, V: tl.constexpr) ->
         end = tl.where(first_query < queries_served(row, V), end, 0)
     if V.window:
         begin = tl.maximum(row.length - row.tokens + first_token + 1 - batch.window, 0)
-    return begin, tl.maximum(begin, end)
+    end = tl.maximum(begin, end)
+    return Span(tl.where(begin < end, begin & -V.run, end), begin, end)
 
 
 @triton.jit
 def row_cost(batch: Batch, row: Row, query_tile: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """Query tiles for prompts. Else key tiles, and at least one, so that every row has an owner."""
+    """Query tiles for prompts. Else key tiles, and at least one, so that each row has an owner."""
     if V.prompts:
         cost = tl.cdiv(queries_served(row, V), V.tiling.queries)
     else:
-        begin, end = key_range(batch, row, query_tile, V)
-        cost = tl.maximum(tl.cdiv(end - begin, V.tiling.keys), 1)
+        span = keys_seen(batch, row, query_tile, V)
+        cost = tl.maximum(divide_up(span.end - span.first, V.tiling.keys), 1) + batch.row_overhead
     return cost
+
+
+@triton.jit
+def part_of(span: Span, first_tile: tl.tensor, end_tile: tl.tensor, V: tl.constexpr) -> Span:
+    end = tl.minimum(span.first + end_tile * V.tiling.keys, span.end)
+    return Span(span.first + first_tile * V.tiling.keys, span.begin, end)
+
+
+@triton.jit
+def queries_in_tile(row: Row, query_tile: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    return tl.minimum(queries_served(row, V) - query_tile * V.tiling.queries, V.tiling.queries)
+
+
+@triton.jit
+def invariant_piece_tiles(
+    cost: tl.tensor, queries: tl.tensor, block_partials: tl.tensor, V: tl.constexpr
+) -> tl.tensor:
+    """The size of a batch-invariant row's pieces, which nothing but the row decides."""
+    most_pieces = block_partials // tl.maximum(queries, 1)
+    return tl.maximum(divide_up(cost, most_pieces), _INVARIANT_PIECE_KEYS // V.tiling.keys)
 
 
 @triton.jit
@@ -119,45 +149,48 @@ def _costs(
 
 
 @triton.jit
-def _rows_before(costs: tl.tensor, position: tl.tensor) -> tl.tuple:
-    """How many rows end at or before `position`, and their summed cost."""
-    passed = tl.cumsum(costs, 0) <= position
+def _rows_before(costs: tl.tensor, target: tl.tensor, BY_ROW: tl.constexpr) -> tl.tuple:
+    """How many of these rows come before the target, and their summed cost."""
+    if BY_ROW:
+        passed = tl.arange(0, costs.shape[0]) < target
+    else:
+        passed = tl.cumsum(costs, 0) <= target
     return tl.sum(passed.to(tl.int32)), tl.sum(tl.where(passed, costs, 0))
-
-
-@triton.jit
-def _share(total: tl.tensor, workers: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    return tl.maximum(tl.cdiv(total, workers), 1)
 
 
 @triton.jit
 def find_work(
     batch: Batch,
-    worker: tl.tensor,
+    target: tl.tensor,
     workers: tl.tensor,
     query_tile: tl.tensor,
     V: tl.constexpr,
     CACHE: tl.constexpr,
+    BY_ROW: tl.constexpr = False,
 ) -> tl.tuple:
     """Lay the rows' costs end to end and give each worker an equal share.
 
-    Returns the share, the total, and the index and the start of the worker's first row.
+    Returns the share, the total, and the index and the start of one row: the one in which the
+    share of worker `target` starts or, with `BY_ROW`, row `target` of this launch.
     """
     if batch.end_row - batch.first_row <= _FEW_ROWS:
         few = _costs(batch, batch.first_row, query_tile, V, CACHE, _FEW_ROWS)
         total = tl.sum(few)
-        share = _share(total, workers, V)
-        skipped, row_start = _rows_before(few, worker * share)
+        share = divide_up(total, workers)
+        skipped, row_start = _rows_before(few, target if BY_ROW else target * share, BY_ROW)
     else:
-        sums = tl.zeros([_MANY_ROWS], tl.int32)
-        for first in tl.range(batch.first_row, batch.end_row, _MANY_ROWS, num_stages=1):
+        many = _costs(batch, batch.first_row, query_tile, V, CACHE, _MANY_ROWS)
+        sums = many
+        for first in tl.range(batch.first_row + _MANY_ROWS, batch.end_row, _MANY_ROWS, num_stages=1):
             sums += _costs(batch, first, query_tile, V, CACHE, _MANY_ROWS)
         total = tl.sum(sums)
-        share = _share(total, workers, V)
-        skipped, row_start, scanned = 0, 0, 0
+        share = divide_up(total, workers)
+        goal = target if BY_ROW else target * share
+        skipped, row_start = _rows_before(many, goal, BY_ROW)
+        scanned = _MANY_ROWS
         while (skipped == scanned) & (batch.first_row + scanned < batch.end_row):
-            many = _costs(batch, batch.first_row + scanned, query_tile, V, CACHE, _MANY_ROWS)
-            rows, cost = _rows_before(many, worker * share - row_start)
+            costs = _costs(batch, batch.first_row + scanned, query_tile, V, CACHE, _MANY_ROWS)
+            rows, cost = _rows_before(costs, goal - (scanned if BY_ROW else row_start), BY_ROW)
             skipped += rows
             row_start += cost
             scanned += _MANY_ROWS

@@ -5,20 +5,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .._runtime.dependent_launch import prefetch
-from .._runtime.fp8 import decode_fp8
+from .pages import Pool, load_tile, tile_ids, tile_rows
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 MINUS_INFINITY = tl.constexpr(float("-inf"))
-
-
-class Pool(NamedTuple):
-    """One KV head of the caches."""
-
-    key_cache: tl.tensor
-    value_cache: tl.tensor
-    table: tl.tensor
-    pages: tl.tensor
 
 
 class Queries(NamedTuple):
@@ -27,81 +17,23 @@ class Queries(NamedTuple):
     scale: tl.tensor
     positions: tl.tensor
     slopes: tl.tensor
+    window: tl.tensor
+    lookahead: tl.tensor
+    softcap: tl.tensor
+
+
+class Span(NamedTuple):
+    """Keys of one row."""
+
+    first: tl.tensor  # where the tiles start: `begin`, rounded down to a run
+    begin: tl.tensor
+    end: tl.tensor
 
 
 @triton.jit
 def finite_or_zero(maximum: tl.tensor) -> tl.tensor:
     """What to subtract from logits, since -inf minus -inf would be NaN."""
     return tl.where(maximum == MINUS_INFINITY, 0.0, maximum)
-
-
-@triton.jit
-def load_channels(rows, FIRST: tl.constexpr, BLOCK: tl.constexpr, END: tl.constexpr) -> tl.tensor:
-    channels = FIRST + tl.arange(0, BLOCK)[None, :]
-    if FIRST + BLOCK > END:
-        tile = tl.load(rows[:, None] + channels, channels < END, other=0)
-    else:
-        tile = tl.load(rows[:, None] + channels)
-    return tile
-
-
-@triton.jit
-def _load_cache(
-    rows, FIRST: tl.constexpr, BLOCK: tl.constexpr, END: tl.constexpr, V: tl.constexpr
-) -> tl.tensor:
-    tile = load_channels(rows, FIRST, BLOCK, END)
-    if V.heads.fp8:
-        tile = decode_fp8(tile, V.e5m2, V.native_fp8)
-    return tile
-
-
-@triton.jit
-def _look_up(
-    pool: Pool, table, keys: tl.tensor, end: tl.tensor, V: tl.constexpr, CACHE: tl.constexpr
-) -> tl.tuple:
-    """Pointers to the keys' K and V rows. Clamping costs far fewer instructions than masking.
-
-    Keys past the end repeat the last one, and a bad page id becomes the pool's last page.
-    """
-    keys = tl.minimum(keys, end - 1).to(tl.uint32)
-    pages = tl.load(table + keys // V.page_size, cache_modifier=CACHE).to(tl.uint32)
-    pages = tl.minimum(pages, (pool.pages - 1).to(tl.uint32)).to(tl.int64)
-    offsets = (keys % V.page_size).to(tl.int64)
-    key_rows = pool.key_cache + (pages * V.key_page_stride + offsets * V.key_token_stride)
-    value_rows = pool.value_cache + (pages * V.value_page_stride + offsets * V.value_token_stride)
-    return key_rows, value_rows
-
-
-@triton.jit
-def _find_bad_pages(pool: Pool, table, begin: tl.tensor, end: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """Flags, of which one is set if any page id is bad. This also brings the ids into the L1."""
-    BLOCK: tl.constexpr = 64 * V.tiling.warps
-    bad = tl.zeros([BLOCK], tl.int1)
-    end_page = tl.where(begin < end, (end - 1) // V.page_size + 1, 0)
-    for first in tl.range(begin // V.page_size, end_page, BLOCK, num_stages=1):
-        columns = first + tl.arange(0, BLOCK)
-        pages = tl.load(table + columns, columns < end_page, other=0)
-        bad |= (pages < 0) | (pages >= pool.pages)
-    return bad
-
-
-@triton.jit
-def _prefetch_rows(rows, live: tl.tensor, DIM: tl.constexpr, V: tl.constexpr) -> None:
-    LINE: tl.constexpr = V.tiling.line // (1 if V.heads.fp8 else 2)
-    for channel in tl.static_range(0, DIM, LINE):
-        prefetch(rows + channel, live)
-
-
-@triton.jit
-def prefetch_keys(
-    pool: Pool, table_start: tl.tensor, begin: tl.tensor, end: tl.tensor, V: tl.constexpr
-) -> None:
-    if begin < end:
-        keys = begin + tl.arange(0, V.tiling.prefetched_keys)
-        key_rows, value_rows = _look_up(pool, pool.table + table_start, keys, end, V, ".cg")
-        _prefetch_rows(key_rows, keys < end, V.heads.head_dim, V)
-        if not V.heads.values_in_keys:
-            _prefetch_rows(value_rows, keys < end, V.heads.value_dim, V)
 
 
 @triton.jit
@@ -122,27 +54,46 @@ def _score(queries: tl.tensor, keys: tl.tensor, scores: tl.tensor, V: tl.constex
 
 
 @triton.jit
-def attend(
-    queries: Queries,
-    pool: Pool,
-    table_start: tl.tensor,
-    begin: tl.tensor,
-    end: tl.tensor,
-    window: tl.tensor,
-    lookahead: tl.tensor,
-    softcap: tl.tensor,
-    V: tl.constexpr,
-) -> tl.tuple:
-    """Each query's `(sum of p * v, max logit, sum of p)` over the keys from `begin` to `end`.
+def _in_span(span: Span, first: tl.tensor, keys: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    inside = keys < span.end - first
+    if V.window:
+        inside &= keys >= span.begin - first
+    return inside
 
-    Here `p = 2 ** (logit - max logit)`. A page id outside the pool makes the sum of p NaN.
+
+@triton.jit
+def _logits(
+    scores: tl.tensor, queries: Queries, span: Span, first: tl.tensor, KEY_AXIS: tl.constexpr, V: tl.constexpr
+) -> tl.tensor:
+    """Scale, cap, bias and mask the scores of the tile that starts at key `first`."""
+    keys = tl.expand_dims(tl.arange(0, V.tiling.keys), 1 - KEY_AXIS)
+    positions = tl.expand_dims(queries.positions - first, KEY_AXIS)
+    logits = scores * tl.expand_dims(queries.scale, KEY_AXIS)
+    if V.softcap:
+        logits = _tanh(logits) * (queries.softcap * LOG2_E)
+    if V.alibi:
+        logits -= tl.expand_dims(queries.slopes, KEY_AXIS) * tl.abs(keys - positions).to(tl.float32)
+    if V.several_tokens:
+        visible = keys <= tl.minimum(positions + queries.lookahead, span.end - first - 1)
+        if V.window:
+            visible &= keys > positions - queries.window
+    else:
+        visible = _in_span(span, first, keys, V)
+    return tl.where(visible, logits, MINUS_INFINITY)
+
+
+@triton.jit
+def attend(queries: Queries, pool: Pool, table, ids: tl.tuple, span: Span, V: tl.constexpr) -> tl.tuple:
+    """Each query's `(sum of p * v, max logit, sum of p)`, with `p = 2 ** (logit - max logit)`.
+
+    `ids` are the first tile's. A page id outside the pool makes the sum of p NaN.
     """
+    H: tl.constexpr = V.heads
     QUERIES: tl.constexpr = V.tiling.queries
     KEYS: tl.constexpr = V.tiling.keys
-    CHANNELS: tl.constexpr = V.heads.value_block
+    CHANNELS: tl.constexpr = H.value_block
     KEY_AXIS: tl.constexpr = 0 if V.tiling.keys_first else 1
-    QUERY_AXIS: tl.constexpr = 1 - KEY_AXIS
-    # With few queries the warps share the keys, and a sum in each step would need a barrier.
+    # With few queries, threads and warps share a query's keys, and a sum in each step is costly.
     SUM_LATE: tl.constexpr = QUERIES <= 16
     if V.tiling.keys_first:
         weighted = tl.zeros([CHANNELS, QUERIES], tl.float32)
@@ -152,31 +103,22 @@ def attend(
         zeros = tl.zeros([QUERIES, KEYS], tl.float32)
     maximum = tl.full([QUERIES], MINUS_INFINITY, tl.float32)
     totals = zeros if SUM_LATE else tl.zeros([QUERIES], tl.float32)
-    table = pool.table + table_start
-    bad_pages = _find_bad_pages(pool, table, begin, end, V)
+    largest_ids = tl.zeros_like(ids[0])
 
-    for first in range(begin, end, KEYS):
-        keys = first + tl.arange(0, KEYS)
-        key_rows, value_rows = _look_up(pool, table, keys, end, V, "")
-        key_tile = _load_cache(key_rows, 0, V.heads.main_block, V.heads.head_dim, V)
-        logits = _score(queries.main, key_tile, zeros, V)
-        if V.heads.tail_block:
-            tail = _load_cache(key_rows, V.heads.main_block, V.heads.tail_block, V.heads.head_dim, V)
-            logits = _score(queries.tail, tail, logits, V)
-
-        logits *= tl.expand_dims(queries.scale, KEY_AXIS)
-        if V.softcap:
-            logits = _tanh(logits) * (softcap * LOG2_E)
-        visible = tl.expand_dims(keys, QUERY_AXIS) < end
-        ahead = tl.expand_dims(keys, QUERY_AXIS) - tl.expand_dims(queries.positions, KEY_AXIS)
-        if V.alibi:
-            logits -= tl.expand_dims(queries.slopes, KEY_AXIS) * tl.abs(ahead).to(tl.float32)
-        if V.several_tokens:
-            last = tl.minimum(queries.positions + lookahead, end - 1)
-            visible = tl.expand_dims(keys, QUERY_AXIS) <= tl.expand_dims(last, KEY_AXIS)
-            if V.window:
-                visible &= ahead > -window
-        logits = tl.where(visible, logits, MINUS_INFINITY)
+    for first in range(span.first, span.end, KEYS):
+        key_rows = tile_rows(pool.key_cache, pool, ids, first, V.key_page_stride, V.key_token_stride, V)
+        value_rows = tile_rows(pool.value_cache, pool, ids, first, V.value_page_stride, V.value_token_stride, V)
+        for run in tl.static_range(len(ids)):
+            largest_ids = tl.maximum(largest_ids, ids[run])
+        # Carried by hand, the ids stay in registers and cost the pipeline no stage.
+        ids = tile_ids(table, first + KEYS, span.end, V)
+        live = _in_span(span, first, tl.arange(0, V.tiling.keys), V)
+        key_tile = load_tile(key_rows, live, 0, H.main_block, H.head_dim, 0, V)
+        scores = _score(queries.main, key_tile, zeros, V)
+        if H.tail_block:
+            tail = load_tile(key_rows, live, H.main_block, H.tail_block, H.head_dim, 0, V)
+            scores = _score(queries.tail, tail, scores, V)
+        logits = _logits(scores, queries, span, first, KEY_AXIS, V)
 
         previous = maximum
         maximum = tl.maximum(previous, tl.max(logits, KEY_AXIS))
@@ -188,18 +130,19 @@ def attend(
         else:
             totals = totals * decay + tl.sum(weights, KEY_AXIS)
 
-        if V.heads.values_in_keys:
-            value_tile = key_tile
+        if H.values_in_keys:
+            value_tile = tl.trans(key_tile) if V.tiling.keys_first else key_tile
         else:
-            value_tile = _load_cache(value_rows, 0, V.heads.value_block, V.heads.value_dim, V)
+            value_tile = load_tile(value_rows, live, 0, CHANNELS, H.value_dim, 1 - KEY_AXIS, V)
         weighted *= tl.expand_dims(decay, KEY_AXIS)
         if V.tiling.keys_first:
-            weighted = tl.dot(tl.trans(value_tile), weights.to(value_tile.dtype), weighted)
+            weighted = tl.dot(value_tile, weights.to(value_tile.dtype), weighted)
         else:
             weighted = tl.dot(weights.to(value_tile.dtype), value_tile, weighted)
 
     total = tl.sum(totals, KEY_AXIS) if SUM_LATE else totals
-    total = tl.where(tl.max(bad_pages.to(tl.int32)) > 0, float("nan"), total)
+    largest_id = tl.max(largest_ids) if V.run == 1 else largest_ids
+    total = tl.where(largest_id >= pool.pages.to(largest_id.dtype), float("nan"), total)
     if V.tiling.keys_first:
         weighted = tl.trans(weighted)
     return weighted, maximum, total
