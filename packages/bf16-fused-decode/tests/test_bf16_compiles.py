@@ -49,3 +49,17 @@ def growing_cache():
 
 def test_growing_cache_compiles_a_few_variants():
     assert len(compile_without_gpu(growing_cache, 90)) <= 6  # three short blocks, three launches
+
+
+def sliding_step():
+    from kernel_testing.inputs.models import small_model
+
+    model = ops.accelerate(small_model("gemma2", "cpu", sliding_window=512))
+    model.generate(torch.ones(1, 2, dtype=torch.long), max_new_tokens=2, max_cache_len=1024, cache_implementation="static")
+    model.generate(torch.ones(1, 2, dtype=torch.long), max_new_tokens=2)
+
+
+def test_fused_step_compiles():
+    pytest.importorskip("transformers")
+    names = {kernel.name for kernel in compile_without_gpu(sliding_step, 90)}
+    assert {"rotate_and_cache", "attend_short_rows", "mix_values", "linear"} <= names

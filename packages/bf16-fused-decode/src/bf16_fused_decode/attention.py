@@ -47,8 +47,8 @@ def decode_attention(
     require_tensor("query", query, 4)
     require_tensor("values", values, 4)
     out = query.new_empty((*query.shape[:3], values.shape[3]))
-    _attention_op(
-        query, keys, values, allowed, sink, out,
+    attention_op(
+        query, keys, values, allowed, sink, out, None,
         max(query.shape[3], 1) ** -0.5 if scale is None else finite("scale", scale),
         1.0 if softcap is None else positive("softcap", softcap),
         1.0 if value_scale is None else finite("value_scale", value_scale),
@@ -132,6 +132,7 @@ def _prepare(
     allowed: Spec | None,
     sink: Spec | None,
     out: Spec,
+    rotation: Spec | None,
     capped: bool,
     scaled_values: bool,
     round_shifted: bool,
@@ -141,7 +142,7 @@ def _prepare(
         return do_nothing
 
     def run_reference(*arguments: Any) -> None:
-        *inputs, out, scale, softcap, value_scale = arguments
+        *inputs, out, _, scale, softcap, value_scale = arguments
         result = reference.decode_attention(
             *inputs,
             value_scale=value_scale if scaled_values else None,
@@ -221,19 +222,20 @@ def _prepare(
     )
 
     def run_long(*arguments: Any) -> None:
-        query, keys, values, allowed, sink, out, scale, softcap, value_scale = arguments
+        query, keys, values, allowed, sink, out, rotation, scale, softcap, value_scale = arguments
         scratch = query.new_empty(rows * heads * padded_length)
-        score(query, keys, allowed, scratch, scale, softcap, 1 / softcap)
+        score(query, keys, allowed, scratch, rotation, scale, softcap, 1 / softcap)
         softmax(scratch, sink, scratch)
-        mix(scratch, values, out, value_scale)
+        mix(scratch, values, out, rotation, value_scale)
 
     return run_long
 
 
-_attention_op = Operator(
+# `rotation` is for the fused step alone, whose sliding layers keep their cache as a ring.
+attention_op = Operator(
     "bf16_fused_decode::decode_attention",
     "Tensor query, Tensor keys, Tensor values, Tensor? allowed, Tensor? sink, Tensor(a!) out, "
-    "float scale, float softcap, float value_scale, "
+    "Tensor? rotation, float scale, float softcap, float value_scale, "
     "bool capped, bool scaled_values, bool round_shifted",
     _prepare,
 )

@@ -4,6 +4,7 @@ import functools
 
 import torch
 
+from ._cancelling import cancel_along, seeded_normal
 from ._linear_op import joint_linear
 from ._runtime.integers import ceil_div
 
@@ -19,14 +20,22 @@ def find_splits(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> i
     """
     if not states.is_cuda or states.numel() == 0 or weight.numel() == 0:
         return 1
+    biased = bias is not None
+    return _search(states.shape, len(weight), biased, states.dtype, states.device, blas_settings())
+
+
+def blas_settings() -> tuple[object, ...]:
+    """The switches that change which kernels cuBLAS picks."""
     matmul = torch.backends.cuda.matmul
-    settings = (
+    return (
         torch.backends.cuda.preferred_blas_library(),
         matmul.allow_bf16_reduced_precision_reduction,
+        matmul.allow_bf16_reduced_precision_reduction_split_k,
         matmul.allow_fp16_reduced_precision_reduction,
+        matmul.allow_fp16_reduced_precision_reduction_split_k,
         matmul.allow_fp16_accumulation,
+        matmul.fp32_precision,
     )
-    return _search(states.shape, len(weight), bias is not None, states.dtype, states.device, settings)
 
 
 @functools.cache
@@ -38,16 +47,9 @@ def _search(
             f"linear met states of shape {list(shape)} for the first time while a CUDA graph was "
             "being captured; expected one call before the capture, or an explicit `splits`"
         )
-    generator = torch.Generator(device).manual_seed(0)  # the user's random state stays as it is
-    normal = functools.partial(torch.randn, generator=generator, dtype=dtype, device=device)
-    depth, half = shape[-1], shape[-1] // 2
-    # Each product has a twin of opposite sign, so the exact sum is zero and what remains is the
-    # rounding error, which differs with any change of order.
-    twins = half + torch.randperm(half, generator=generator, device=device)
+    normal, depth = seeded_normal(dtype, device), shape[-1]
     weight, cancelling = normal(width, depth), normal(shape)
-    weight[:, twins] = -weight[:, :half]
-    cancelling[..., twins] = cancelling[..., :half].clone()
-    cancelling[..., 2 * half :] = 0
+    cancel_along(-1, cancelling, weight)
     bias = normal(width) if biased else None
     trials = [(cancelling, None if bias is None else bias * 1e-4)]
     repeats = min(ceil_div(_ORDINARY_OUTPUTS, width * shape[:-1].numel()), 16)

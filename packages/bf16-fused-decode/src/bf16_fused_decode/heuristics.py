@@ -9,6 +9,9 @@ from ._runtime.integers import ceil_div, power_of_two_above, power_of_two_below
 EXACT_ARITHMETIC = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 
 
+_LONGEST_SHORT_ROW = 256
+
+
 def launch_options(card: Hardware, warps: int, stages: int = 1) -> dict[str, object]:
     dependent = card.dependent_launch
     options = {"num_warps": warps, "num_stages": stages, "launch_pdl": dependent}
@@ -39,14 +42,15 @@ def attention_tiling(
     key_block = max(power_of_two_above(head_dim), 16)
     # A short row is bound by launch latency, so one program does all of it from shared memory.
     row_block = max(power_of_two_above(length), 128)
-    fits = row_block <= 512 and 2 * row_block * (key_block + 16) <= card.shared_memory * 3 // 4
-    # The sum over keys is one chain, so only channels can spread it over the card.
     programs = groups * ceil_div(group, heads)
+    value_block = max(power_of_two_above(value_dim), 16)
+    if row_block <= _LONGEST_SHORT_ROW and row_block * key_block <= 256 * 128:
+        return AttentionTiling(heads, row_block, 8, 0, 0, min(64, value_block), 0, 0)
+    # The sum over keys is one chain, so only channels can spread it over the card.
     wide = programs * ceil_div(value_dim, 64) >= card.multiprocessors // 2
-    channels = min(64 if wide else 16, max(power_of_two_above(value_dim), 16))
-    return AttentionTiling(
-        heads, row_block if fits else 0, 4, 8192 // key_block, 4096 // channels * (2 if wide else 1), channels, 4, 4
-    )
+    channels = min(64 if wide else 32, value_block)
+    stages = 5 if card.arch != 89 else 4
+    return AttentionTiling(heads, 0, 0, 8192 // key_block, 8192 // max(channels, 32), channels, 4, stages)
 
 
 class LinearTiling(NamedTuple):
@@ -59,7 +63,7 @@ class LinearTiling(NamedTuple):
 
 
 def linear_tiling(card: Hardware, rows: int, outputs: int, depth: int, gated: bool) -> LinearTiling:
-    block = 16 if outputs < 64 * card.multiprocessors else 32
-    prefetched = min(power_of_two_above(depth), power_of_two_below(8_000_000 // outputs))
-    stages = 4 if card.arch != 89 else 3
-    return LinearTiling(8 if rows <= 8 else 16, block, 256, 4, stages, max(prefetched, 64) if card.dependent_launch else 0)
+    narrow = outputs <= 24 * card.multiprocessors
+    block, step = (16, 512) if narrow and card.arch != 89 else (32, 256 if not gated or card.arch != 89 else 128)
+    prefetched = 2 * step if card.dependent_launch else 0
+    return LinearTiling(8 if rows <= 8 else 16, block, step, 2, 4 if card.arch != 89 else 3, prefetched)

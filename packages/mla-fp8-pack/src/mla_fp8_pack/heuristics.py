@@ -6,6 +6,11 @@ from ._runtime.hardware import Hardware
 from ._runtime.integers import power_of_two_below
 
 
+_THIN_ELEMENTS = 1024
+_THIN_PROGRAMS_PER_SM = 4
+_FULL_ELEMENTS = 4096
+
+
 class Blocking(NamedTuple):
     rows: int
     warps: int
@@ -13,20 +18,21 @@ class Blocking(NamedTuple):
 
 def pack_blocking(card: Hardware, pairs: int, width: int) -> Blocking:
     """`pairs` counts tokens times heads; `width` is the padded channels of one pair."""
-    return _streaming(card, pairs, width)
+    return _blocking(card, pairs, width, warps=4)
 
 
-def write_blocking(card: Hardware, tokens: int, width: int) -> Blocking:
-    return _streaming(card, tokens, width)
+def cache_blocking(card: Hardware, tokens: int, width: int) -> Blocking:
+    """One warp takes a whole row, so that a row's search and maxima need no barrier."""
+    return _blocking(card, tokens, width, warps=1)
 
 
-def gather_blocking(card: Hardware, tokens: int, width: int) -> Blocking:
-    return _streaming(card, tokens, width)
-
-
-def _streaming(card: Hardware, rows: int, width: int) -> Blocking:
-    large = rows * width > card.multiprocessors * 8192
-    return Blocking(power_of_two_below((6144 if large else 1536) // width), 4 if large else 2)
+def _blocking(card: Hardware, rows: int, width: int, warps: int) -> Blocking:
+    """Little work is bound by latency, so it is spread thinly. Much is bound by the rate at which
+    programs start, about one in 0.6 ns, so each must move some kilobytes."""
+    thin = Blocking(power_of_two_below(_THIN_ELEMENTS // width), 1)
+    if rows <= thin.rows * card.multiprocessors * _THIN_PROGRAMS_PER_SM:
+        return thin
+    return Blocking(power_of_two_below(_FULL_ELEMENTS // width), warps)
 
 
 class ProjectionTiling(NamedTuple):

@@ -106,7 +106,7 @@ class _RowFormat(NamedTuple):
 
 
 def _launch(
-    kernel: Any, blocking_for: Any, card: Hardware, cache: Spec, layout: str, parts: tuple[int, int], **fixed: int
+    kernel: Any, card: Hardware, cache: Spec, layout: str, parts: tuple[int, int], **fixed: int
 ) -> Runner:
     from ._runtime.launch import Launch
 
@@ -116,7 +116,7 @@ def _launch(
         cache.dtype == torch.float8_e5m2, card.exact_fp8_casts,
         cache.shape[1], cache.strides[0], cache.stride(1),
     )  # fmt: skip
-    blocking = blocking_for(card, fixed["count"], row.main_block + row.tail_block)
+    blocking = heuristics.cache_blocking(card, fixed["count"], row.main_block + row.tail_block)
     return Launch(
         kernel,
         (ceil_div(fixed["count"], blocking.rows),),
@@ -165,7 +165,7 @@ def _prepare_write(
         from .kernels.latent_cache import write_rows
 
         run = _launch(
-            write_rows, heuristics.write_blocking, card, cache, layout, (rank, rope),
+            write_rows, card, cache, layout, (rank, rope),
             count=slots.shape[0],
             capacity=cache.shape[0] * cache.shape[1],
             latent_stride=latent.stride(0),
@@ -215,7 +215,7 @@ def _prepare_gather(
         while first_step * 32 < sequences:
             first_step *= 32
         run = _launch(
-            gather_rows, heuristics.gather_blocking, card, cache, layout, (main, width - main),
+            gather_rows, card, cache, layout, (main, width - main),
             count=tokens,
             sequences=sequences,
             first_step=first_step,

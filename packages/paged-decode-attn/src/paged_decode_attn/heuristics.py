@@ -107,9 +107,9 @@ def describe_heads(
 def split_tiling(card: Hardware, heads: Heads, queries: int | None) -> Tiling:
     """`queries` is a row's tokens times the group, or None where the tiling must not depend on it."""
     widest = 64 if heads.value_block <= 256 else 16
-    tile = widest if queries is None else min(max(power_of_two_above(queries), 16), widest)
+    tile = widest if queries is None else min(max(power_of_two_above(queries), 8), widest)
     keys = max(16, min(64, power_of_two_below(card.shared_memory // 6 // heads.key_bytes)))
-    return Tiling(tile, keys, 4, 5, 2, False, 128 if card.dependent_launch else 0)
+    return Tiling(tile, keys, 4, 3, 2, tile == 8, 64 if card.dependent_launch else 0)
 
 
 def prompt_tiling(card: Hardware, heads: Heads) -> Tiling:

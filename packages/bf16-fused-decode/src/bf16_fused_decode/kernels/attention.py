@@ -29,6 +29,7 @@ def _load_rows(
 @triton.jit
 def _load_cache(
     cache,
+    rotation,
     strides: tl.tuple,
     place: tl.tuple,
     positions: tl.tensor,
@@ -36,7 +37,12 @@ def _load_cache(
     channels: tl.tensor,
     DIM: tl.constexpr,
 ) -> tl.tensor:
-    rows = cache + place[0] * strides[0] + place[1] * strides[1] + positions.to(tl.int64) * strides[2]
+    """With a `rotation`, the cache is a ring whose oldest key lies there."""
+    stored = positions
+    if rotation is not None:
+        stored += rotation
+        stored = tl.where(stored < length, stored, stored - length)
+    rows = cache + place[0] * strides[0] + place[1] * strides[1] + stored.to(tl.int64) * strides[2]
     return _load_rows(rows, positions < length, channels, DIM)
 
 
@@ -98,6 +104,7 @@ def attend_short_rows(
     allowed,
     sinks,
     out,
+    rotation,
     scale: float,
     softcap: float,
     softcap_inverse: float,
@@ -119,9 +126,10 @@ def attend_short_rows(
     channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
     let_next_start(DEPENDENT)
     wait_for_previous(DEPENDENT)
+    ring = None if rotation is None else tl.load(rotation).to(tl.int32)
     key_channels = tl.arange(0, V.key_block)
-    key_tile = _load_cache(keys, key_strides, place, positions, length, key_channels, V.head_dim)
-    value_tile = _load_cache(values, value_strides, place, positions, length, channels, V.value_dim)
+    key_tile = _load_cache(keys, ring, key_strides, place, positions, length, key_channels, V.head_dim)
+    value_tile = _load_cache(values, ring, value_strides, place, positions, length, channels, V.value_dim)
     sink = None if sinks is None else tl.load(sinks + place[2], place[3], other=0).to(tl.float32)
     factors = (scale, softcap, softcap_inverse)
     scores = _scores(
@@ -138,6 +146,7 @@ def score_keys(
     keys,
     allowed,
     scores,
+    rotation,
     scale: float,
     softcap: float,
     softcap_inverse: float,
@@ -156,8 +165,9 @@ def score_keys(
     positions = tl.program_id(0) % tiles * KEYS + tl.arange(0, KEYS)
     let_next_start(DEPENDENT)
     wait_for_previous(DEPENDENT)
+    ring = None if rotation is None else tl.load(rotation).to(tl.int32)
     channels = tl.arange(0, V.key_block)
-    key_tile = _load_cache(keys, key_strides, place, positions, length, channels, V.head_dim)
+    key_tile = _load_cache(keys, ring, key_strides, place, positions, length, channels, V.head_dim)
     factors = (scale, softcap, softcap_inverse)
     result = _scores(
         query, query_strides, key_tile, allowed, allowed_stride, place, positions, length, factors, V
@@ -172,6 +182,7 @@ def mix_values(
     weights,
     values,
     out,
+    rotation,
     value_scale: float,
     length: int,
     padded_length: int,
@@ -188,11 +199,12 @@ def mix_values(
     channels = tl.program_id(0) % BLOCKS * CHANNELS + tl.arange(0, CHANNELS)
     rows = weights + (row * (V.kv_heads * V.group) + heads) * padded_length
     wait_for_previous(DEPENDENT)
+    ring = None if rotation is None else tl.load(rotation).to(tl.int32)
     let_next_start(DEPENDENT)
     result = tl.zeros((heads.shape[0], CHANNELS), tl.float32)
     for first in range(0, length, KEYS):
         positions = first + tl.arange(0, KEYS)
         weight_tile = _load_rows(rows, live, positions, padded_length)
-        value_tile = _load_cache(values, value_strides, place, positions, length, channels, V.value_dim)
+        value_tile = _load_cache(values, ring, value_strides, place, positions, length, channels, V.value_dim)
         result = tl.dot(weight_tile, _scaled(value_tile, value_scale, V), result)
     _store_result(out, result, place, channels, V)

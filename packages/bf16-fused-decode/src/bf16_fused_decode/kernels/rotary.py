@@ -90,3 +90,58 @@ def rotary(
         turned = rotate(source, heads < count, cos, sin, known, DIM, ROTATED, BLOCK, INTERLEAVED)
         target = outputs[part] + ((row * count + heads) * tokens + token) * DIM
         tl.store(target + channels, turned, (heads < count) & (channels < DIM))
+
+
+@triton.jit
+def rotate_and_cache(
+    query,
+    key,
+    value,
+    cos,
+    sin,
+    slot,
+    query_out,
+    keys,
+    values,
+    query_stride: int,
+    key_stride: int,
+    value_stride: int,
+    table_stride: int,
+    keys_stride: int,
+    values_stride: int,
+    QUERY_HEADS: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    ROTATED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """For one token a row: turn the query, and put the turned key and the value in their slot.
+
+    The grid's second axis holds the query's blocks of heads, then the key's.
+    """
+    QUERY_BLOCKS: tl.constexpr = (QUERY_HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
+    row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    channels = tl.arange(0, BLOCK)[None, :]
+    cos, sin = cos + row * table_stride, sin + row * table_stride
+    let_next_start(DEPENDENT)
+    wait_for_previous(DEPENDENT)
+    if block < QUERY_BLOCKS:
+        heads = block * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
+        live = heads < QUERY_HEADS
+        source = query + row * query_stride + heads * DIM
+        turned = rotate(source, live, cos, sin, row >= 0, DIM, ROTATED, BLOCK, False)
+        target = query_out + (row * QUERY_HEADS + heads) * DIM
+        tl.store(target + channels, turned, live & (channels < DIM))
+    else:
+        heads = (block - QUERY_BLOCKS) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
+        live, position, cached = heads < KEY_HEADS, tl.load(slot), row * KEY_HEADS + heads
+        has_value = live & (channels < VALUE_DIM)
+        new = tl.load(value + row * value_stride + heads * VALUE_DIM + channels, has_value)
+        source = key + row * key_stride + heads * DIM
+        turned = rotate(source, live, cos, sin, row >= 0, DIM, ROTATED, BLOCK, False)
+        target = keys + cached * keys_stride + position * DIM
+        tl.store(target + channels, turned, live & (channels < DIM))
+        tl.store(values + cached * values_stride + position * VALUE_DIM + channels, new, has_value)

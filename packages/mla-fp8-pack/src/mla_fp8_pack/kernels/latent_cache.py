@@ -133,8 +133,8 @@ def gather_rows(
     main = decode_fp8(load_rows(rows, known, C.main, C.main_block), C.e5m2, C.native_fp8).to(tl.float32)
     if C.tiled:
         tail = load_rows(_field(rows, _ROPE_OFFSET, tl.bfloat16), known, C.tail, C.tail_block).to(tl.float32)
-        tile_of = tl.arange(0, C.main_block)[None, :] // _TILE
-        main *= tl.load(_field(rows, _SCALES_OFFSET, tl.float32) + tile_of, known)
+        tile_scales = load_rows(_field(rows, _SCALES_OFFSET, tl.float32), known, _TILES, _TILES)
+        main = (main.reshape(BLOCK, _TILES, _TILE) * tile_scales[:, :, None]).reshape(main.shape)
     else:
         factor = load_scale(scales, count * 0, scale)
         main *= factor

@@ -28,7 +28,7 @@ class Pool(NamedTuple):
 @triton.jit
 def _page_ids(table, keys: tl.tensor, end: tl.tensor, V: tl.constexpr, CACHE: tl.constexpr) -> tl.tensor:
     """Unsigned, so that one comparison finds any bad id. Keys past the end give 0."""
-    ids = tl.load(table + keys.to(tl.uint32) // V.page_size, keys < end, other=0, cache_modifier=CACHE)
+    ids = tl.load(table + tl.cast(keys, tl.uint32) // V.page_size, keys < end, other=0, cache_modifier=CACHE)
     return ids.to(tl.uint64 if ids.dtype == tl.int64 else tl.uint32)
 
 
@@ -52,10 +52,8 @@ def _offsets(
 ) -> tl.tensor:
     """A bad id reads the pool's last page in its place."""
     pages = tl.minimum(ids, (pool.pages - 1).to(ids.dtype)).to(tl.uint32)
-    offsets = pages.to(tl.int64) * PAGE_STRIDE
-    if V.page_size > V.run or keys.type.is_block():
-        offsets += (keys.to(tl.uint32) % V.page_size).to(tl.int64) * TOKEN_STRIDE
-    return offsets
+    in_page = tl.cast(keys, tl.uint32) % V.page_size
+    return pages.to(tl.int64) * PAGE_STRIDE + in_page.to(tl.int64) * TOKEN_STRIDE
 
 
 @triton.jit
@@ -70,6 +68,8 @@ def tile_rows(
 ) -> tl.tensor:
     """Pointers to a tile's rows in one cache."""
     rows = tl.arange(0, V.tiling.keys)
+    if V.run == V.page_size:
+        first = 0  # every run starts a page
     offsets = _offsets(pool, ids[0], _run_start(first, 0, V), PAGE_STRIDE, TOKEN_STRIDE, V)
     for run in tl.static_range(1, len(ids)):
         start = _offsets(pool, ids[run], _run_start(first, run, V), PAGE_STRIDE, TOKEN_STRIDE, V)

@@ -1,0 +1,56 @@
+"""How the supported model families differ. What a module itself shows is read from the module."""
+
+from typing import Any, NamedTuple
+
+
+class Family(NamedTuple):
+    norm_style: str = "llama"
+    # A layer's norms, by attribute name.
+    before_attention: str | None = "input_layernorm"
+    after_attention: str | None = None
+    before_mlp: str | None = "post_attention_layernorm"
+    after_mlp: str | None = None
+    query_key_norm: str | None = None  # over each "head", or over the "projection"
+    caps_scores: bool = False
+    half_width_tables: bool = False
+    rounds_shifted_scores: bool = False
+    # Routing to experts waits for the host, so their MLPs run eagerly and no graph is captured.
+    has_experts: bool = False
+    # The model drops its cache on passing `original_max_position_embeddings`.
+    restarts_when_long: bool = False
+
+
+_GEMMA = Family(
+    "gemma",
+    after_attention="post_attention_layernorm",
+    before_mlp="pre_feedforward_layernorm",
+    after_mlp="post_feedforward_layernorm",
+)
+FAMILIES = {
+    "LlamaForCausalLM": Family(),
+    "MistralForCausalLM": Family(),
+    "Qwen2ForCausalLM": Family(),
+    "Qwen3ForCausalLM": Family(query_key_norm="head"),
+    "Gemma2ForCausalLM": _GEMMA._replace(caps_scores=True),
+    "Gemma3ForCausalLM": _GEMMA._replace(query_key_norm="head"),
+    "Phi3ForCausalLM": Family(restarts_when_long=True),
+    "Olmo2ForCausalLM": _GEMMA._replace(
+        norm_style="olmo", before_attention=None, before_mlp=None, query_key_norm="projection"
+    ),
+    "GptOssForCausalLM": Family(
+        "olmo", half_width_tables=True, rounds_shifted_scores=True, has_experts=True
+    ),
+    "MiMoV2FlashForCausalLM": Family(rounds_shifted_scores=True, has_experts=True),
+}
+ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
+
+
+def family_of(model: Any) -> Family:
+    """A subclass or remote code may compute anything, so only transformers' own classes count."""
+    kind = type(model)
+    if kind.__name__ not in FAMILIES or not kind.__module__.startswith("transformers.models."):
+        raise TypeError(
+            f"model is a {kind.__module__}.{kind.__name__}; "
+            f"expected one of transformers' {', '.join(FAMILIES)}"
+        )
+    return FAMILIES[kind.__name__]

@@ -1,0 +1,186 @@
+"""`accelerate` keeps its promise.
+
+On a GPU the fused step must give equal logits. In the interpreter it runs too, but its sums are
+numpy's, so it is held to a tolerance; the tests of the loop around it then run its eager twin,
+whose bits must be equal on a CPU as well.
+"""
+
+import copy
+
+import pytest
+import torch
+from kernel_testing import assert_same_bits
+
+from bf16_fused_decode import accelerate, last_run, restore
+from bf16_fused_decode.generation import checked_ops, ops
+
+transformers = pytest.importorskip("transformers")
+from kernel_testing.inputs.models import (  # noqa: E402
+    LLAMA_SHAPES, SMALL_MODELS, generate_eagerly, generate_with_logits, random_model, small_model,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:these ops run eagerly")
+
+
+@pytest.fixture
+def _exact_ops(device, monkeypatch):
+    if device.type == "cpu":
+        monkeypatch.setattr(checked_ops, "FusedOps", ops.EagerOps)
+
+
+def prompt(device, rows=2, length=12):
+    """The first of several rows is padded on the left."""
+    tokens = torch.randint(1, 300, (rows, length), device=device)
+    tokens[0, : 3 * (rows > 1)] = 0
+    return tokens
+
+
+def assert_promise(model, tokens, **options):
+    torch.manual_seed(1)
+    ours = generate_with_logits(model, tokens, **options)
+    torch.manual_seed(1)
+    options.pop("cache_implementation", None)
+    theirs = generate_eagerly(model, tokens, last_run(model).cache_length, **options)
+    assert_same_bits(torch.stack(ours.logits), torch.stack(theirs.logits))
+    assert torch.equal(ours.sequences, theirs.sequences)
+    return ours, theirs
+
+
+def assert_same_caches(ours, theirs):
+    assert int(ours.get_seq_length()) == int(theirs.get_seq_length())
+    for our_layer, their_layer in zip(ours.layers, theirs.layers, strict=True):
+        assert_same_bits(our_layer.keys, their_layer.keys)
+        assert_same_bits(our_layer.values, their_layer.values)
+
+
+@pytest.mark.usefixtures("_exact_ops")
+@pytest.mark.parametrize("family", SMALL_MODELS)
+def test_families_give_equal_logits_past_their_windows(device, family):
+    model = accelerate(small_model(family, device))
+    for length in (12, 21):
+        ours, theirs = assert_promise(model, prompt(device, length=length), max_new_tokens=24)
+        assert_same_caches(ours.past_key_values, theirs.past_key_values)
+    run = last_run(model)
+    assert run.cache_length == (16 if family == "mistral" else 256)  # its layers all slide
+    assert run.graphed == (device.type == "cuda" and family not in ("gpt_oss", "mimo_v2_flash"))
+    # cuBLAS has kernels of its own for such tiny matrices; the other ops must all be ours.
+    assert [op for op in run.eager_ops if "linear of" not in op] == []
+
+
+@pytest.mark.parametrize("family", SMALL_MODELS)
+def test_fused_step_follows_the_model(device, family):
+    model, tokens = accelerate(small_model(family, device)), prompt(device, length=15)
+
+    def forced(_, so_far):
+        return [len(so_far)]
+
+    options = {"max_new_tokens": 4, "prefix_allowed_tokens_fn": forced}
+    ours = torch.stack(generate_with_logits(model, tokens, **options).logits)
+    theirs = torch.stack(generate_eagerly(model, tokens, 256, **options).logits)
+    assert (ours - theirs).norm() <= 0.02 * theirs.norm()
+
+
+@pytest.mark.usefixtures("_exact_ops")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"do_sample": True, "top_p": 0.9, "temperature": 2.0, "num_return_sequences": 2},
+        {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "eos_token_id": list(range(1, 60))},
+        {"cache_implementation": "static"},
+        {"prefill_chunk_size": 5},
+        {"guidance_scale": 1.5},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_generation_options(device, options):
+    model = accelerate(small_model("llama", device))
+    assert_promise(model, prompt(device, rows=1 if "guidance_scale" in options else 2), max_new_tokens=12, **options)
+    assert last_run(model).cache_length == (23 if "cache_implementation" in options else 256)
+
+
+@pytest.mark.usefixtures("_exact_ops")
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "dynamic", "factor": 2.0},
+        {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [3.0] * 16, "factor": 2.0,
+         "original_max_position_embeddings": 16},
+    ],
+    ids=lambda rope: rope["rope_type"],
+)  # fmt: skip
+def test_rotary_that_changes_with_the_length(device, rope):
+    sizes = {"rope_parameters": {**rope, "rope_theta": 1e4}, "max_position_embeddings": 16}
+    assert_promise(accelerate(small_model("llama", device, **sizes)), prompt(device), max_new_tokens=12)
+
+
+@pytest.mark.usefixtures("_exact_ops")
+def test_fp16_large_batch_and_one_token_prompt(device):
+    model = accelerate(small_model("qwen2", device, torch.float16))
+    assert_promise(model, torch.randint(1, 300, (17, 1), device=device), max_new_tokens=5)
+
+
+@pytest.mark.usefixtures("_exact_ops")
+def test_streamer_and_stopping_criteria(device):
+    model, tokens, streamed = accelerate(small_model("llama", device)), prompt(device, rows=1), []
+
+    class Streamer:
+        put = staticmethod(lambda ids: streamed.extend(ids.flatten().tolist()))
+        end = staticmethod(lambda: streamed.append("end"))
+
+    def at_17(so_far, scores):
+        return torch.full((1,), so_far.shape[1] == 17, device=device)
+
+    result = model.generate(tokens, max_new_tokens=30, streamer=Streamer(), stopping_criteria=[at_17])
+    assert streamed == [*result[0].tolist(), "end"]
+    assert torch.equal(result, generate_eagerly(model, tokens, 256, max_new_tokens=5).sequences)
+
+
+@pytest.mark.usefixtures("_exact_ops")
+def test_callers_cache_carries_a_conversation(device):
+    model, tokens = accelerate(small_model("gemma3_text", device)), prompt(device)
+    caches = [transformers.StaticCache(model.config, 64) for _ in range(2)]
+    for _ in range(3):
+        ours = generate_with_logits(model, tokens, max_new_tokens=6, past_key_values=caches[0])
+        theirs = generate_eagerly(model, tokens, 64, max_new_tokens=6, past_key_values=caches[1])
+        assert_same_bits(torch.stack(ours.logits), torch.stack(theirs.logits))
+        generate_with_logits(model, prompt(device), max_new_tokens=3, past_key_values=transformers.StaticCache(model.config, 64))
+        assert_same_caches(*caches)
+        tokens = torch.cat([ours.sequences, tokens[:, 4:8]], 1)
+    with pytest.raises(ValueError, match="static cache is full at 64"):
+        model.generate(tokens, max_new_tokens=50, past_key_values=caches[0])
+
+
+@pytest.mark.usefixtures("_exact_ops")
+def test_changed_weights_are_followed(device):
+    model, tokens = accelerate(small_model("llama", device)), prompt(device)
+    with torch.inference_mode():
+        assert_promise(model, tokens, max_new_tokens=4)
+    mlp = model.model.layers[0].mlp
+    mlp.down_proj.weight.data.mul_(-1)
+    assert_promise(model, tokens, max_new_tokens=4)
+    mlp.up_proj.weight = torch.nn.Parameter(2 * mlp.up_proj.weight)
+    assert_promise(model, tokens, max_new_tokens=4)
+    twin = copy.deepcopy(model)
+    twin.lm_head.weight.data.mul_(-1)
+    assert_promise(twin, tokens, max_new_tokens=4)
+
+
+def test_restore_leaves_no_trace(device):
+    model, tokens = small_model("llama", device), prompt(device)
+    expected, names = generate_with_logits(model, tokens, max_new_tokens=3), set(vars(model))
+    accelerate(accelerate(model)).generate(tokens, max_new_tokens=3)
+    result = generate_with_logits(restore(model), tokens, max_new_tokens=3)
+    assert (set(vars(model)), model.config._attn_implementation, last_run(model)) == (names, "sdpa", None)
+    assert_same_bits(torch.stack(result.logits), torch.stack(expected.logits))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", LLAMA_SHAPES)
+def test_1000_steps_of_the_benchmark_shapes(device, shape):
+    model = random_model("llama", device, **LLAMA_SHAPES[shape])
+    weights = torch.cuda.memory_allocated()
+    tokens = prompt(device, rows=1, length=128)
+    accelerate(model).generate(tokens, max_new_tokens=1000)
+    assert torch.cuda.memory_allocated() - weights < 0.5e9, "no second copy of the weights"
+    assert_promise(model, tokens, max_new_tokens=1000)
+    assert last_run(model).eager_ops == ()

@@ -1,0 +1,145 @@
+"""What `accelerate` cannot do is refused or announced, and `verify` finds what differs."""
+
+import pytest
+import torch
+from kernel_testing import assert_same_bits, stand_in_card
+
+from bf16_fused_decode import accelerate, last_run, restore, verify
+from bf16_fused_decode.__main__ import main
+from bf16_fused_decode.generation import checked_ops, decoder, ops
+
+transformers = pytest.importorskip("transformers")
+from kernel_testing.inputs.models import (  # noqa: E402
+    generate_eagerly, generate_with_logits, random_model, small_model,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:these ops run eagerly")
+
+
+class LoraLinear(torch.nn.Linear):
+    pass
+
+
+def spoil_with_hook(model):
+    model.model.layers[1].mlp.register_forward_hook(lambda *call: 2 * call[2])
+
+
+def spoil_with_lora(model):
+    model.model.layers[0].self_attn.q_proj.__class__ = LoraLinear
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (spoil_with_hook, "model.layers.1.mlp has forward hooks"),
+        (spoil_with_lora, "q_proj is a .*LoraLinear"),
+        (lambda model: model.float(), "dtype is torch.float32"),
+        (lambda model: model.lm_head.to("meta"), "lm_head is on meta .* several devices"),
+        (lambda model: setattr(model, "hf_quantizer", object()), "quantised"),
+    ],
+)
+def test_unsupported_models_are_refused(device, spoil, cause):
+    model = small_model("llama", device)
+    spoil(model)
+    with pytest.raises(ValueError, match=cause):
+        accelerate(model)
+
+
+def test_other_families_are_refused(device):
+    with pytest.raises(TypeError, match="GPT2LMHeadModel; expected one of .*LlamaForCausalLM"):
+        accelerate(random_model("gpt2", device, n_layer=1, n_embd=24, vocab_size=10))
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "cause"),
+    [
+        ("llama", {"num_beams": 2}, "beam search"),
+        ("llama", {"use_cache": False}, "use_cache"),
+        ("llama", {"output_hidden_states": True}, "output_hidden_states"),
+        ("llama", {"cache_implementation": "dynamic"}, "'dynamic'"),
+        ("llama", {"prompt_lookup_num_tokens": 2}, "assisted generation"),
+        ("llama", {}, "forward hooks"),
+        ("phi3", {}, "pass 10 tokens"),
+    ],
+)
+def test_unsupported_calls_run_as_before_with_a_warning(device, family, options, cause):
+    model = accelerate(small_model(family, device, original_max_position_embeddings=10))
+    if cause == "forward hooks":
+        spoil_with_hook(model)
+    tokens = torch.randint(1, 300, (1, 9), device=device)
+    with pytest.warns(UserWarning, match=f"unaccelerated: .*{cause}"):
+        result = generate_with_logits(model, tokens, max_new_tokens=4, **options)
+    assert last_run(model).cache_length is None
+    expected = generate_with_logits(restore(model), tokens, max_new_tokens=4, **options)
+    assert_same_bits(torch.stack(result.logits), torch.stack(expected.logits))
+
+
+@pytest.mark.host
+def test_cpu_model_has_nothing_to_speed_up():
+    model = small_model("llama", "cpu")
+    with stand_in_card(None), pytest.warns(UserWarning, match="nothing to speed up"):
+        assert accelerate(model).generate(torch.tensor([[5]]), max_new_tokens=2).shape == (1, 3)
+
+
+def slightly_off(method):
+    return lambda *arguments: method(*arguments) * 1.01
+
+
+def assert_equal_to_eager(model):
+    tokens = torch.randint(1, 300, (1, 9), device=model.device)
+    ours = generate_with_logits(accelerate(model), tokens, max_new_tokens=4)
+    theirs = generate_eagerly(model, tokens, 256, max_new_tokens=4)
+    assert_same_bits(torch.stack(ours.logits), torch.stack(theirs.logits))
+
+
+@pytest.fixture
+def _checked_anywhere(monkeypatch):
+    for module in (checked_ops, decoder):
+        monkeypatch.setattr(module, "checks_orders", lambda _: True)
+
+
+@pytest.mark.usefixtures("_checked_anywhere")
+def test_a_kernel_that_differs_costs_speed_not_bits(device, monkeypatch):
+    monkeypatch.setattr(ops.FusedOps, "attend", slightly_off(ops.FusedOps.attend))
+    model = small_model("llama", device)
+    with pytest.warns(UserWarning, match="run eagerly: .*attention of .*its bits differ"):
+        assert_equal_to_eager(model)
+
+
+@pytest.mark.usefixtures("_checked_anywhere")
+def test_a_model_that_computes_something_else_runs_its_own_steps(device, monkeypatch):
+    model = small_model("llama", device)
+    mlp_class = type(model.model.layers[0].mlp)
+    monkeypatch.setattr(mlp_class, "forward", slightly_off(mlp_class.forward))
+    with pytest.warns(UserWarning, match="a fused step differs"):
+        assert_equal_to_eager(model)
+
+
+@pytest.mark.usefixtures("_checked_anywhere")
+def test_verify_names_the_first_op_that_differs(device, monkeypatch):
+    model = small_model("gemma3_text", device)
+    verdict = verify(model, steps=2)
+    assert verdict
+    assert str(verdict).startswith("no layer or op differs in 2 steps")
+    attend = checked_ops.CheckedOps.attend
+
+    def wrong_in_layer_1(self, module, *rest):
+        return attend(self, module, *rest) * (1 + 0.01 * module.layer_idx)
+
+    monkeypatch.setattr(checked_ops.CheckedOps, "attend", wrong_in_layer_1)
+    verdict = verify(model)
+    assert not verdict
+    assert verdict.first_difference.startswith("step 0, model.layers.1.self_attn (rotary and attention)")
+
+
+@pytest.mark.usefixtures("_checked_anywhere")
+def test_command_on_a_folder(tmp_path, capsys):
+    tokenizers = pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(304)}, "w1"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    small_model("llama", "cpu").save_pretrained(tmp_path)
+    assert main([str(tmp_path), "--tokens", "3"]) == 0
+    assert "verdict: the logits of all 3 steps are equal" in capsys.readouterr().out
+    with pytest.raises(SystemExit):
+        main([str(tmp_path / "absent")])
+    assert "absent" in capsys.readouterr().err
