@@ -1,5 +1,7 @@
 """The kernels compile and fit shared memory on every supported card. No GPU is needed."""
 
+import re
+
 import pytest
 import torch
 from kernel_testing import CARDS, compile_without_gpu
@@ -34,6 +36,8 @@ def test_compiles_for(arch):
     assert len({kernel.name for kernel in kernels}) == 8
     for kernel in kernels:
         assert ("griddepcontrol.wait" in kernel.ptx) == (arch >= 90)
+        widths = set(re.findall(r"kWidth = (\d+)", kernel.ttgir))
+        assert widths <= {"2"}, f"{kernel.name}: a wider operand layout reorders the dot's sum"
         if kernel.name in ("rms_norm", "rotary"):
             # sm_80 spells a plain bf16 sum or product as an fma.
             assert ("fma.rn.f32" if arch < 90 else "fma.") not in kernel.ptx, "a fused multiply-add skips a rounding"

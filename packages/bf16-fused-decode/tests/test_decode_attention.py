@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from kernel_testing import assert_same_bits, sparse_view
 
 from bf16_fused_decode import decode_attention, reference
+from bf16_fused_decode._cancelling import cancel_along
 from bf16_fused_decode._runtime.hardware import hardware_for
 from bf16_fused_decode.attention import softmax_launch
 
@@ -79,6 +80,18 @@ def test_offsets_past_32_bits(device):
     query, keys, values = make(device, 40, rows=3)
     far = sparse_view(keys, 2**30 + 1024)
     assert_same_bits(decode_attention(query, far, values), decode_attention(query, keys, values))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("length", [128, 256, 1024])
+@pytest.mark.parametrize("axis", [2, 3], ids=["over keys", "over channels"])
+def test_sums_run_in_cublas_order(device, length, masked, axis):
+    query, keys, values = make(device, length, 1, 32, 8, (128, 128))
+    pair = (keys, values) if axis == 2 else (query.mul_(512), keys.mul_(512))
+    cancel_along(axis, *pair)
+    allowed = torch.ones(length, dtype=torch.bool, device=device) if masked else None
+    assert_same_bits(*both(query, keys, values, allowed))
 
 
 @pytest.mark.gpu

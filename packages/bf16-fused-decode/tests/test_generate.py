@@ -43,6 +43,13 @@ def assert_promise(model, tokens, **options):
     theirs = generate_eagerly(model, tokens, last_run(model).cache_length, **options)
     assert_same_bits(torch.stack(ours.logits), torch.stack(theirs.logits))
     assert torch.equal(ours.sequences, theirs.sequences)
+    # A call that returns no cache launches each step ahead, so its logits come from a processor.
+    seen = []
+    watch = [lambda _, scores: (seen.append(scores.clone()), scores)[1]]
+    torch.manual_seed(1)
+    if set(options) == {"max_new_tokens"} and last_run(model).cache_length % 256 in (0, 16):
+        model.generate(tokens, attention_mask=(tokens != 0).long(), logits_processor=watch, **options)
+        assert_same_bits(torch.stack(seen), torch.stack(theirs.logits))
     return ours, theirs
 
 

@@ -37,6 +37,7 @@ def cases(draw):
         "softcap": pick(None, 4.0),
         "lookahead": pick(0, 0, 2, 1000),
         "batch_invariant": pick(False, True),
+        "new_tokens_cached": pick(True, True, False),
     }
     tensors = {"sinks": kv_heads * group, "alibi_slopes": kv_heads * group}
     tensors.update(k_scale=kv_heads, v_scale=kv_heads)

@@ -49,8 +49,9 @@ def attention_tiling(
     # The sum over keys is one chain, so only channels can spread it over the card.
     wide = programs * ceil_div(value_dim, 64) >= card.multiprocessors // 2
     channels = min(64 if wide else 32, value_block)
-    stages = 5 if card.arch != 89 else 4
-    return AttentionTiling(heads, 0, 0, 8192 // key_block, 8192 // max(channels, 32), channels, 4, stages)
+    # Three steps' values and weights are in flight, in at most half of the shared memory.
+    keys = min(power_of_two_below(card.shared_memory // (12 * (channels + heads))), 512)
+    return AttentionTiling(heads, 0, 0, 8192 // key_block, keys, channels, 4, 4)
 
 
 class LinearTiling(NamedTuple):
@@ -63,7 +64,14 @@ class LinearTiling(NamedTuple):
 
 
 def linear_tiling(card: Hardware, rows: int, outputs: int, depth: int, gated: bool) -> LinearTiling:
-    narrow = outputs <= 24 * card.multiprocessors
-    block, step = (16, 512) if narrow and card.arch != 89 else (32, 256 if not gated or card.arch != 89 else 128)
-    prefetched = 2 * step if card.dependent_launch else 0
-    return LinearTiling(8 if rows <= 8 else 16, block, step, 2, 4 if card.arch != 89 else 3, prefetched)
+    if gated:
+        block, step, warps, stages = 64, 256, 4, 3
+    elif outputs <= 32 * card.multiprocessors and depth >= 4096:
+        # Two programs or fewer for each multiprocessor: only long steps keep enough in flight.
+        block, step, warps, stages = 16, 1024, 2, 3
+    else:
+        block, step, warps, stages = 16, 512, 2, 4
+    row_block = 8 if rows <= 8 else 16
+    while 2 * step * ((1 + gated) * block + row_block) * stages > card.shared_memory:
+        step //= 2
+    return LinearTiling(row_block, block, step, warps, stages, 2 * step if card.dependent_launch else 0)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 class CompiledKernel(NamedTuple):
     arch: int
     name: str
+    ttgir: str
     ptx: str
     shared_memory: int
     registers: int

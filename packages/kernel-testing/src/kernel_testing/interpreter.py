@@ -1,5 +1,6 @@
 """Turn on Triton's interpreter, mended so that a CPU run tests what a GPU would compute."""
 
+import dataclasses
 import functools
 import os
 from typing import Any
@@ -19,6 +20,9 @@ def use_interpreter() -> None:
     if getattr(interpreter, "computes_like_gpu", False):
         return
     _arithmetic.mend()
+    # Its overflow checks cannot fail without `debug`, yet triple the cost of integer arithmetic.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     _bounds.check_accesses()
     _mend_calls(interpreter)
     interpreter.computes_like_gpu = True

@@ -1,6 +1,6 @@
 """Attention over a paged KV cache, with no plan step."""
 
-from . import reference
+from . import hf, reference
 from .append import append_kv
 from .attention import paged_decode_attention
 from .fish import fish_decode_kvcache_attn_triton, is_available, load_error
@@ -11,6 +11,7 @@ __all__ = [
     "append_kv",
     "fish_decode_kvcache_attn_triton",
     "flash_attn_with_kvcache",
+    "hf",
     "is_available",
     "load_error",
     "merge_states",

@@ -37,6 +37,7 @@ class _Call:
     capped: bool
     window: int
     lookahead: int
+    new_tokens_cached: bool
     batch_invariant: bool
     validate: bool
 
@@ -89,11 +90,13 @@ def _variants(card: Hardware, call: _Call, values_in_keys: bool) -> list[heurist
     _, page_size, kv_heads, head_dim = keys.shape
     group, fp8 = call.query.shape[-2] // kv_heads, keys.dtype in FP8_DTYPES
     heads = heuristics.describe_heads(kv_heads, group, head_dim, values.shape[3], fp8, values_in_keys)
-    split_tokens = heuristics.split_tokens(card, heads)
+    split_tokens = heuristics.split_tokens(card, heads, call.batch_invariant)
+    any_row = heuristics.row_independent_tiling(card, heads, call.batch_invariant)
     variant = functools.partial(
         heuristics.Variant,
         heads=heads,
         split_tokens=split_tokens,
+        invariant_pieces=heuristics.workers_for(card, heads, any_row, group),
         page_size=page_size,
         key_page_stride=keys.strides[0],
         key_token_stride=keys.stride(1),
@@ -115,11 +118,12 @@ def _variants(card: Hardware, call: _Call, values_in_keys: bool) -> list[heurist
         sinks=call.sinks is not None,
         lse=call.lse is not None,
         batch_invariant=call.batch_invariant,
+        new_tokens_cached=call.new_tokens_cached,
     )
     tilings = {}
     if call.ragged or call.tokens <= split_tokens:
-        queries = None if call.ragged or call.batch_invariant else call.tokens * group
-        tilings[False] = heuristics.split_tiling(card, heads, queries)
+        known = not (call.ragged or call.batch_invariant)
+        tilings[False] = heuristics.split_tiling(card, heads, call.tokens * group) if known else any_row
     if call.tokens > split_tokens:
         tilings[True] = heuristics.prompt_tiling(card, heads)
     return [
@@ -153,36 +157,37 @@ def _kernel_runner(card: Hardware, call: _Call, values_in_keys: bool) -> Runner:
         # The compiler may fuse differently in each variant, and a row may meet several.
         "enable_fp_fusion": not call.batch_invariant,
     }
+    longest = call.block_table.shape[-1] * call.key_cache.shape[1]
     steps: list[tuple[Launch, Launch | None]] = []
     scratch_words = 1
     for variant in _variants(card, call, values_in_keys):
         kv_heads = variant.heads.kv_heads
-        tiling = {"num_warps": variant.tiling.warps, "num_stages": variant.tiling.stages}
+        tiling = {"num_warps": variant.tiling.warps, "num_stages": variant.tiling.stages, "maxnreg": variant.tiling.registers}
         attend = functools.partial(Launch, paged_attention, **inputs, **shared, **tiling, V=variant)
         if variant.prompts:
             programs = kv_heads * heuristics.prompt_workers(variant, rows, call.tokens)
-            unused = {"row_overhead": 0, "partials": 0, "block_partials": 0}
+            unused = {"crowded": 0, "partials": 0, "block_partials": 0}
             steps.append((attend((programs,), first_row=0, end_row=rows, **unused), None))
             continue
-        plan = heuristics.split_plan(card, variant, rows, call.tokens)
+        plan = heuristics.split_plan(card, variant, rows, call.tokens, longest)
         scratch_words, lanes = plan.scratch_words, kv_heads * plan.query_tiles
         grid = (kv_heads, plan.workers, plan.query_tiles) if call.ragged else (lanes, plan.workers)
-        blocks = plan.merge_queries * variant.heads.value_block // plan.merge_channels
         for first in range(0, rows, plan.rows_per_launch):
             end = min(first + plan.rows_per_launch, rows)
-            part = {name: getattr(plan, name) for name in ("row_overhead", "partials", "block_partials")}
+            part = {name: getattr(plan, name) for name in ("crowded", "partials", "block_partials")}
             part.update(first_row=first, end_row=end)
             merge = Launch(
                 merge_pieces,
-                (blocks, lanes, end - first if plan.merge_by_row else plan.workers),
+                (plan.merge_blocks, lanes, end - first if plan.merge_by_row else plan.workers),
                 **shared,
                 **part,
                 workers=plan.workers,
                 V=variant,
                 BY_ROW=plan.merge_by_row,
-                PIECES=plan.merge_pieces,
-                CHANNELS=plan.merge_channels,
-                num_warps=plan.merge_warps,
+                PIECES=plan.merge.pieces,
+                QUERIES=plan.merge.queries,
+                CHANNELS=plan.merge.channels,
+                num_warps=plan.merge.warps,
                 num_stages=1,
             )
             steps.append((attend(grid, **part), merge))
@@ -229,6 +234,7 @@ def _run_reference(call: _Call, *arguments: Any) -> None:
         return_lse=True,
         out=out,
         lookahead=call.lookahead,
+        new_tokens_cached=call.new_tokens_cached,
     )
     if lse is not None:
         lse.copy_(result_lse)
@@ -256,7 +262,7 @@ def _prepare(card: Hardware | None, **arguments: Any) -> Runner:
 
     def validate(*arguments: Any) -> None:
         _, key_cache, _, table, seq_lens, cu_seqlens_q, page_indptr = arguments[:7]
-        validate_rows(key_cache, table, seq_lens, cu_seqlens_q, page_indptr, call.tokens, call.window)
+        validate_rows(key_cache, table, seq_lens, cu_seqlens_q, page_indptr, call.tokens, call.window, call.new_tokens_cached)
 
     return preceded_by(validate, run) if call.validate else run
 
@@ -267,6 +273,7 @@ attention_op = Operator(
     "Tensor? cu_seqlens_q, Tensor? page_indptr, Tensor? alibi_slopes, Tensor? k_scale, "
     "Tensor(a!) out, Tensor(b!)? lse, Tensor? sinks, Tensor? v_scale, "
     "float v_factor, float k_factor, float scale, float softcap, "
-    "bool capped, int window, int lookahead, bool batch_invariant, bool validate",
+    "bool capped, int window, int lookahead, bool new_tokens_cached, "
+    "bool batch_invariant, bool validate",
     _prepare,
 )

@@ -38,6 +38,7 @@ def validate_rows(
     page_indptr: torch.Tensor | None,
     tokens: int,
     window: int,
+    new_tokens_cached: bool,
 ) -> None:
     """Raise for the first row that the kernel would answer with NaN. This syncs."""
     pages, page_size = key_cache.shape[:2]
@@ -60,7 +61,9 @@ def validate_rows(
                 f"seq_lens is {length} in row {row}; expected at most {capacity}, "
                 "the keys that the row's pages in block_table hold"
             )
-        first_key = max(length - row_tokens + 1 - window, 0) if window else 0
+        first_key = max(length - row_tokens * new_tokens_cached + 1 - window, 0) if window else 0
+        if first_key >= length:
+            continue
         live = ids[first_key // page_size : (length - 1) // page_size + 1]
         bad = live[(live < 0) | (live >= pages)]
         if len(bad):

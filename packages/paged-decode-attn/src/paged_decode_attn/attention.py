@@ -71,6 +71,7 @@ def paged_decode_attention(  # type: ignore[misc]  # the overloads abbreviate th
     validate: bool = False,
     out: Tensor | None = None,
     lookahead: int = 0,
+    new_tokens_cached: bool = True,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention of each row's new tokens over its keys in a paged cache.
 
@@ -94,6 +95,8 @@ def paged_decode_attention(  # type: ignore[misc]  # the overloads abbreviate th
         validate: Sync, and raise for a bad length or page id in place of giving NaN.
         out: Receives the output, which has the query's shape with `Dv` last.
         lookahead: How many later new tokens a query also sees; 0 is causal.
+        new_tokens_cached: False if the cache and `seq_lens` hold only the keys before the new
+            tokens, whose own part is then for `merge_states` to add.
     """
     require_tensor("query", query, 3, 4)
     require_tensor("value_cache", value_cache, 4)
@@ -113,6 +116,7 @@ def paged_decode_attention(  # type: ignore[misc]  # the overloads abbreviate th
         softcap is not None,
         0 if window is None else min(integer("window", window, 1), LONGEST_ROW),
         min(integer("lookahead", lookahead, 0), LONGEST_ROW),
+        bool(new_tokens_cached),
         bool(batch_invariant),
         bool(validate),
     )  # fmt: skip

@@ -8,6 +8,7 @@ from ._runtime.integers import ceil_div, power_of_two_above, power_of_two_below
 
 LONGEST_ROW = 1 << 29  # so that sums of a position, a window and a tile fit 32 bits
 SCRATCH_BYTES = 60_000_000
+_LARGEST_GRID_AXIS = 65535
 SPLIT_TOKENS = 8  # rows with this many new tokens, or with one query tile, have their keys split
 INVARIANT_PIECE_KEYS = 512  # long enough to hide the start of a piece's pipeline
 
@@ -20,6 +21,15 @@ class Tiling(NamedTuple):
     programs_per_sm: int
     keys_first: bool  # the dots' long axis holds keys and channels, not queries
     prefetched_keys: int
+    tiles_ahead: int = 0
+    evict: bool = False
+    long_row: int = 16
+    cap: int = 255
+
+    @property
+    def registers(self) -> int:
+        """The most for each thread with which all of a multiprocessor's programs fit at once."""
+        return min(65536 // (32 * self.warps * self.programs_per_sm) // 8 * 8, self.cap)
 
 
 class Heads(NamedTuple):
@@ -48,6 +58,7 @@ class Variant(NamedTuple):
     tiling: Tiling
     prompts: bool
     split_tokens: int
+    invariant_pieces: int  # the most that a batch-invariant row of one token is cut into
     page_size: int
     run: int  # keys of a tile that always share a page
     key_page_stride: int
@@ -70,21 +81,29 @@ class Variant(NamedTuple):
     sinks: bool
     lse: bool
     batch_invariant: bool
+    new_tokens_cached: bool
+
+
+class MergeShape(NamedTuple):
+    """What a merging program reads at a time."""
+
+    pieces: int
+    queries: int
+    channels: int
+    warps: int
 
 
 class SplitPlan(NamedTuple):
     query_tiles: int
     workers: int
     rows_per_launch: int
-    row_overhead: int
-    merge_by_row: bool
+    crowded: int
     partials: int
     block_partials: int
     scratch_words: int
-    merge_queries: int
-    merge_pieces: int
-    merge_channels: int
-    merge_warps: int
+    merge_by_row: bool
+    merge: MergeShape
+    merge_blocks: int
 
 
 def main_block(head_dim: int) -> int:
@@ -104,16 +123,26 @@ def describe_heads(
     return Heads(kv_heads, group, head_dim, value_dim, fp8, values_in_keys, main, tail, values)
 
 
-def split_tiling(card: Hardware, heads: Heads, queries: int | None) -> Tiling:
-    """`queries` is a row's tokens times the group, or None where the tiling must not depend on it."""
+def split_tiling(card: Hardware, heads: Heads, queries: int) -> Tiling:
+    """For rows of `queries`, their tokens times the group."""
     widest = 64 if heads.value_block <= 256 else 16
-    tile = widest if queries is None else min(max(power_of_two_above(queries), 8), widest)
+    tile = min(max(power_of_two_above(queries), 8), widest)
     keys = max(16, min(64, power_of_two_below(card.shared_memory // 6 // heads.key_bytes)))
-    return Tiling(tile, keys, 4, 3, 2, tile == 8, 64 if card.dependent_launch else 0)
+    prefetched = 64 if card.dependent_launch else 0
+    if heads.value_block > 256 and not heads.fp8 and heads.values_in_keys and card.arch >= 90:
+        return Tiling(16, keys, 4, 5, 1, False, prefetched)
+    keys_first = tile == 8 or (tile == 16 and keys == 64 and card.arch == 90 and not heads.fp8)
+    programs = 3 if heads.key_bytes <= 256 and tile == 8 else 2
+    return Tiling(tile, keys, 4, 3, programs, keys_first, prefetched)
+
+
+def row_independent_tiling(card: Hardware, heads: Heads, batch_invariant: bool) -> Tiling:
+    """For rows whose tokens the host does not know, or must not let matter."""
+    return split_tiling(card, heads, max(heads.group, 16) if batch_invariant else 64)
 
 
 def prompt_tiling(card: Hardware, heads: Heads) -> Tiling:
-    return split_tiling(card, heads, None)._replace(prefetched_keys=0)
+    return split_tiling(card, heads, 64)._replace(prefetched_keys=0, tiles_ahead=0, evict=False)
 
 
 def run_keys(page_size: int, tiling: Tiling) -> int:
@@ -122,59 +151,61 @@ def run_keys(page_size: int, tiling: Tiling) -> int:
     return run if 8 * run >= tiling.keys else 1
 
 
-def split_tokens(card: Hardware, heads: Heads) -> int:
+def split_tokens(card: Hardware, heads: Heads, batch_invariant: bool) -> int:
     """The most new tokens with which a row still has its keys split across programs."""
-    tile = split_tiling(card, heads, None).queries
+    tile = row_independent_tiling(card, heads, batch_invariant).queries
     return ceil_div(SPLIT_TOKENS * heads.group, tile) * tile // heads.group
 
 
-def split_plan(card: Hardware, variant: Variant, rows: int, tokens: int) -> SplitPlan:
-    """`tokens` is each row's count or, for a ragged batch, the total."""
-    tile, group = variant.tiling.queries, variant.heads.group
-    most_queries = min(tokens, variant.split_tokens) * group
-    usual_queries = min(ceil_div(tokens, rows) * group, most_queries) if variant.ragged else most_queries
+def workers_for(card: Hardware, heads: Heads, tiling: Tiling, queries: int) -> int:
+    """How many programs each KV head and query tile gets, if rows have `queries`."""
+    programs = card.multiprocessors * tiling.programs_per_sm
+    return max(programs // (heads.kv_heads * ceil_div(queries, tiling.queries)), 1)
+
+
+def split_plan(card: Hardware, variant: Variant, rows: int, tokens: int, longest: int) -> SplitPlan:
+    """`tokens` is each row's count or, if ragged, the total. No row has more keys than `longest`."""
+    heads, tile = variant.heads, variant.tiling.queries
+    most_tokens = min(tokens, variant.split_tokens)
+    most_queries = most_tokens * heads.group
     query_tiles = ceil_div(most_queries, tile)
-    lanes = variant.heads.kv_heads * query_tiles
-    programs = card.multiprocessors * variant.tiling.programs_per_sm
-    busy_lanes = variant.heads.kv_heads * ceil_div(group if variant.ragged else most_queries, tile)
-    workers = max(programs // busy_lanes, 1)
-    partial_bytes = 4 * (variant.heads.value_dim + 2)
+    # Most rows of a ragged batch have one token, which leaves the later query tiles idle.
+    workers = workers_for(card, heads, variant.tiling, heads.group if variant.ragged else most_queries)
+    partial_words = heads.value_dim + 2
+    most_partials = SCRATCH_BYTES // (4 * partial_words)
 
     if variant.batch_invariant:
-        # Enough pieces for one single-token row to fill the card, whatever else is in the batch.
-        most_pieces = max(programs // (variant.heads.kv_heads * ceil_div(group, tile)), 1)
-        block_partials = max(most_pieces * min(group, tile), tile)
-        launches = ceil_div(rows, max(SCRATCH_BYTES // (lanes * block_partials * partial_bytes), 1))
-        rows_per_launch = blocks = ceil_div(rows, launches)
+        # A row of T tokens has at most ceil(invariant_pieces / T) pieces, of T * group partials.
+        by_length = max(ceil_div(longest, INVARIANT_PIECE_KEYS), 1) * most_tokens
+        block_partials = min(variant.invariant_pieces + most_tokens - 1, by_length) * heads.group
+        launches = ceil_div(rows, max(most_partials // (heads.kv_heads * block_partials), 1))
+        rows_per_launch = min(ceil_div(rows, launches), _LARGEST_GRID_AXIS)
+        partials = rows_per_launch * heads.kv_heads * block_partials
     else:
         block_partials = min(most_queries, tile)
-        workers = min(workers, max(SCRATCH_BYTES // (2 * lanes * block_partials * partial_bytes), 1))
-        rows_per_launch, blocks = rows, 2 * workers
+        worker_partials = 2 * heads.kv_heads * query_tiles * block_partials
+        workers = min(workers, max(most_partials // worker_partials, 1))
+        rows_per_launch, partials = rows, workers * worker_partials
 
-    partials = blocks * lanes * block_partials
-    words = partials * (variant.heads.value_dim + 2)
-    pieces, channels, warps = merge_shape(variant, ceil_div(workers, rows))
+    merge = merge_shape(variant, ceil_div(workers, rows))
+    usual_queries = ceil_div(tokens, rows) * heads.group if variant.ragged else most_queries
+    merge_blocks = ceil_div(min(usual_queries, most_queries, tile), merge.queries)
     return SplitPlan(
-        query_tiles, workers, rows_per_launch, row_overhead(variant, rows, workers), variant.batch_invariant or rows <= workers, partials, block_partials, words,
-        min(usual_queries, tile), pieces, min(channels, variant.heads.value_block), warps,
+        query_tiles, workers, rows_per_launch, int(rows > workers // 2),
+        partials, block_partials, partials * partial_words,
+        variant.batch_invariant or rows <= workers, merge, merge_blocks * heads.value_block // merge.channels,
     )  # fmt: skip
 
 
-def row_overhead(variant: Variant, rows: int, workers: int) -> int:
-    """Starting a row drains a program's pipeline. That counts once a program may get many rows."""
-    return 0 if variant.batch_invariant or rows <= workers // 2 else 128 // variant.tiling.keys
-
-
-def merge_shape(variant: Variant, usual_pieces: int) -> tuple[int, int, int]:
-    """The pieces and channels that a merging program reads at a time, and its warps.
-
-    Programs are small, so that all of them can wait beside the attention kernel's.
-    """
+def merge_shape(variant: Variant, usual_pieces: int) -> MergeShape:
+    """Programs are few and small, so that all of them can wait beside the attention kernel's."""
     if variant.batch_invariant:
-        return 16, 64, 1
-    if usual_pieces <= 8:
-        return 8, 128, 1
-    return (64, 16, 1) if usual_pieces <= 64 else (256, 16, 4)
+        shape = MergeShape(16, 1, 128, 1)
+    elif usual_pieces <= 8:
+        shape = MergeShape(8, 1, 128, 1) if variant.tiling.queries <= 8 else MergeShape(4, 4, 128, 1)
+    else:
+        shape = MergeShape(32, 1, 32, 1) if usual_pieces <= 64 else MergeShape(256, 1, 16, 4)
+    return shape._replace(channels=min(shape.channels, variant.heads.value_block))
 
 
 def prompt_workers(variant: Variant, rows: int, tokens: int) -> int:

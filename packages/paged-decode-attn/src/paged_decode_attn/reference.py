@@ -35,6 +35,7 @@ def paged_decode_attention(
     validate: bool = False,
     out: Tensor | None = None,
     lookahead: int = 0,
+    new_tokens_cached: bool = True,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Each row is computed alone, so the result is batch-invariant in any case."""
     pages, page_size, kv_heads, head_dim = key_cache.shape
@@ -42,7 +43,7 @@ def paged_decode_attention(
     flat = query.flatten(0, -3).double() * (head_dim**-0.5 if scale is None else scale)
     tokens = query.shape[-3] if cu_seqlens_q is not None or query.dim() == 4 else 1
     if validate:
-        validate_rows(key_cache, block_table, seq_lens, cu_seqlens_q, page_indptr, tokens, window or 0)
+        validate_rows(key_cache, block_table, seq_lens, cu_seqlens_q, page_indptr, tokens, window or 0, new_tokens_cached)
     uniform = [row * tokens for row in range(len(seq_lens) + 1)]
     bounds = uniform if cu_seqlens_q is None else cu_seqlens_q.tolist()
     result = flat.new_zeros(len(flat), heads, value_cache.shape[3])
@@ -55,9 +56,10 @@ def paged_decode_attention(
         if first < 0 or end > len(flat) or length > len(ids) * page_size:
             result[own], lse[own] = torch.nan, torch.nan
             continue
-        if length <= 0 or end <= first:
+        first_position = length - (end - first) * new_tokens_cached
+        first_key = max(first_position + 1 - window, 0) if window else 0
+        if length <= first_key or end <= first:
             continue
-        first_key = max(length - (end - first) + 1 - window, 0) if window else 0
         positions = torch.arange(first_key, length, device=device)
         ids, offsets = ids[positions // page_size], positions % page_size
         if ((ids < 0) | (ids >= pages)).any():
@@ -68,7 +70,7 @@ def paged_decode_attention(
 
         step = max(_MOST_SCORES // (heads * len(positions)), 1)
         for chunk in torch.arange(first, end, device=device).split(step):
-            ahead = (positions - (length - end + chunk)[:, None])[:, None]
+            ahead = (positions - (first_position + chunk - first)[:, None])[:, None]
             grouped = flat[chunk].unflatten(1, (kv_heads, -1))
             scores = torch.einsum("thgd,khd->thgk", grouped, keys).flatten(1, 2)
             if softcap is not None:

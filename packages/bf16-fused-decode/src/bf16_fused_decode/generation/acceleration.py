@@ -13,6 +13,7 @@ from .._runtime.integers import ceil_div, power_of_two_below
 from ..cublas_splits import blas_settings
 from .decoder import Decoder, eager_attention, tables_branch
 from .families import family_of
+from .loop import stepping_with
 from .support import call_obstacle, model_obstacle
 
 Model = TypeVar("Model")
@@ -143,7 +144,7 @@ class _Accelerator:
         if kept_by_caller:
             call.callback(decoder.take_back, cache, own)
             call.callback(decoder.settle, cache)
-        call.enter_context(_stepping_with(model, decoder, cache))
+        call.enter_context(stepping_with(model, decoder, cache, look_ahead=not kept_by_caller))
         self.last_run = Run(length, decoder.graphed, tuple(decoder.ops.eager_ops))
 
     def _obstacle(self, settings: Any, mode: Any, inputs: dict[str, Any]) -> str | None:
@@ -178,38 +179,3 @@ class _Accelerator:
                 warnings.warn("these ops run eagerly: " + "; ".join(decoder.ops.eager_ops), stacklevel=2)
         self.decoders[key] = self.decoders.pop(key)
         return self.decoders[key]
-
-
-@contextlib.contextmanager
-def _stepping_with(model: Any, decoder: Decoder, cache: Any) -> Any:
-    """Hand transformers' loop our step as the model's compiled forward."""
-    from transformers.modeling_outputs import CausalLMOutputWithPast
-
-    usual_inputs, started = model.prepare_inputs_for_generation, False
-
-    def prepare_inputs(input_ids: torch.Tensor, **inputs: Any) -> dict[str, Any]:
-        nonlocal started
-        if not started:
-            # Only the loop asks for the next token alone without saying that it is the prefill.
-            if inputs.get("next_sequence_length") != 1 or "is_first_iteration" in inputs:
-                return dict(usual_inputs(input_ids, **inputs))
-            decoder.start(cache, inputs.get("attention_mask"), inputs["position_ids"][:, -1:])
-            started = True
-        return {"fused_tokens": input_ids[:, -1:]}
-
-    def forward(fused_tokens: torch.Tensor | None = None, **inputs: Any) -> Any:
-        if fused_tokens is None:
-            return model(**inputs)
-        return CausalLMOutputWithPast(logits=decoder.step(fused_tokens), past_key_values=cache)
-
-    overrides = {
-        "prepare_inputs_for_generation": prepare_inputs,
-        "_valid_auto_compile_criteria": lambda *_: True,
-        "get_compiled_call": lambda *_: forward,
-    }
-    vars(model).update(overrides)
-    try:
-        yield
-    finally:
-        for name in overrides:
-            del vars(model)[name]

@@ -51,6 +51,7 @@ class Decoder:
         self._tables: dict[str | None, Pair] = {}
         self._graph: torch.cuda.CUDAGraph | None = None
         self._first = self._steps = 0
+        self._launched_ahead = False
 
     @property
     def graphed(self) -> bool:
@@ -89,7 +90,7 @@ class Decoder:
                 self._logits = self._run()
             finally:
                 graph.capture_end()
-        self._graph = graph
+        self._graph, self._stream = graph, stream
 
     def _flat_buffers(self) -> list[Tensor]:
         return [buffer for pair in self._buffers for buffer in pair]
@@ -141,17 +142,41 @@ class Decoder:
             _set_counters(cache, self._first + self._steps)
         self._steps = 0
 
+    def launch_ahead(self, tokens: Tensor) -> None:
+        """Start the next step on a stream of its own, so that the host may sync and prepare meanwhile.
+
+        If that step is never asked for, the cache has one token too many.
+        """
+        if self._graph is not None and not self._tables_branch and self._room_left():
+            self._tokens.copy_(tokens)
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                self._graph.replay()
+            self._launched_ahead = True
+
+    def join(self) -> bool:
+        """Order the current stream after a step launched ahead; say whether there was one."""
+        launched, self._launched_ahead = self._launched_ahead, False
+        if launched:
+            torch.cuda.current_stream().wait_stream(self._stream)
+        return launched
+
+    def _room_left(self) -> bool:
+        return all(sliding or self._first + self._steps < length for length, sliding in self._filled)
+
     def step(self, tokens: Tensor, observe: Observer | None = None) -> Tensor:
         """The logits, which the next step overwrites. An observer runs outside the graph."""
-        for length, sliding in self._filled:
-            if not sliding and self._first + self._steps >= length:
-                raise ValueError(f"the static cache is full at {length} tokens; expected a longer one")
+        if not self._room_left():
+            length = self._first + self._steps
+            raise ValueError(f"the static cache is full at {length} tokens; expected a longer one")
+        self._steps += 1
+        if self.join():
+            return self._logits
         self._tokens.copy_(tokens)
         if self._tables_branch:
             for kind, pair in self._rotary_tables().items():
                 for buffer, table in zip(self._tables.setdefault(kind, pair), pair, strict=True):
                     buffer.copy_(table)
-        self._steps += 1
         if self._graph is None or observe:
             return self._run(*([observe] if observe else []))
         self._graph.replay()

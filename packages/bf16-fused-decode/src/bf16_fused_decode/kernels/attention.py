@@ -76,6 +76,9 @@ def _scores(
             bias = mask.to(tl.float32)
         else:
             bias = tl.where(mask, 0.0, V.lowest)
+            # Triton gives a dot that it traces to an 8-bit load a wider operand layout, which
+            # reorders the sum. It cannot trace through this reduction, which changes no value.
+            bias = tl.max(tl.join(bias, bias), 1)
         scores = rounded(scores + bias[None, :], DTYPE)
     return tl.where((positions < length)[None, :], scores, MINUS_INFINITY)
 

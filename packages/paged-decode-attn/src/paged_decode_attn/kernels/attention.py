@@ -10,7 +10,7 @@ from .._runtime.fp8 import load_scale
 from .pages import Pool, prefetch_keys, tile_ids
 from .results import Output, Scratch, finish, partial_pointers, token_and_head, worker_block
 from .schedule import (
-    Batch, Row, divide_up, find_work, invariant_piece_tiles, keys_seen, part_of, queries_in_tile, read_row, row_cost,
+    Batch, Row, divide_up, find_work, first_position, invariant_piece_tiles, keys_seen, part_of, queries_in_tile, read_row, row_cost,
 )
 from .softmax import LOG2_E, Queries, Span, attend
 
@@ -72,7 +72,7 @@ def _load_queries(
     if V.alibi:
         row_slopes = source.slopes + index.to(tl.int64) * source.slopes_row_stride
         slopes = tl.load(row_slopes + heads, row.length > 0, other=0).to(tl.float32) * LOG2_E
-    positions = row.length - row.tokens + tokens
+    positions = first_position(row, V) + tokens
     return Queries(main, tail, scales, positions, slopes, batch.window, batch.lookahead, source.softcap)
 
 
@@ -138,12 +138,13 @@ def _serve_split_rows(
         first_tile = position - row_start
         if V.batch_invariant:
             # Each of the row's fixed pieces goes to the worker in whose run it starts.
-            piece_tiles = invariant_piece_tiles(cost, served, scratch.block_partials, V)
+            piece_tiles = invariant_piece_tiles(cost, row, V)
             piece = divide_up(first_tile, piece_tiles)
             first_tile = tl.minimum(piece * piece_tiles, cost)
             end_tile = tl.minimum(first_tile + piece_tiles, cost)
             end_tile = tl.where(row_start + first_tile < stop, end_tile, first_tile)
-            block, first_partial = index - batch.first_row, piece * served
+            block = index - batch.first_row
+            first_partial = piece * row.tokens * V.heads.group + query_tile * V.tiling.queries
         else:
             end_tile = tl.minimum(stop - row_start, cost)
             block, first_partial = worker_block(worker, first_tile == 0), 0
@@ -201,7 +202,7 @@ def _serve_prompts(
 @triton.jit(
     do_not_specialize=[
         *("rows", "tokens", "first_row", "end_row", "pages", "table_stride", "table_width"),
-        *("window", "lookahead", "slopes_row_stride", "row_overhead", "partials", "block_partials"),
+        *("window", "lookahead", "slopes_row_stride", "crowded", "partials", "block_partials"),
     ],
     do_not_specialize_on_alignment=["block_table", "seq_lens", "cu_seqlens_q", "page_indptr"],
 )
@@ -232,7 +233,7 @@ def paged_attention(
     table_width: int,
     window: int,
     lookahead: int,
-    row_overhead: int,
+    crowded: int,
     query_row_stride: int,
     query_token_stride: int,
     query_head_stride: int,
@@ -253,14 +254,14 @@ def paged_attention(
         lanes *= tl.num_programs(2)
     kv_head = (lane % V.heads.kv_heads).to(tl.int64)
     keys = key_cache + kv_head * V.key_head_stride
-    pool = Pool(keys, value_cache + kv_head * V.value_head_stride, block_table, pages)
+    pool = Pool(lane % V.heads.kv_heads, keys, value_cache + kv_head * V.value_head_stride, block_table, pages)
     source = QuerySource(
         query, k_scales, alibi_slopes, scale, k_scale, softcap,
         query_row_stride, query_token_stride, query_head_stride, slopes_row_stride,
     )  # fmt: skip
     batch = Batch(
         seq_lens, cu_seqlens_q, page_indptr, rows, tokens,
-        table_stride, table_width, window, lookahead, row_overhead, first_row, end_row,
+        table_stride, table_width, window, lookahead, crowded, first_row, end_row,
     )  # fmt: skip
     output = Output(
         out, lse, sinks, v_scales, v_scale, out_row_stride, out_token_stride, out_head_stride, tokens

@@ -15,7 +15,7 @@ from .softmax import MINUS_INFINITY, finite_or_zero
 def _find_split_row(
     batch: Batch, scratch: Scratch, workers: tl.tensor, V: tl.constexpr, BY_ROW: tl.constexpr
 ) -> tl.tuple:
-    """This program's row: (index, first token, queries, pieces, origin).
+    """This program's row: (index, row, queries, pieces, origin).
 
     The origin is the worker with the first piece or, if batch-invariant, the row's block.
     """
@@ -31,19 +31,19 @@ def _find_split_row(
     queries = queries_in_tile(row, query_tile, V)
     if V.batch_invariant:
         origin = target
-        pieces = divide_up(cost, invariant_piece_tiles(cost, queries, scratch.block_partials, V))
+        pieces = divide_up(cost, invariant_piece_tiles(cost, row, V))
     else:
         origin = row_start // share
         pieces = divide_up(row_start + cost, share) - origin
         if not BY_ROW:
             pieces = tl.where((origin == target) & (index < batch.end_row), pieces, 0)
-    return index, row.first_token, tl.where(pieces > 1, queries, 0), pieces, origin
+    return index, row, tl.where(pieces > 1, queries, 0), pieces, origin
 
 
 @triton.jit(
     do_not_specialize=[
         *("rows", "tokens", "first_row", "end_row", "table_stride", "table_width", "window"),
-        *("lookahead", "row_overhead", "workers", "partials", "block_partials"),
+        *("lookahead", "crowded", "workers", "partials", "block_partials"),
     ],
     do_not_specialize_on_alignment=["seq_lens", "cu_seqlens_q", "page_indptr"],
 )
@@ -64,7 +64,7 @@ def merge_pieces(
     table_width: int,
     window: int,
     lookahead: int,
-    row_overhead: int,
+    crowded: int,
     tokens: int,
     out_row_stride: int,
     out_token_stride: int,
@@ -75,9 +75,10 @@ def merge_pieces(
     V: tl.constexpr,
     BY_ROW: tl.constexpr,
     PIECES: tl.constexpr,
+    QUERIES: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
-    """The grid is (queries x channel blocks, lanes, rows or workers).
+    """The grid is (blocks of queries and channels, lanes, rows or workers).
 
     The attention kernel lets this one start only after its own wait, so the lengths are final,
     and each program can repeat the schedule while attention still runs.
@@ -86,41 +87,44 @@ def merge_pieces(
     let_next_start(V.dependent_launch)
     batch = Batch(
         seq_lens, cu_seqlens_q, page_indptr, rows, tokens,
-        table_stride, table_width, window, lookahead, row_overhead, first_row, end_row,
+        table_stride, table_width, window, lookahead, crowded, first_row, end_row,
     )  # fmt: skip
     output = Output(
         out, lse, sinks, v_scales, v_scale, out_row_stride, out_token_stride, out_head_stride, tokens
     )
     lane = tl.program_id(1)
     buffers = Scratch(scratch, partials, block_partials, lane, tl.num_programs(1))
-    index, first_token, queries, pieces, origin = _find_split_row(batch, buffers, workers, V, BY_ROW)
+    index, row, queries, pieces, origin = _find_split_row(batch, buffers, workers, V, BY_ROW)
     channels = tl.program_id(0) % BLOCKS * CHANNELS + tl.arange(0, CHANNELS)
     kv_head, first_query = lane % V.heads.kv_heads, lane // V.heads.kv_heads * V.tiling.queries
     # Idle programs leave at once. One stays, so that this kernel never ends before attention does.
     if tl.program_id(0) + lane + tl.program_id(2) == 0:
         wait_for_previous(V.dependent_launch)
 
-    for query in range(tl.program_id(0) // BLOCKS, queries, tl.num_programs(0) // BLOCKS):
-        maximum = tl.full([1], MINUS_INFINITY, tl.float32)
-        total = tl.zeros([1], tl.float32)
-        sums = tl.zeros([1, CHANNELS], tl.float32)
+    step = tl.num_programs(0) // BLOCKS * QUERIES
+    for start in range(tl.program_id(0) // BLOCKS * QUERIES, queries, step):
+        in_tile = start + tl.arange(0, QUERIES)
+        maximum = tl.full([QUERIES], MINUS_INFINITY, tl.float32)
+        total = tl.zeros([QUERIES], tl.float32)
+        sums = tl.zeros([QUERIES, CHANNELS], tl.float32)
         for first in range(0, pieces, PIECES):
             piece = first + tl.arange(0, PIECES)[:, None]
             if V.batch_invariant:
-                block, within = origin, piece * queries + query
+                block, within = origin, piece * row.tokens * V.heads.group + first_query + in_tile
             else:
-                block, within = worker_block(origin + piece, piece == 0), query
+                block, within = worker_block(origin + piece, piece == 0), in_tile[None, :]
             statistics, values = partial_pointers(buffers, block, within, V)
-            live = piece < pieces
+            live = (piece < pieces) & (in_tile < queries)
             wait_for_previous(V.dependent_launch)
             maxima = tl.load(statistics, live, other=MINUS_INFINITY)
             totals = tl.load(statistics + 1, live, other=0)
-            weighted = tl.load(values + channels, live & (channels < V.heads.value_dim), other=0)
+            mask = live[:, :, None] & (channels < V.heads.value_dim)
+            weighted = tl.load(values[:, :, None] + channels, mask, other=0)
             previous = maximum
             maximum = tl.maximum(previous, tl.max(maxima, 0))
             shift = finite_or_zero(maximum)
             decay, weights = tl.exp2(previous - shift), tl.exp2(maxima - shift)
             total = total * decay + tl.sum(totals * weights, 0)
-            sums = sums * decay + tl.sum(weighted * weights, 0, keep_dims=True)
-        in_row = first_query + query + tl.arange(0, 1)
-        finish(output, (sums, maximum, total), index, first_token, kv_head, in_row, in_row >= 0, channels, V)
+            sums = sums * decay[:, None] + tl.sum(weighted * weights[:, :, None], 0)
+        state, in_row = (sums, maximum, total), first_query + in_tile
+        finish(output, state, index, row.first_token, kv_head, in_row, in_tile < queries, channels, V)

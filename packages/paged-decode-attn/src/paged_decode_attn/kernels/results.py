@@ -42,7 +42,11 @@ def worker_block(worker: tl.tensor, starts_row: tl.tensor) -> tl.tensor:
 @triton.jit
 def partial_pointers(scratch: Scratch, block: tl.tensor, within: tl.tensor, V: tl.constexpr) -> tl.tuple:
     """Where partial results have their statistics and their values."""
-    index = (block * scratch.lanes + scratch.lane) * scratch.block_partials + within
+    if V.batch_invariant:
+        block = block * V.heads.kv_heads + scratch.lane % V.heads.kv_heads
+    else:
+        block = block * scratch.lanes + scratch.lane
+    index = block * scratch.block_partials + within
     values = scratch.buffer + index * V.heads.value_dim
     return scratch.buffer + scratch.partials * V.heads.value_dim + 2 * index, values
 

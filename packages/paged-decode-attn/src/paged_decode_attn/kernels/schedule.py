@@ -14,6 +14,7 @@ from .softmax import Span
 
 _LONGEST_ROW = tl.constexpr(LONGEST_ROW)
 _INVARIANT_PIECE_KEYS = tl.constexpr(INVARIANT_PIECE_KEYS)
+_RESTART_KEYS = tl.constexpr(128)  # what a program could read while it starts a row
 _FEW_ROWS = tl.constexpr(32)  # one warp scans these with no barrier
 _MANY_ROWS = tl.constexpr(256)
 
@@ -28,7 +29,7 @@ class Batch(NamedTuple):
     table_width: tl.tensor
     window: tl.tensor
     lookahead: tl.tensor
-    row_overhead: tl.tensor  # what starting a row costs, in key tiles
+    crowded: tl.tensor  # whether there are enough rows for workers to get several
     first_row: tl.tensor  # this launch serves the rows from here ...
     end_row: tl.tensor  # ... to here
 
@@ -87,6 +88,12 @@ def queries_served(row: Row, V: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def first_position(row: Row, V: tl.constexpr) -> tl.tensor:
+    """Where the row's first new token stands among its keys."""
+    return row.length - row.tokens if V.new_tokens_cached else row.length
+
+
+@triton.jit
 def keys_seen(batch: Batch, row: Row, query_tile: tl.tensor, V: tl.constexpr) -> Span:
     """The keys that any query of the tile sees."""
     begin, end = tl.zeros_like(row.length), row.length
@@ -95,10 +102,10 @@ def keys_seen(batch: Batch, row: Row, query_tile: tl.tensor, V: tl.constexpr) ->
         first_query = query_tile * V.tiling.queries
         first_token = first_query // V.heads.group
         end_token = tl.minimum((first_query + V.tiling.queries - 1) // V.heads.group + 1, row.tokens)
-        end += tl.minimum(end_token - row.tokens + batch.lookahead, 0)
+        end = tl.minimum(first_position(row, V) + end_token + batch.lookahead, end)
         end = tl.where(first_query < queries_served(row, V), end, 0)
     if V.window:
-        begin = tl.maximum(row.length - row.tokens + first_token + 1 - batch.window, 0)
+        begin = tl.maximum(first_position(row, V) + first_token + 1 - batch.window, 0)
     end = tl.maximum(begin, end)
     return Span(tl.where(begin < end, begin & -V.run, end), begin, end)
 
@@ -110,7 +117,12 @@ def row_cost(batch: Batch, row: Row, query_tile: tl.tensor, V: tl.constexpr) -> 
         cost = tl.cdiv(queries_served(row, V), V.tiling.queries)
     else:
         span = keys_seen(batch, row, query_tile, V)
-        cost = tl.maximum(divide_up(span.end - span.first, V.tiling.keys), 1) + batch.row_overhead
+        cost = tl.maximum(divide_up(span.end - span.first, V.tiling.keys), 1)
+        if not V.batch_invariant:
+            # Starting a row drains the pipeline. Counting that would only spoil the even spread
+            # of a few short rows, where no worker gets a second one.
+            counts = (cost >= V.tiling.long_row) | (batch.crowded != 0)
+            cost += tl.where(counts, _RESTART_KEYS // V.tiling.keys, 0)
     return cost
 
 
@@ -126,11 +138,9 @@ def queries_in_tile(row: Row, query_tile: tl.tensor, V: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def invariant_piece_tiles(
-    cost: tl.tensor, queries: tl.tensor, block_partials: tl.tensor, V: tl.constexpr
-) -> tl.tensor:
+def invariant_piece_tiles(cost: tl.tensor, row: Row, V: tl.constexpr) -> tl.tensor:
     """The size of a batch-invariant row's pieces, which nothing but the row decides."""
-    most_pieces = block_partials // tl.maximum(queries, 1)
+    most_pieces = divide_up(V.invariant_pieces + tl.zeros_like(cost), tl.maximum(row.tokens, 1))
     return tl.maximum(divide_up(cost, most_pieces), _INVARIANT_PIECE_KEYS // V.tiling.keys)
 
 
