@@ -30,7 +30,9 @@ def install(group: str | None) -> Path:
         pip = [str(python), "-m", "pip", "install", "--quiet"]
         editable = [f"--editable={package}" for package in PACKAGES]
         subprocess.run([*pip, "pip>=25.1"], check=True)  # the first to know dependency groups
-        subprocess.run([*pip, *editable, *(["--group", group] if group else [])], check=True, cwd=ROOT)
+        subprocess.run(
+            [*pip, *editable, *(["--group", group] if group else [])], check=True, cwd=ROOT
+        )
         stamp.touch()
     return python
 

@@ -53,7 +53,9 @@ def require_choice(name: str, value: object, choices: Collection[object]) -> Non
         raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}")
 
 
-def split_scale(name: str, scale: Scale | None, check: Callable[[str, object], float] = positive) -> tuple[torch.Tensor | None, float]:
+def split_scale(
+    name: str, scale: Scale | None, check: Callable[[str, object], float] = positive
+) -> tuple[torch.Tensor | None, float]:
     """A scale as (tensor, 1.0) or (None, float), since an operator's argument has one type."""
     if scale is None:
         return None, 1.0

@@ -4,10 +4,9 @@ import functools
 import os
 import sys
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-
 
 # Runs the older cards' FP8 conversions on any card, to test them.
 software_fp8 = os.environ.get("DECODE_KERNELS_SOFTWARE_FP8") == "1"
@@ -53,7 +52,7 @@ def hardware_for(device: torch.device) -> Hardware | None:
 
 @functools.cache
 def _read_card(index: int) -> Hardware:
-    card = torch.cuda.get_device_properties(index)
+    card: Any = torch.cuda.get_device_properties(index)
     if torch.version.hip or card.major < 8:
         raise ValueError(f"the tensors are on a {card.name}; expected NVIDIA sm_80 or newer")
     return Hardware(

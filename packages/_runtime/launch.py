@@ -21,7 +21,7 @@ class Launch:
     stand for a tensor.
     """
 
-    def __init__(self, kernel: Any, grid: tuple[int, ...], **fixed: Any) -> None:
+    def __init__(self, kernel: Any, grid: tuple[int, ...], /, **fixed: Any) -> None:
         self._kernel = kernel
         self._grid = (*grid, 1, 1)[:3]
         self._fixed = {"enable_fp_fusion": True, **fixed}  # Triton's default is changing

@@ -10,10 +10,15 @@ from typing import Any
 
 import torch
 import transformers
-from kernel_testing.bench import environment, graph_time_us
-from kernel_testing.inputs.models import LLAMA_SHAPES, generate_eagerly, generate_with_logits, random_model
 
 from bf16_fused_decode import accelerate, last_run, restore
+from kernel_testing.bench import environment, graph_time_us
+from kernel_testing.inputs.models import (
+    LLAMA_SHAPES,
+    generate_eagerly,
+    generate_with_logits,
+    random_model,
+)
 
 NEW_TOKENS = 128
 CASES = {"batch-1": (1, 128), "batch-8": (8, 128), "context-4096": (1, 4096)}
@@ -32,7 +37,9 @@ def rate(model: Any, prompt: torch.Tensor, repeats: int, **options: Any) -> tupl
     """(Tokens a second, the extra seconds that the first call took.)"""
 
     def generate(tokens: int = NEW_TOKENS) -> None:
-        model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=tokens, **options)
+        model.generate(
+            prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=tokens, **options
+        )
 
     first = seconds(generate if repeats > 1 else lambda: generate(2))
     usual = statistics.median(seconds(generate) for _ in range(repeats))
@@ -72,7 +79,9 @@ def measure(model: Any, prompt: torch.Tensor, peers: list[str]) -> dict[str, Any
         elif peer == "compiled":
             torch.compiler.reset()
             vars(model).pop("_previous_max_cache_length", None)
-            row[peer], row["compiled_set_up_s"] = rate(model, prompt, 3, cache_implementation="static")
+            row[peer], row["compiled_set_up_s"] = rate(
+                model, prompt, 3, cache_implementation="static"
+            )
         else:
             row[peer], _ = rate(model, prompt, repeats=1)
     return row
@@ -94,7 +103,10 @@ def main() -> None:
             # Libraries load in the first forward pass, which is no part of anyone's set-up.
             model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=2)
             row = {"shape": shape, "case": case, **measure(model, prompt, options.peers)}
-            print({name: round(x, 1) if isinstance(x, float) else x for name, x in row.items()}, flush=True)
+            print(
+                {name: round(x, 1) if isinstance(x, float) else x for name, x in row.items()},
+                flush=True,
+            )
             results["rows"].append(row)
             if options.output:
                 options.output.write_text(json.dumps(results, indent=1) + "\n")

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from kernel_testing import share_differing
-from kernel_testing.bench import Benchmark, argument_parser
 
 import bf16_fused_decode as ours
 from bf16_fused_decode import reference
+from kernel_testing import share_differing
+from kernel_testing.bench import Benchmark, argument_parser
 
 LINEARS = [(4096, 4096), (1024, 4096), (14336, 4096), (4096, 14336), (2048, 2048), (2048, 8192)]
 
@@ -19,7 +19,11 @@ def normal(*shapes: tuple[int, ...]) -> list[torch.Tensor]:
 
 
 def measure(
-    benchmark: Benchmark, table: str, label: str, shapes: list[tuple[int, ...]], **ops: Callable[..., Any]
+    benchmark: Benchmark,
+    table: str,
+    label: str,
+    shapes: list[tuple[int, ...]],
+    **ops: Callable[..., Any],
 ) -> None:
     def check(name: str, inputs: list[torch.Tensor], result: torch.Tensor) -> float:
         expected = ops["eager"](*inputs)

@@ -1,5 +1,6 @@
 import pytest
 import torch
+
 from kernel_testing import assert_close_to_float64, assert_same_bits, share_differing
 
 

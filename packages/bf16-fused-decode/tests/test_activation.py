@@ -1,9 +1,9 @@
 import pytest
 import torch
-from kernel_testing import assert_close_to_float64, assert_same_bits, every_value, share_differing
 
 from bf16_fused_decode import gated_activation, reference
 from bf16_fused_decode.activation import ACTIVATIONS
+from kernel_testing import assert_close_to_float64, assert_same_bits, every_value, share_differing
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

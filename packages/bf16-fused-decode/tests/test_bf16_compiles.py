@@ -4,10 +4,10 @@ import re
 
 import pytest
 import torch
-from kernel_testing import CARDS, compile_without_gpu
 
 import bf16_fused_decode as ops
 from bf16_fused_decode._linear_op import joint_linear
+from kernel_testing import CARDS, compile_without_gpu
 
 pytestmark = pytest.mark.host
 
@@ -20,11 +20,15 @@ def every_kernel():
     ops.add_rmsnorm(zeros(1, 4096), zeros(1, 4096), zeros(4096), 1e-6, style="gemma")
     for key, interleaved in ((None, True), (zeros(1, 8, 1, 128), False)):
         tables = zeros(2, 9, 64)
-        ops.rotary_pair(zeros(1, 32, 1, 128), key, torch.tensor(0), *tables, interleaved=interleaved)
+        ops.rotary_pair(
+            zeros(1, 32, 1, 128), key, torch.tensor(0), *tables, interleaved=interleaved
+        )
     ops.gated_activation(zeros(1, 4096), zeros(1, 4096), activation="gelu_tanh")
     for length in (128, 20000):
         cache, allowed = zeros(1, 2, length, 256), torch.ones(length, dtype=torch.bool)
-        ops.decode_attention(zeros(1, 32, 1, 256), cache, cache, allowed, zeros(32), 0.7, softcap=9.0)
+        ops.decode_attention(
+            zeros(1, 32, 1, 256), cache, cache, allowed, zeros(32), 0.7, softcap=9.0
+        )
     ops.decode_attention(zeros(1, 32, 1, 128), *zeros(2, 1, 8, 1024, 128))
     joint_linear(zeros(1, 1024), zeros(3, 512, 1024), zeros(3, 512), [1, 2, 3])
     joint_linear(zeros(16, 1024), zeros(2, 16384, 1024), [None, None], [1, 1], "silu")
@@ -40,7 +44,9 @@ def test_compiles_for(arch):
         assert widths <= {"2"}, f"{kernel.name}: a wider operand layout reorders the dot's sum"
         if kernel.name in ("rms_norm", "rotary"):
             # sm_80 spells a plain bf16 sum or product as an fma.
-            assert ("fma.rn.f32" if arch < 90 else "fma.") not in kernel.ptx, "a fused multiply-add skips a rounding"
+            assert ("fma.rn.f32" if arch < 90 else "fma.") not in kernel.ptx, (
+                "a fused multiply-add skips a rounding"
+            )
 
 
 def growing_cache():
@@ -59,7 +65,12 @@ def sliding_step():
     from kernel_testing.inputs.models import small_model
 
     model = ops.accelerate(small_model("gemma2", "cpu", sliding_window=512))
-    model.generate(torch.ones(1, 2, dtype=torch.long), max_new_tokens=2, max_cache_len=1024, cache_implementation="static")
+    model.generate(
+        torch.ones(1, 2, dtype=torch.long),
+        max_new_tokens=2,
+        max_cache_len=1024,
+        cache_implementation="static",
+    )
     model.generate(torch.ones(1, 2, dtype=torch.long), max_new_tokens=2)
 
 

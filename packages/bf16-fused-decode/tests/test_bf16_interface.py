@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from kernel_testing import assert_same_bits, assert_serves, stand_in_card
 
 import bf16_fused_decode as ops
+from kernel_testing import assert_same_bits, assert_serves, stand_in_card
 
 
 def arguments(name, device, rows=2, length=24):
@@ -17,13 +17,20 @@ def arguments(name, device, rows=2, length=24):
         "rmsnorm": norm,
         "add_rmsnorm": {**norm, "residual": normal(rows, 64)},
         "rotary_pair": {
-            **heads, "key": normal(rows, 2, 1, 32), "position": torch.arange(rows, device=device),
-            "cos": normal(9, 32), "sin": normal(9, 32),
+            **heads,
+            "key": normal(rows, 2, 1, 32),
+            "position": torch.arange(rows, device=device),
+            "cos": normal(9, 32),
+            "sin": normal(9, 32),
         },
-        "decode_attention": {**heads, "keys": normal(rows, 2, length, 32), "values": normal(rows, 2, length, 32)},
+        "decode_attention": {
+            **heads,
+            "keys": normal(rows, 2, length, 32),
+            "values": normal(rows, 2, length, 32),
+        },
         "gated_activation": {"gate": normal(rows, 64), "up": normal(rows, 64)},
         "linear": {"states": normal(rows, 64), "weight": normal(48, 64), "splits": 1},
-    }[name]  # fmt: skip
+    }[name]
 
 
 NAMES = ["rmsnorm", "add_rmsnorm", "rotary_pair", "decode_attention", "gated_activation", "linear"]
@@ -33,7 +40,9 @@ def first(result):
     return result if isinstance(result, torch.Tensor) else result[0]
 
 
-@pytest.mark.parametrize(("name", "length"), [*((name, 24) for name in NAMES), ("decode_attention", 600)])
+@pytest.mark.parametrize(
+    ("name", "length"), [*((name, 24) for name in NAMES), ("decode_attention", 600)]
+)
 def test_serves(device, name, length):
     op, given = getattr(ops, name), arguments(name, device, length=length)
     assert_serves(lambda: op(**given), device)
@@ -44,7 +53,9 @@ def test_serves(device, name, length):
 def test_cpu_tensors_run_the_reference(name):
     given = arguments(name, "cpu")
     with stand_in_card(None):
-        assert_same_bits(first(getattr(ops, name)(**given)), first(getattr(ops.reference, name)(**given)))
+        assert_same_bits(
+            first(getattr(ops, name)(**given)), first(getattr(ops.reference, name)(**given))
+        )
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -62,7 +73,11 @@ def test_attention_over_no_keys_gives_zeros(device):
     [
         lambda tensor: tensor.double(),
         lambda tensor: tensor.tolist(),
-        lambda tensor: tensor.repeat_interleave(2, -1)[..., ::2] if tensor.is_floating_point() else tensor[None, None],
+        lambda tensor: (
+            tensor.repeat_interleave(2, -1)[..., ::2]
+            if tensor.is_floating_point()
+            else tensor[None, None]
+        ),
         lambda tensor: tensor.requires_grad_() if tensor.is_floating_point() else None,
     ],
     ids=["dtype", "type", "stride", "gradient"],

@@ -2,12 +2,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kernel_testing import assert_same_bits, sparse_view
 
 from bf16_fused_decode import decode_attention, reference
 from bf16_fused_decode._cancelling import cancel_along
 from bf16_fused_decode._runtime.hardware import hardware_for
 from bf16_fused_decode.attention import softmax_launch
+from kernel_testing import assert_same_bits, sparse_view
 
 ONE_AND_THREE_LAUNCHES = [200, 1032]
 
@@ -105,6 +105,8 @@ def test_fp32_softmax_is_atens(device, length, with_sink, dtype):
     sink = torch.randn(32, device=device).to(dtype) if with_sink else None
     weights = torch.empty(32, padded, device=device)
     card = hardware_for(scores.device)
-    softmax_launch(card, 1, 32, length, padded, dtype, dtype if with_sink else None, False)(scores, sink, weights)
+    softmax_launch(card, 1, 32, length, padded, dtype, dtype if with_sink else None, False)(
+        scores, sink, weights
+    )
     row = torch.cat([scores[:, :length], *([sink[:, None]] if with_sink else [])], 1)
     assert_same_bits(weights[:, :length], row.softmax(-1, dtype=torch.float32)[:, :length])

@@ -9,14 +9,19 @@ import copy
 
 import pytest
 import torch
-from kernel_testing import assert_same_bits
 
 from bf16_fused_decode import accelerate, last_run, restore
 from bf16_fused_decode.generation import checked_ops, ops
+from kernel_testing import assert_same_bits
 
 transformers = pytest.importorskip("transformers")
 from kernel_testing.inputs.models import (  # noqa: E402
-    LLAMA_SHAPES, SMALL_MODELS, generate_eagerly, generate_with_logits, random_model, small_model,
+    LLAMA_SHAPES,
+    SMALL_MODELS,
+    generate_eagerly,
+    generate_with_logits,
+    random_model,
+    small_model,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:these ops run eagerly")
@@ -48,7 +53,9 @@ def assert_promise(model, tokens, **options):
     watch = [lambda _, scores: (seen.append(scores.clone()), scores)[1]]
     torch.manual_seed(1)
     if set(options) == {"max_new_tokens"} and last_run(model).cache_length % 256 in (0, 16):
-        model.generate(tokens, attention_mask=(tokens != 0).long(), logits_processor=watch, **options)
+        model.generate(
+            tokens, attention_mask=(tokens != 0).long(), logits_processor=watch, **options
+        )
         assert_same_bits(torch.stack(seen), torch.stack(theirs.logits))
     return ours, theirs
 
@@ -101,7 +108,12 @@ def test_fused_step_follows_the_model(device, family):
 )
 def test_generation_options(device, options):
     model = accelerate(small_model("llama", device))
-    assert_promise(model, prompt(device, rows=1 if "guidance_scale" in options else 2), max_new_tokens=12, **options)
+    assert_promise(
+        model,
+        prompt(device, rows=1 if "guidance_scale" in options else 2),
+        max_new_tokens=12,
+        **options,
+    )
     assert last_run(model).cache_length == (23 if "cache_implementation" in options else 256)
 
 
@@ -117,7 +129,9 @@ def test_generation_options(device, options):
 )  # fmt: skip
 def test_rotary_that_changes_with_the_length(device, rope):
     sizes = {"rope_parameters": {**rope, "rope_theta": 1e4}, "max_position_embeddings": 16}
-    assert_promise(accelerate(small_model("llama", device, **sizes)), prompt(device), max_new_tokens=12)
+    assert_promise(
+        accelerate(small_model("llama", device, **sizes)), prompt(device), max_new_tokens=12
+    )
 
 
 @pytest.mark.usefixtures("_exact_ops")
@@ -137,7 +151,9 @@ def test_streamer_and_stopping_criteria(device):
     def at_17(so_far, scores):
         return torch.full((1,), so_far.shape[1] == 17, device=device)
 
-    result = model.generate(tokens, max_new_tokens=30, streamer=Streamer(), stopping_criteria=[at_17])
+    result = model.generate(
+        tokens, max_new_tokens=30, streamer=Streamer(), stopping_criteria=[at_17]
+    )
     assert streamed == [*result[0].tolist(), "end"]
     assert torch.equal(result, generate_eagerly(model, tokens, 256, max_new_tokens=5).sequences)
 
@@ -150,7 +166,12 @@ def test_callers_cache_carries_a_conversation(device):
         ours = generate_with_logits(model, tokens, max_new_tokens=6, past_key_values=caches[0])
         theirs = generate_eagerly(model, tokens, 64, max_new_tokens=6, past_key_values=caches[1])
         assert_same_bits(torch.stack(ours.logits), torch.stack(theirs.logits))
-        generate_with_logits(model, prompt(device), max_new_tokens=3, past_key_values=transformers.StaticCache(model.config, 64))
+        generate_with_logits(
+            model,
+            prompt(device),
+            max_new_tokens=3,
+            past_key_values=transformers.StaticCache(model.config, 64),
+        )
         assert_same_caches(*caches)
         tokens = torch.cat([ours.sequences, tokens[:, 4:8]], 1)
     with pytest.raises(ValueError, match="static cache is full at 64"):
@@ -177,7 +198,11 @@ def test_restore_leaves_no_trace(device):
     expected, names = generate_with_logits(model, tokens, max_new_tokens=3), set(vars(model))
     accelerate(accelerate(model)).generate(tokens, max_new_tokens=3)
     result = generate_with_logits(restore(model), tokens, max_new_tokens=3)
-    assert (set(vars(model)), model.config._attn_implementation, last_run(model)) == (names, "sdpa", None)
+    assert (set(vars(model)), model.config._attn_implementation, last_run(model)) == (
+        names,
+        "sdpa",
+        None,
+    )
     assert_same_bits(torch.stack(result.logits), torch.stack(expected.logits))
 
 

@@ -2,15 +2,18 @@
 
 import pytest
 import torch
-from kernel_testing import assert_same_bits, stand_in_card
 
 from bf16_fused_decode import accelerate, last_run, restore, verify
 from bf16_fused_decode.__main__ import main
 from bf16_fused_decode.generation import checked_ops, decoder, ops
+from kernel_testing import assert_same_bits, stand_in_card
 
 transformers = pytest.importorskip("transformers")
 from kernel_testing.inputs.models import (  # noqa: E402
-    generate_eagerly, generate_with_logits, random_model, small_model,
+    generate_eagerly,
+    generate_with_logits,
+    random_model,
+    small_model,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:these ops run eagerly")
@@ -46,7 +49,7 @@ def test_unsupported_models_are_refused(device, spoil, cause):
 
 
 def test_other_families_are_refused(device):
-    with pytest.raises(TypeError, match="GPT2LMHeadModel; expected one of .*LlamaForCausalLM"):
+    with pytest.raises(TypeError, match=r"GPT2LMHeadModel; expected one of .*LlamaForCausalLM"):
         accelerate(random_model("gpt2", device, n_layer=1, n_embd=24, vocab_size=10))
 
 
@@ -129,13 +132,17 @@ def test_verify_names_the_first_op_that_differs(device, monkeypatch):
     monkeypatch.setattr(checked_ops.CheckedOps, "attend", wrong_in_layer_1)
     verdict = verify(model)
     assert not verdict
-    assert verdict.first_difference.startswith("step 0, model.layers.1.self_attn (rotary and attention)")
+    assert verdict.first_difference.startswith(
+        "step 0, model.layers.1.self_attn (rotary and attention)"
+    )
 
 
 @pytest.mark.usefixtures("_checked_anywhere")
 def test_command_on_a_folder(tmp_path, capsys):
     tokenizers = pytest.importorskip("tokenizers")
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(304)}, "w1"))
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"w{n}": n for n in range(304)}, "w1")
+    )
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
     small_model("llama", "cpu").save_pretrained(tmp_path)
     assert main([str(tmp_path), "--tokens", "3"]) == 0

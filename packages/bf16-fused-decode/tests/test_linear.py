@@ -2,11 +2,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kernel_testing import assert_close_to_float64, assert_same_bits
 
 from bf16_fused_decode import find_splits, gated_activation, linear
 from bf16_fused_decode._linear_op import joint_linear
 from bf16_fused_decode.activation import ACTIVATIONS
+from kernel_testing import assert_close_to_float64, assert_same_bits
 
 
 def normal(device, *shape, dtype=torch.bfloat16):
@@ -41,13 +41,19 @@ def test_joint_layers_equal_separate_ones(device, biased):
     states, splits = normal(device, 2, 1, 640), [2, 3, 1]
     weights = [normal(device, width, 640) for width in (40, 16, 24)]
     biases = [normal(device, len(weight)) if biased else None for weight in weights]
-    parts = [linear(states, w, b, splits=s) for w, b, s in zip(weights, biases, splits, strict=True)]
+    parts = [
+        linear(states, w, b, splits=s) for w, b, s in zip(weights, biases, splits, strict=True)
+    ]
     assert_same_bits(joint_linear(states, weights, biases, splits), torch.cat(parts, -1))
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_gated_layers_equal_separate_ops(device, activation):
-    states, weights, biases = normal(device, 3, 320) / 16, normal(device, 2, 40, 320), normal(device, 2, 40)
+    states, weights, biases = (
+        normal(device, 3, 320) / 16,
+        normal(device, 2, 40, 320),
+        normal(device, 2, 40),
+    )
     gate, up = (linear(states, w, b, splits=2) for w, b in zip(weights, biases, strict=True))
     expected = gated_activation(gate, up, activation=activation)
     assert_same_bits(joint_linear(states, weights, biases, [2, 2], activation), expected)
@@ -60,4 +66,6 @@ def test_equal_to_cublas(device, shape, rows, biased):
     weight, bias = normal(device, *shape), normal(device, shape[0]) if biased else None
     for states in normal(device, 20, rows, 1, shape[1]):
         assert find_splits(states, weight, bias) is not None
-        assert_same_bits(linear(states, weight, bias), torch.nn.functional.linear(states, weight, bias))
+        assert_same_bits(
+            linear(states, weight, bias), torch.nn.functional.linear(states, weight, bias)
+        )

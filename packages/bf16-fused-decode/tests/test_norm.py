@@ -2,11 +2,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kernel_testing import assert_same_bits, sparse_view
 
 from bf16_fused_decode import add_rmsnorm, reference, rmsnorm
 from bf16_fused_decode.aten_orders import mean_order
 from bf16_fused_decode.norm import STYLES, norm_op
+from kernel_testing import assert_same_bits, sparse_view
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -42,8 +42,13 @@ def test_extreme_rows_stay_apart(device, assert_like_eager):
 
 
 def test_offsets_past_32_bits(device):
-    states, weight = torch.randn(3, 64, device=device).bfloat16(), torch.ones(64, device=device).bfloat16()
-    assert_same_bits(rmsnorm(sparse_view(states, 2**30 + 64), weight, 1e-6), rmsnorm(states, weight, 1e-6))
+    states, weight = (
+        torch.randn(3, 64, device=device).bfloat16(),
+        torch.ones(64, device=device).bfloat16(),
+    )
+    assert_same_bits(
+        rmsnorm(sparse_view(states, 2**30 + 64), weight, 1e-6), rmsnorm(states, weight, 1e-6)
+    )
 
 
 @pytest.mark.host

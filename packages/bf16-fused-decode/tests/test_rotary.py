@@ -2,9 +2,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kernel_testing import assert_same_bits
 
 from bf16_fused_decode import reference, rotary_pair
+from kernel_testing import assert_same_bits
 
 
 @given(
@@ -20,7 +20,9 @@ def test_equal_bits(device, rows, tokens, dims, dtype, position_axes, flags):
     projected = torch.randn(rows, tokens, 11, dim, device=device).to(dtype).transpose(1, 2)
     projected[0, 0] = 0
     query, key = projected[:, :9], projected[:, 9:] if with_key else None
-    cos, sin = torch.randn(2, 50, rotated, device=device).to(torch.float32 if fp32_tables else dtype)
+    cos, sin = torch.randn(2, 50, rotated, device=device).to(
+        torch.float32 if fp32_tables else dtype
+    )
     position = torch.randint(50, (rows, tokens)[:position_axes], device=device)
     actual = rotary_pair(query, key, position, cos, sin, interleaved=interleaved)
     expected = reference.rotary_pair(query, key, position, cos, sin, interleaved=interleaved)
@@ -31,7 +33,9 @@ def test_equal_bits(device, rows, tokens, dims, dtype, position_axes, flags):
         assert actual[1] is None
 
 
-@pytest.mark.parametrize(("interleaved", "turned"), [(False, [-3, -4, 1, 2, 5]), (True, [-2, 1, -4, 3, 5])])
+@pytest.mark.parametrize(
+    ("interleaved", "turned"), [(False, [-3, -4, 1, 2, 5]), (True, [-2, 1, -4, 3, 5])]
+)
 def test_quarter_turn(device, interleaved, turned):
     query = torch.arange(1, 6, device=device).bfloat16().view(1, 1, 1, 5)
     cos = torch.zeros(1, 4, device=device).bfloat16()

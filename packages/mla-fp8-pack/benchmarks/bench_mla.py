@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+
+import mla_fp8_pack as ours
 from kernel_testing import share_differing
 from kernel_testing.bench import Benchmark, Contender, argument_parser
 from kernel_testing.inputs.mla import MODELS, MlaDims, make_latents, make_pack_inputs, make_paging
-
-import mla_fp8_pack as ours
 from mla_fp8_pack import reference
 
 DEEPSEEK = MODELS["DeepSeek V3"]
@@ -19,7 +19,13 @@ Call = Callable[[Any, Any], Any]  # of a module of ops and a set of inputs
 
 
 def measure(
-    benchmark: Benchmark, table: str, label: str, size: int, make: Callable[[], Any], call: Call, **peers: Contender
+    benchmark: Benchmark,
+    table: str,
+    label: str,
+    size: int,
+    make: Callable[[], Any],
+    call: Call,
+    **peers: Contender,
 ) -> None:
     def check(name: str, inputs: Any, results: Any) -> float:
         """The share of bytes unlike the reference's. Compiled code and a split sum may round otherwise."""
@@ -33,11 +39,15 @@ def measure(
 
     def copy(_: Any) -> Any:
         source = torch.randint(255, (size // 2,), dtype=torch.uint8, device="cuda")
-        return functools.partial(torch.neg, source.view(torch.int32), out=torch.empty_like(source).view(torch.int32))
+        return functools.partial(
+            torch.neg, source.view(torch.int32), out=torch.empty_like(source).view(torch.int32)
+        )
 
     contenders = {"ours": lambda inputs: functools.partial(call, ours, inputs), **peers}
     if table != "project":
-        contenders.update(eager=lambda inputs: functools.partial(call, reference, inputs), copy=copy)
+        contenders.update(
+            eager=lambda inputs: functools.partial(call, reference, inputs), copy=copy
+        )
     benchmark.measure(table, label, size, make, contenders, check)
 
 
@@ -57,16 +67,28 @@ def compiled(call: Call) -> Contender:
 
 def pack(benchmark: Benchmark, label: str, tokens: int, dims: MlaDims, with_compiled: bool) -> None:
     def call(ops: Any, inputs: Any) -> Any:
-        return ops.mla_kv_pack_quantize_fp8(*inputs[0], 0.5, 2.0, **(inputs[1] if ops is ours else {}))
+        return ops.mla_kv_pack_quantize_fp8(
+            *inputs[0], 0.5, 2.0, **(inputs[1] if ops is ours else {})
+        )
 
     def make() -> Any:
         return make_pack_inputs(tokens, dims, "cuda"), packed_outputs(tokens, dims)
 
     size = tokens * (dims.heads * (3 * (dims.nope + dims.value) + dims.rope) + 2 * dims.rope)
-    measure(benchmark, "pack", label, size, make, call, **({"compiled": compiled(call)} if with_compiled else {}))
+    measure(
+        benchmark,
+        "pack",
+        label,
+        size,
+        make,
+        call,
+        **({"compiled": compiled(call)} if with_compiled else {}),
+    )
 
 
-def cache_ops(benchmark: Benchmark, table: str, tokens: int, layout: str, with_compiled: bool) -> None:
+def cache_ops(
+    benchmark: Benchmark, table: str, tokens: int, layout: str, with_compiled: bool
+) -> None:
     row = 576 if layout == "flat" else 656
 
     def make() -> Any:
@@ -86,11 +108,23 @@ def cache_ops(benchmark: Benchmark, table: str, tokens: int, layout: str, with_c
     def gather(ops: Any, inputs: Any) -> Any:
         _, cache, _, paging, out = inputs
         sequences = (paging.block_table, paging.cu_seqlens, tokens)
-        return (ops.gather_latent_cache(cache, *sequences, layout=layout, out=out if ops is ours else None),)
+        return (
+            ops.gather_latent_cache(
+                cache, *sequences, layout=layout, out=out if ops is ours else None
+            ),
+        )
 
     call = write if table == "write" else gather
     peers = {"compiled": compiled(call)} if with_compiled else {}
-    measure(benchmark, table, f"{tokens} tokens, {layout}", tokens * (2 * 576 + row), make, call, **peers)
+    measure(
+        benchmark,
+        table,
+        f"{tokens} tokens, {layout}",
+        tokens * (2 * 576 + row),
+        make,
+        call,
+        **peers,
+    )
 
 
 def project(benchmark: Benchmark, tokens: int, dims: MlaDims) -> None:
@@ -107,22 +141,34 @@ def project(benchmark: Benchmark, tokens: int, dims: MlaDims) -> None:
 
     def two_steps(inputs: Any) -> Any:
         (latent, weight, k_pe), outputs = inputs
-        k_nope, v = (latent @ weight.T).view(tokens, dims.heads, -1).split([dims.nope, dims.value], -1)
+        k_nope, v = (
+            (latent @ weight.T).view(tokens, dims.heads, -1).split([dims.nope, dims.value], -1)
+        )
         return ours.mla_kv_pack_quantize_fp8(k_nope, k_pe, v, **outputs)
 
     size = tokens * (columns + dims.heads * dims.rope + 2 * 576) + 2 * columns * dims.latent
-    peers: dict[str, Contender] = {"cublas-then-pack": lambda inputs: functools.partial(two_steps, inputs)}
+    peers: dict[str, Contender] = {
+        "cublas-then-pack": lambda inputs: functools.partial(two_steps, inputs)
+    }
     measure(benchmark, "project", f"{dims.heads} x {tokens}", size, make, call, **peers)
 
 
 def main() -> None:
     parser = argument_parser(__doc__, ["pack", "write", "gather", "project"])
-    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
+    parser.add_argument(
+        "--no-compile", action="store_true", help="leave out torch.compile, which is slow to start"
+    )
     options = parser.parse_args()
     benchmark, with_compiled = Benchmark(options.output), not options.no_compile
     if "pack" in options.tables:
         for heads, tokens in PACK:
-            pack(benchmark, f"{heads} x {tokens}", tokens, DEEPSEEK._replace(heads=heads), with_compiled)
+            pack(
+                benchmark,
+                f"{heads} x {tokens}",
+                tokens,
+                DEEPSEEK._replace(heads=heads),
+                with_compiled,
+            )
         for model in ("GLM-4.7-Flash", "GLM-5", "GLM-5.3-Flash"):
             tokens = 2**20 // MODELS[model].heads
             pack(benchmark, f"{model} x {tokens}", tokens, MODELS[model], with_compiled=False)

@@ -1,4 +1,5 @@
 import pytest
+
 from kernel_testing import software_fp8
 
 

@@ -2,9 +2,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+
 from kernel_testing import Guarded, assert_same_bits, every_value, poisoned, sparse_view
 from kernel_testing.inputs.mla import MODELS, make_latents, make_paging
-
 from mla_fp8_pack import gather_latent_cache, reference, write_latent_cache
 
 DEEPSEEK = MODELS["DeepSeek V3"]
@@ -73,7 +73,9 @@ def test_nan_never_reaches_another_token(device, layout, cache_dtype):
     paging = make_paging([9], 16, device)
     expected = round_trip(latent, k_pe, paging, 16, layout, cache_dtype).clone()
     latent[4], k_pe[4], expected[4] = torch.nan, torch.nan, torch.nan
-    assert_same_bits(round_trip(latent, k_pe, paging, 16, layout, cache_dtype), expected, any_nan=True)
+    assert_same_bits(
+        round_trip(latent, k_pe, paging, 16, layout, cache_dtype), expected, any_nan=True
+    )
 
 
 def test_starts_and_many_sequences(device):
@@ -100,14 +102,20 @@ def test_bad_slots_are_dropped(device, bad):
     assert (cache.tensor != 0xFF).any(-1).flatten().nonzero().tolist() == [[31]]
 
 
-@pytest.mark.parametrize(("page", "start"), [(-1, 0), (2, 0), (2**40, 0), (0, -20), (0, 16), (0, 2**62)])
+@pytest.mark.parametrize(
+    ("page", "start"), [(-1, 0), (2, 0), (2**40, 0), (0, -20), (0, 16), (0, 2**62)]
+)
 def test_bad_pages_and_starts_give_nan_in_their_row_alone(device, page, start):
     cache = torch.full((2, 16, 576), 0x38, dtype=torch.uint8, device=device)
-    table, bounds, starts = (torch.tensor(x, device=device) for x in ([[1], [page]], [0, 2, 5], [0, start]))
+    table, bounds, starts = (
+        torch.tensor(x, device=device) for x in ([[1], [page]], [0, 2, 5], [0, start])
+    )
     result = gather_latent_cache(cache, table, bounds, 5, starts=starts)
     assert (result[:2] == 1).all()
     assert result[2:].isnan().all()
-    assert_same_bits(result, reference.gather_latent_cache(cache, table, bounds, 5, starts=starts), any_nan=True)
+    assert_same_bits(
+        result, reference.gather_latent_cache(cache, table, bounds, 5, starts=starts), any_nan=True
+    )
     with pytest.raises(ValueError, match="row 1"):
         gather_latent_cache(cache, table, bounds, 5, starts=starts, validate=True)
 

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from kernel_testing import CARDS, compile_without_gpu
-from kernel_testing.inputs.mla import MODELS, make_latents, make_pack_inputs, make_paging
 
 import mla_fp8_pack as ops
+from kernel_testing import CARDS, compile_without_gpu
+from kernel_testing.inputs.mla import MODELS, make_latents, make_pack_inputs, make_paging
 
 pytestmark = pytest.mark.host
 DIMS = MODELS["DeepSeek V3"]._replace(heads=16)
@@ -27,7 +27,12 @@ def every_kernel():
 @pytest.mark.parametrize("arch", CARDS)
 def test_compiles_for(arch):
     kernels = compile_without_gpu(every_kernel, arch)
-    assert {kernel.name for kernel in kernels} == {"pack", "write_rows", "gather_rows", "project_pack"}
+    assert {kernel.name for kernel in kernels} == {
+        "pack",
+        "write_rows",
+        "gather_rows",
+        "project_pack",
+    }
     for kernel in kernels:
         assert ("griddepcontrol.wait" in kernel.ptx) == (arch >= 90)
         assert ("e4m3x2" in kernel.ptx) == (arch >= 90), "older cards convert in software"
@@ -36,7 +41,9 @@ def test_compiles_for(arch):
 
 def changing_tokens():
     for tokens in (1, 2, 16, 17, 100, 1000, 5001):
-        ops.mla_kv_pack_quantize_fp8(*make_pack_inputs(tokens, DIMS, "cpu"), float(tokens), 1 / tokens)
+        ops.mla_kv_pack_quantize_fp8(
+            *make_pack_inputs(tokens, DIMS, "cpu"), float(tokens), 1 / tokens
+        )
 
 
 def test_tokens_and_scales_cause_no_compile():

@@ -2,9 +2,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+
 from kernel_testing import Guarded, assert_same_bits, every_value, sparse_view
 from kernel_testing.inputs.mla import MODELS, MlaDims, make_pack_inputs
-
 from mla_fp8_pack import mla_kv_pack_quantize_fp8, pack_query, reference
 
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]
@@ -15,7 +15,14 @@ def check(k_nope, k_pe, v, *scales, fp8_dtype=FP8[0], row_gap=16, **options):
     expected = reference.mla_kv_pack_quantize_fp8(k_nope, k_pe, v, *scales, fp8_dtype=fp8_dtype)
     k_out, v_out = (Guarded(part.shape, fp8_dtype, v.device, row_gap=row_gap) for part in expected)
     actual = mla_kv_pack_quantize_fp8(
-        k_nope, k_pe, v, *scales, k_out=k_out.tensor, v_out=v_out.tensor, fp8_dtype=fp8_dtype, **options
+        k_nope,
+        k_pe,
+        v,
+        *scales,
+        k_out=k_out.tensor,
+        v_out=v_out.tensor,
+        fp8_dtype=fp8_dtype,
+        **options,
     )
     for guarded, result, wanted in zip((k_out, v_out), actual, expected, strict=True):
         assert result is guarded.tensor
@@ -60,7 +67,9 @@ def test_real_dims_at_each_tensor_parallel_share(device, model):
     scale_axes=st.integers(0, 1),
     enable_pdl=st.sampled_from([None, False, True]),
 )
-def test_any_dims_with_device_scales(device, tokens, dims, dtype, fp8_dtype, scale_axes, enable_pdl):
+def test_any_dims_with_device_scales(
+    device, tokens, dims, dtype, fp8_dtype, scale_axes, enable_pdl
+):
     scales = 300 * torch.rand(2, *(dims.heads,)[:scale_axes], device=device)
     inputs = make_pack_inputs(tokens, dims, device, dtype)
     check(*inputs, *scales, fp8_dtype=fp8_dtype, row_gap=3, enable_pdl=enable_pdl)

@@ -2,16 +2,18 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
 from kernel_testing import Guarded, assert_same_bits
 from kernel_testing.inputs.mla import MODELS, MlaDims, make_latents
-
 from mla_fp8_pack import project_pack_fp8, reference
 
 
 def make(tokens, dims, device, dtype=torch.bfloat16, *, any_order=True):
     """With `any_order`, small integers make every sum exact in fp32 and still inexact in 16 bits."""
     latent, k_pe = make_latents(tokens, dims, device, dtype)
-    weight = torch.randn(dims.heads * (dims.nope + dims.value), dims.latent, device=device).to(dtype)
+    weight = torch.randn(dims.heads * (dims.nope + dims.value), dims.latent, device=device).to(
+        dtype
+    )
     if any_order:
         latent.mul_(16).round_()
         weight.mul_(16).round_()
@@ -40,7 +42,13 @@ def test_real_dims(device, model):
 @settings(max_examples=12)
 @given(
     tokens=st.integers(0, 150),
-    dims=st.builds(MlaDims, st.integers(1, 5), *[st.integers(8, 90)] * 2, st.integers(0, 20), st.integers(8, 90)),
+    dims=st.builds(
+        MlaDims,
+        st.integers(1, 5),
+        *[st.integers(8, 90)] * 2,
+        st.integers(0, 20),
+        st.integers(8, 90),
+    ),
     dtype=st.sampled_from([torch.bfloat16, torch.float16]),
     fp8_dtype=st.sampled_from([torch.float8_e4m3fn, torch.float8_e5m2]),
 )

@@ -4,13 +4,15 @@ import struct
 
 import pytest
 import torch
-from kernel_testing import assert_same_bits
 
 import mla_fp8_pack
+from kernel_testing import assert_same_bits
 
 pytestmark = [
     pytest.mark.usefixtures("_both_encoders"),
-    pytest.mark.parametrize("ops", [mla_fp8_pack, mla_fp8_pack.reference], ids=["kernel", "reference"]),
+    pytest.mark.parametrize(
+        "ops", [mla_fp8_pack, mla_fp8_pack.reference], ids=["kernel", "reference"]
+    ),
 ]
 
 # Each tile repeats four values, the first of them its largest.
@@ -33,8 +35,13 @@ def row_of(tiles, rope, device):
 
 
 def written(ops, device, size, **options):
-    row, cache = row_of(TILES, ROPE, device), torch.zeros(1, 1, size, dtype=torch.uint8, device=device)
-    ops.write_latent_cache(row[:, :512], row[:, 512:], cache, torch.tensor([0], device=device), **options)
+    row, cache = (
+        row_of(TILES, ROPE, device),
+        torch.zeros(1, 1, size, dtype=torch.uint8, device=device),
+    )
+    ops.write_latent_cache(
+        row[:, :512], row[:, 512:], cache, torch.tensor([0], device=device), **options
+    )
     return bytes(cache.flatten().tolist())
 
 
@@ -47,12 +54,16 @@ def read(ops, device, stored, **options):
 def test_flat_row(ops, device):
     assert written(ops, device, 576, scale=0.5) == FLAT_ROW
     tiles = [[224, -1, 0.5, 0], [-224, 3, 2**-8, -0.0], *TILED_VALUES[2:]]
-    assert_same_bits(read(ops, device, FLAT_ROW, scale=0.5), row_of(tiles, [*ROPE[:3], 224], device))
+    assert_same_bits(
+        read(ops, device, FLAT_ROW, scale=0.5), row_of(tiles, [*ROPE[:3], 224], device)
+    )
 
 
 def test_tiled_row(ops, device):
     assert written(ops, device, 656, layout="tiled") == TILED_ROW
-    assert_same_bits(read(ops, device, TILED_ROW, layout="tiled"), row_of(TILED_VALUES, ROPE, device))
+    assert_same_bits(
+        read(ops, device, TILED_ROW, layout="tiled"), row_of(TILED_VALUES, ROPE, device)
+    )
 
 
 def test_tiled_reader_takes_any_scale(ops, device):

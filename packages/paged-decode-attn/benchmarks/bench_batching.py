@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+
 from kernel_testing.bench import environment
 from kernel_testing.inputs.models import LLAMA_SHAPES, random_model
-
 from paged_decode_attn import hf
 
 REQUESTS, NEW_TOKENS, PROMPT_LENGTHS = 64, 128, (16, 1024)
@@ -18,10 +18,14 @@ REQUESTS, NEW_TOKENS, PROMPT_LENGTHS = 64, 128, (16, 1024)
 
 def rate(model: Any, prompts: list[list[int]], graphs: bool) -> float:
     """Over a whole call: the cache's allocation and the graphs' capture are included."""
-    batching = transformers.ContinuousBatchingConfig(num_blocks=512, max_batch_tokens=2048, use_cuda_graph=graphs)
+    batching = transformers.ContinuousBatchingConfig(
+        num_blocks=512, max_batch_tokens=2048, use_cuda_graph=graphs
+    )
 
     def generate(requests: list[list[int]], tokens: int) -> int:
-        settings = transformers.GenerationConfig(max_new_tokens=tokens, do_sample=False, eos_token_id=-1)
+        settings = transformers.GenerationConfig(
+            max_new_tokens=tokens, do_sample=False, eos_token_id=-1
+        )
         results = model.generate_batch(requests, settings, batching)
         return sum(len(result.generated_tokens) for result in results.values())
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from kernel_testing.bench import Benchmark, Contender, argument_parser
-from kernel_testing.inputs.paged import PagedInputs, assert_attention_close, make_paged_inputs
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from kernel_testing.bench import Benchmark, Contender, argument_parser
+from kernel_testing.inputs.paged import PagedInputs, assert_attention_close, make_paged_inputs
 from paged_decode_attn import paged_decode_attention, reference
 
 try:
@@ -20,7 +20,14 @@ except ImportError:
 
 Case = tuple[str, Sequence[int], dict[str, Any]]
 SKEWED = "1 x 65536 with 63 x 256"
-MLA = {"heads": 16, "kv_heads": 1, "head_dim": 576, "value_dim": 512, "layout": "mla", "page_size": 64}
+MLA = {
+    "heads": 16,
+    "kv_heads": 1,
+    "head_dim": 576,
+    "value_dim": 512,
+    "layout": "mla",
+    "page_size": 64,
+}
 
 
 def even(rows: int, length: int, note: str = "", **shape: Any) -> Case:
@@ -51,7 +58,9 @@ PREFILL = [even(rows, length, tokens=length) for rows, length in ((1, 1024), (1,
 
 def ours(inputs: PagedInputs, **options: Any) -> Any:
     out = inputs.query.new_empty(*inputs.query.shape[:-1], inputs.value_cache.shape[3])
-    return functools.partial(paged_decode_attention, *inputs.tensors, out=out, **inputs.options, **options)
+    return functools.partial(
+        paged_decode_attention, *inputs.tensors, out=out, **inputs.options, **options
+    )
 
 
 @functools.cache
@@ -65,7 +74,9 @@ def fa2(inputs: PagedInputs) -> Any:
     pages = (lengths + page_size - 1) // page_size
     indptr = torch.nn.functional.pad(pages.cumsum(0), (1, 0)).int()
     ids = table[torch.arange(table.shape[1], device="cuda") < pages[:, None]]
-    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace("fa2"), use_tensor_cores=True, backend="fa2")
+    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+        workspace("fa2"), use_tensor_cores=True, backend="fa2"
+    )
     wrapper.plan(
         indptr, ids, (lengths - 1) % page_size + 1, query.shape[1], kv_heads, head_dim, page_size,
         q_data_type=query.dtype, kv_data_type=keys.dtype,
@@ -85,11 +96,16 @@ def xqa(inputs: PagedInputs) -> Any:
 def sdpa_flash(inputs: PagedInputs) -> Any:
     """Not paged: it gets contiguous copies of the keys and values."""
     query, *caches, table, _ = inputs.tensors
-    dense = [tensor.transpose(1, 2) for tensor in (query, *(cache[table].flatten(1, 2) for cache in caches))]
+    dense = [
+        tensor.transpose(1, 2)
+        for tensor in (query, *(cache[table].flatten(1, 2) for cache in caches))
+    ]
 
     def call() -> torch.Tensor:
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-            out = torch.nn.functional.scaled_dot_product_attention(dense[0], dense[1], dense[2], is_causal=True, enable_gqa=True)
+            out = torch.nn.functional.scaled_dot_product_attention(
+                dense[0], dense[1], dense[2], is_causal=True, enable_gqa=True
+            )
         return out.transpose(1, 2)
 
     return call
@@ -110,12 +126,16 @@ def check(name: str, inputs: PagedInputs, result: torch.Tensor) -> float:
     """The relative error against float64, on at most four rows."""
     query, keys, values, table, lengths = inputs.tensors
     rows = sorted({0, len(lengths) // 3, len(lengths) // 2, len(lengths) - 1})
-    exact = reference.paged_decode_attention(query[rows].double(), keys, values, table[rows], lengths[rows])
+    exact = reference.paged_decode_attention(
+        query[rows].double(), keys, values, table[rows], lengths[rows]
+    )
     assert_attention_close(result[rows], exact)  # type: ignore[arg-type]
     return float((result[rows] - exact).norm() / exact.norm())  # type: ignore[union-attr]
 
 
-def measure(benchmark: Benchmark, table: str, case: Case, contenders: dict[str, Contender], **more: Any) -> None:
+def measure(
+    benchmark: Benchmark, table: str, case: Case, contenders: dict[str, Contender], **more: Any
+) -> None:
     label, lengths, shape = case
     shape = {"poison": False, **shape, **more}
     _, keys, values, *_ = make_paged_inputs([1], "cpu", **{**shape, "tokens": None}).tensors
@@ -147,10 +167,17 @@ def main() -> None:
         cases, contenders, shape = tables[table]
         for case in cases:
             measure(benchmark, table, case, contenders, **shape)
-        rows = [row.device_us for row in benchmark.rows if row.table == table and row.label != SKEWED]
-        gains = [min(times.get(peer, math.inf) for peer in ("fa2", "xqa")) / times["ours"] for times in rows]
+        rows = [
+            row.device_us for row in benchmark.rows if row.table == table and row.label != SKEWED
+        ]
+        gains = [
+            min(times.get(peer, math.inf) for peer in ("fa2", "xqa")) / times["ours"]
+            for times in rows
+        ]
         if all(map(math.isfinite, gains)):
-            print(f"{statistics.geometric_mean(gains):.2f}x FlashInfer's better back end (geometric mean)")
+            print(
+                f"{statistics.geometric_mean(gains):.2f}x FlashInfer's better back end (geometric mean)"
+            )
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 import pytest
 import torch
+
 from kernel_testing import Guarded, assert_close_to_float64
 from kernel_testing.inputs.paged import assert_attention_close
-
 from paged_decode_attn import paged_decode_attention, reference
 
 

@@ -1,8 +1,14 @@
 import pytest
 import torch
-from kernel_testing import Guarded, assert_close_to_float64, assert_same_bits, every_value, software_fp8
-from kernel_testing.inputs.paged import LAYOUTS, make_paged_inputs
 
+from kernel_testing import (
+    Guarded,
+    assert_close_to_float64,
+    assert_same_bits,
+    every_value,
+    software_fp8,
+)
+from kernel_testing.inputs.paged import LAYOUTS, make_paged_inputs
 from paged_decode_attn import append_kv, merge_states, paged_decode_attention, reference
 
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]
@@ -25,7 +31,9 @@ def test_append_to_any_pool(device, layout, cache_dtype):
     slots = torch.randperm(60, device=device)[:18].view(2, 9)
     caches = (inputs.key_cache, inputs.value_cache)
     check_append(key, value, caches, slots)
-    check_append(key[1], value[1], caches, slots[0], k_scale=torch.rand(3, device=device), v_scale=0.3)
+    check_append(
+        key[1], value[1], caches, slots[0], k_scale=torch.rand(3, device=device), v_scale=0.3
+    )
 
 
 @pytest.mark.parametrize("software", [False, True])
@@ -42,7 +50,10 @@ def test_append_quantises_every_value(device, dtype, cache_dtype, software):
 @pytest.mark.parametrize("cache_dtype", FP8)
 def test_attention_reads_every_fp8_value(device, cache_dtype, software):
     values = every_value(cache_dtype, device).view(1, 1, 2, 128)
-    query, one = torch.zeros(1, 2, 128, device=device).half(), torch.ones(1, dtype=torch.int32, device=device)
+    query, one = (
+        torch.zeros(1, 2, 128, device=device).half(),
+        torch.ones(1, dtype=torch.int32, device=device),
+    )
     with software_fp8(software):
         out = paged_decode_attention(query, torch.zeros_like(values), values, one[None] - 1, one)
     # The tile's padding repeats the last key with a weight of 0, which turns infinity into NaN.
@@ -52,7 +63,10 @@ def test_attention_reads_every_fp8_value(device, cache_dtype, software):
 
 
 def test_append_to_an_mla_pool_as_two_parts(device):
-    pool, new = torch.zeros(2, 4, 1, 576, device=device).bfloat16(), torch.randn(1, 1, 576, device=device).bfloat16()
+    pool, new = (
+        torch.zeros(2, 4, 1, 576, device=device).bfloat16(),
+        torch.randn(1, 1, 576, device=device).bfloat16(),
+    )
     append_kv(*new.split(512, -1), *pool.split(512, -1), torch.tensor([5], device=device))
     assert_same_bits(pool[1, 1], new[0])
     with pytest.raises(ValueError, match="value_cache overlaps key_cache"):
@@ -62,7 +76,10 @@ def test_append_to_an_mla_pool_as_two_parts(device):
 @pytest.mark.parametrize("bad", [8, 2**40])
 def test_append_drops_bad_slots(device, bad):
     caches = [Guarded((2, 4, 1, 8), torch.bfloat16, device) for _ in range(2)]
-    new, slots = torch.ones(3, 1, 8, device=device).bfloat16(), torch.tensor([-1, bad, 7], device=device)
+    new, slots = (
+        torch.ones(3, 1, 8, device=device).bfloat16(),
+        torch.tensor([-1, bad, 7], device=device),
+    )
     with pytest.raises(ValueError, match=f"slots is {bad} in row 1"):
         append_kv(new, new, caches[0].tensor, caches[1].tensor, slots, validate=True)
     assert caches[0].tensor.isnan().all()
@@ -75,7 +92,9 @@ def test_append_drops_bad_slots(device, bad):
 @pytest.mark.parametrize("shape", [(1, 4, 8), (3, 5, 4, 40), (9, 2, 3, 4, 512), (0, 2, 8)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_merge_states(device, shape, dtype):
-    outputs = torch.randn(shape, device=device).to(dtype).transpose(0, -2).contiguous().transpose(0, -2)
+    outputs = (
+        torch.randn(shape, device=device).to(dtype).transpose(0, -2).contiguous().transpose(0, -2)
+    )
     lses = 30 * torch.randn(shape[:-1], device=device)
     empty = torch.rand(shape[:-1], device=device) < 0.4
     outputs[empty], lses[empty] = torch.nan, -torch.inf
@@ -90,7 +109,9 @@ def test_merged_shards_equal_the_whole_row(device):
     query, keys, values, table, lengths = inputs.tensors
     sinks = torch.randn(4, device=device)
     shards = [
-        paged_decode_attention(query, keys, values, table, lengths.clamp(max=48), sinks=sinks, return_lse=True),
+        paged_decode_attention(
+            query, keys, values, table, lengths.clamp(max=48), sinks=sinks, return_lse=True
+        ),
         paged_decode_attention(query, keys, values, table[:, 3:], lengths - 48, return_lse=True),
     ]
     merged, lse = merge_states(*map(torch.stack, zip(*shards, strict=True)))

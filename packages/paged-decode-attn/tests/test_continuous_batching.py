@@ -1,7 +1,7 @@
 import pytest
 import torch
-from kernel_testing.inputs.pretrained import PROMPT, load_smollm
 
+from kernel_testing.inputs.pretrained import PROMPT, load_smollm
 from paged_decode_attn import hf
 
 transformers = pytest.importorskip("transformers")
@@ -12,9 +12,13 @@ def assert_follows_generate(model, prompts, new_tokens, monkeypatch, **batching)
     """Each token is the eager model's choice, or so nearly tied with it that rounding may decide."""
     calls = []
     attention = hf.paged_decode_attention
-    monkeypatch.setattr(hf, "paged_decode_attention", lambda *a, **k: (calls.append(1), attention(*a, **k))[1])
+    monkeypatch.setattr(
+        hf, "paged_decode_attention", lambda *a, **k: (calls.append(1), attention(*a, **k))[1]
+    )
     model.set_attn_implementation("eager")
-    settings = transformers.GenerationConfig(max_new_tokens=new_tokens, do_sample=False, eos_token_id=-1)
+    settings = transformers.GenerationConfig(
+        max_new_tokens=new_tokens, do_sample=False, eos_token_id=-1
+    )
     config = transformers.ContinuousBatchingConfig(
         block_size=8, num_blocks=64, use_cuda_graph=model.device.type == "cuda", **batching
     )
@@ -54,7 +58,7 @@ def test_smollm(device, monkeypatch):
 def test_refusals_and_disable():
     with pytest.raises(TypeError, match="model is a Linear"):
         hf.enable(torch.nn.Linear(1, 1))
-    with pytest.raises(TypeError, match="dtype torch.float32"):
+    with pytest.raises(TypeError, match=r"dtype torch\.float32"):
         hf.enable(small_model("llama", "cpu", torch.float32))
     model = small_model("llama", "cpu")
     before = set(vars(model))

@@ -1,8 +1,8 @@
 import pytest
 import torch
+
 from kernel_testing import assert_close_to_float64, assert_same_bits
 from kernel_testing.inputs.paged import assert_attention_close
-
 from paged_decode_attn import flash_attn_with_kvcache
 
 
@@ -26,7 +26,11 @@ def dense(query, keys, values, left, right):
     ("causal", "window"), [(False, (-1, -1)), (True, (-1, -1)), (True, (9, 5)), (False, (0, 1))]
 )
 def test_append_then_attend(device, table_name, causal, window):
-    query, (key, value), rows = normal(device, 2, 3, 4, 32), normal(device, 2, 2, 3, 2, 32), normal(device, 2, 2, 64, 2, 32)
+    query, (key, value), rows = (
+        normal(device, 2, 3, 4, 32),
+        normal(device, 2, 2, 3, 2, 32),
+        normal(device, 2, 2, 64, 2, 32),
+    )
     lengths, caches, options = [30, 5], rows.clone(), {}
     if table_name == "cache_batch_idx":
         caches, options[table_name] = rows.flip(1), torch.tensor([1, 0], device=device)
@@ -40,7 +44,10 @@ def test_append_then_attend(device, table_name, causal, window):
     )  # fmt: skip
     assert before.tolist() == lengths
     for row, length in enumerate(lengths):
-        keys, values = (torch.cat([old[row, :length], new[row]]) for old, new in zip(rows, (key, value), strict=True))
+        keys, values = (
+            torch.cat([old[row, :length], new[row]])
+            for old, new in zip(rows, (key, value), strict=True)
+        )
         exact, exact_lse = dense(query[row], keys, values, window[0], 0 if causal else window[1])
         assert_attention_close(out[row], exact)
         assert_close_to_float64(lse[row], exact_lse, atol=1e-5)
@@ -64,7 +71,11 @@ def test_one_length_for_all_rows(device, cache_seqlens, length):
     ],
 )
 def test_refusals_name_the_argument_and_write_nothing(device, name, value):
-    query, new, caches = normal(device, 1, 1, 4, 32), normal(device, 2, 1, 1, 2, 32), normal(device, 2, 1, 20, 2, 32)
+    query, new, caches = (
+        normal(device, 1, 1, 4, 32),
+        normal(device, 2, 1, 1, 2, 32),
+        normal(device, 2, 1, 20, 2, 32),
+    )
     before, given = caches.clone(), value.to(device) if isinstance(value, torch.Tensor) else value
     with pytest.raises(ValueError, match=name):
         flash_attn_with_kvcache(query, *caches, *new, **{"cache_seqlens": 3, name: given})

@@ -1,8 +1,8 @@
 import pytest
 import torch
+
 from kernel_testing import assert_same_bits, sparse_view
 from kernel_testing.inputs.paged import LAYOUTS, make_paged_inputs
-
 from paged_decode_attn import fish_decode_kvcache_attn_triton, paged_decode_attention
 
 SMALL = {"heads": 4, "kv_heads": 2, "head_dim": 32}
@@ -24,7 +24,11 @@ def test_any_group(device, check, heads, kv_heads):
 @pytest.mark.parametrize("dims", [(8, 8), (24, 40), (80, 80), (104, 64), (192, 128), (256, 256)])
 def test_any_head_size(device, check, dims):
     head_dim, value_dim = dims
-    check(make_paged_inputs([200, 9], device, heads=4, kv_heads=2, head_dim=head_dim, value_dim=value_dim))
+    check(
+        make_paged_inputs(
+            [200, 9], device, heads=4, kv_heads=2, head_dim=head_dim, value_dim=value_dim
+        )
+    )
 
 
 @pytest.mark.parametrize("page_size", [1, 3, 48, 1024])
@@ -117,11 +121,17 @@ def test_fp8_cache_with_queries_outside_fp16(device, check, size):
 )
 def test_mla(device, check, dims, layout, tokens, cache_dtype):
     sizes = {"heads": 16, "kv_heads": 1, "head_dim": dims[0], "value_dim": dims[1]}
-    check(make_paged_inputs([200, 33], device, layout=layout, tokens=tokens, cache_dtype=cache_dtype, **sizes))
+    check(
+        make_paged_inputs(
+            [200, 33], device, layout=layout, tokens=tokens, cache_dtype=cache_dtype, **sizes
+        )
+    )
 
 
 def test_values_with_the_keys_strides_but_their_own_memory(device, check):
-    inputs = make_paged_inputs([90], device, heads=2, kv_heads=1, head_dim=96, value_dim=64, layout="mla")
+    inputs = make_paged_inputs(
+        [90], device, heads=2, kv_heads=1, head_dim=96, value_dim=64, layout="mla"
+    )
     check(inputs)
     inputs.value_cache = (-inputs.key_cache)[..., :64]
     check(inputs)
@@ -143,13 +153,23 @@ def test_batch_invariant_row_ignores_its_company(device):
 
     def run(query, rows, **options):
         return paged_decode_attention(
-            query, keys, values, table[rows], lengths[rows], batch_invariant=True, return_lse=True, **options
+            query,
+            keys,
+            values,
+            table[rows],
+            lengths[rows],
+            batch_invariant=True,
+            return_lse=True,
+            **options,
         )
 
     alone = run(query[:1], [0])
     mixed = torch.cat([query[1:2].expand(35, -1, -1), query[:1]])
     bounds = torch.tensor([0, 35, 36], device=device)
-    for results in (run(query[[3, 2, 1, 0]], [3, 2, 1, 0]), run(mixed, [1, 0], cu_seqlens_q=bounds)):
+    for results in (
+        run(query[[3, 2, 1, 0]], [3, 2, 1, 0]),
+        run(mixed, [1, 0], cu_seqlens_q=bounds),
+    ):
         for result, expected in zip(results, alone, strict=True):
             assert_same_bits(result[-1:], expected)
 
@@ -157,7 +177,9 @@ def test_batch_invariant_row_ignores_its_company(device):
 @pytest.mark.parametrize("batch_invariant", [False, True])
 def test_small_scratch_budget(device, check, monkeypatch, batch_invariant):
     monkeypatch.setattr("paged_decode_attn.heuristics.SCRATCH_BYTES", 20_000)
-    check(make_paged_inputs([1100, 3, 600, 0, 1500], device, **SMALL), batch_invariant=batch_invariant)
+    check(
+        make_paged_inputs([1100, 3, 600, 0, 1500], device, **SMALL), batch_invariant=batch_invariant
+    )
 
 
 def test_fish_speech_wrapper_trusts_only_the_lengths(device):

@@ -2,9 +2,9 @@ import dataclasses
 
 import pytest
 import torch
+
 from kernel_testing import assert_same_bits, poisoned
 from kernel_testing.inputs.paged import make_paged_inputs
-
 from paged_decode_attn import paged_decode_attention
 
 SMALL = {"heads": 4, "kv_heads": 2, "head_dim": 32}
@@ -74,10 +74,18 @@ def test_empty_inputs(device):
 @pytest.mark.parametrize("flat_table", [False, True])
 @pytest.mark.parametrize(
     ("fault", "value"),
-    [("block_table", -1), ("block_table", 10**6), ("block_table", 2**32), ("seq_lens", 900), ("seq_lens", 2**40)],
+    [
+        ("block_table", -1),
+        ("block_table", 10**6),
+        ("block_table", 2**32),
+        ("seq_lens", 900),
+        ("seq_lens", 2**40),
+    ],
 )
 def test_bad_indices_give_nan_in_their_row_alone(device, check, fault, value, flat_table):
-    inputs = make_paged_inputs([70, 600, 30], device, index_dtype=torch.int64, flat_table=flat_table, **SMALL)
+    inputs = make_paged_inputs(
+        [70, 600, 30], device, index_dtype=torch.int64, flat_table=flat_table, **SMALL
+    )
     getattr(inputs, fault)[1 if fault == "seq_lens" else 35 if flat_table else (1, 30)] = value
     out, _ = check(inputs)
     assert out.isnan().all(-1).all(-1).tolist() == [False, True, False]

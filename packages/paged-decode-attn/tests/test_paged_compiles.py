@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+
 from kernel_testing import CARDS, compile_without_gpu, count_compiles
 from kernel_testing.inputs.paged import make_paged_inputs
-
 from paged_decode_attn import append_kv, merge_states, paged_decode_attention
 
 pytestmark = pytest.mark.host
@@ -23,7 +23,9 @@ def widest_variants():
     attend(**MLA)
     by_head = {"sinks": torch.ones(32), "alibi_slopes": torch.ones(32), "k_scale": torch.ones(8)}
     options = {**by_head, "softcap": 30.0, "return_lse": True, "batch_invariant": True}
-    inputs = attend(options, cache_dtype=torch.float8_e4m3fn, tokens=[1, 2], window=50, flat_table=True)
+    inputs = attend(
+        options, cache_dtype=torch.float8_e4m3fn, tokens=[1, 2], window=50, flat_table=True
+    )
     new = torch.zeros(2, 8, 128).bfloat16()
     append_kv(new, new, inputs.key_cache, inputs.value_cache, torch.arange(2), k_scale=0.5)
     merge_states(torch.zeros(2, 3, 8, 128).bfloat16(), torch.zeros(2, 3, 8))
@@ -32,7 +34,12 @@ def widest_variants():
 @pytest.mark.parametrize("arch", CARDS)
 def test_compiles_for(arch):
     kernels = compile_without_gpu(widest_variants, arch)
-    assert {k.name for k in kernels} == {"paged_attention", "merge_pieces", "append", "merge_states"}
+    assert {k.name for k in kernels} == {
+        "paged_attention",
+        "merge_pieces",
+        "append",
+        "merge_states",
+    }
     assert all(("griddepcontrol.wait" in k.ptx) == (arch >= 90) for k in kernels)
     assert "cp.async.cg" in kernels[0].ptx
 
@@ -40,7 +47,9 @@ def test_compiles_for(arch):
 def changing_batches():
     with count_compiles() as names:
         for step, rows in enumerate([1, 2, 16, 33, 300, 1], start=1):
-            inputs = make_paged_inputs([17 * step] * rows, "cpu", table_width=16 // step, head_dim=32)
+            inputs = make_paged_inputs(
+                [17 * step] * rows, "cpu", table_width=16 // step, head_dim=32
+            )
             scales = {"scale": 1 / step, "k_scale": float(step)}
             for _ in range(2):
                 paged_decode_attention(*inputs.tensors, window=4**step // 4, **scales)

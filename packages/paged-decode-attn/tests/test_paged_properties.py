@@ -5,6 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import seed as hypothesis_seed
 from hypothesis import strategies as st
+
 from kernel_testing.inputs.paged import LAYOUTS, make_paged_inputs
 
 

@@ -4,9 +4,9 @@ import random
 
 import pytest
 import torch
+
 from kernel_testing import assert_same_bits, assert_serves, capture, compile_whole
 from kernel_testing.inputs.paged import assert_attention_close, make_paged_inputs
-
 from paged_decode_attn import append_kv, merge_states, paged_decode_attention, reference
 
 SMALL = {"heads": 4, "kv_heads": 2, "head_dim": 32}
@@ -18,20 +18,33 @@ def exact(inputs, **options):
 
 @pytest.mark.parametrize("tokens", [None, [2, 40]])
 def test_attention_serves(device, tokens):
-    inputs = make_paged_inputs([900, 50], device, tokens=tokens, cache_dtype=torch.float8_e4m3fn, **SMALL)
-    options = {**inputs.options, "window": 800, "softcap": 20.0, "k_scale": torch.ones(2, device=device)}
+    inputs = make_paged_inputs(
+        [900, 50], device, tokens=tokens, cache_dtype=torch.float8_e4m3fn, **SMALL
+    )
+    options = {
+        **inputs.options,
+        "window": 800,
+        "softcap": 20.0,
+        "k_scale": torch.ones(2, device=device),
+    }
     tensors = inputs.tensors
     assert_serves(lambda: paged_decode_attention(*tensors, **options, return_lse=True), device)
 
 
 def test_merge_serves(device):
-    outputs, lses = torch.randn(3, 2, 4, 32, device=device).half(), torch.randn(3, 2, 4, device=device)
+    outputs, lses = (
+        torch.randn(3, 2, 4, 32, device=device).half(),
+        torch.randn(3, 2, 4, device=device),
+    )
     assert_serves(lambda: merge_states(outputs, lses), device)
 
 
 @pytest.mark.parametrize("cache_dtype", [torch.bfloat16, torch.float8_e4m3fn])
 def test_compiled_append_writes_views_of_one_pool(device, cache_dtype):
-    new, slots = torch.randn(3, 2, 32, device=device).bfloat16(), torch.tensor([4, -1, 9], device=device)
+    new, slots = (
+        torch.randn(3, 2, 32, device=device).bfloat16(),
+        torch.tensor([4, -1, 9], device=device),
+    )
     pool, expected = (torch.zeros(4, 2, 4, 2, 32, device=device).to(cache_dtype) for _ in range(2))
 
     def write(pool):
@@ -56,9 +69,13 @@ def test_compiled_call_takes_any_batch_and_fills_out(device):
 def test_graph_captured_at_length_one_replays_at_any_lengths(device, batch_invariant):
     inputs = make_paged_inputs([20000] * 5, device, poison=False)
     inputs.seq_lens.fill_(1)
-    graph, out = capture(lambda: paged_decode_attention(*inputs.tensors, batch_invariant=batch_invariant))
+    graph, out = capture(
+        lambda: paged_decode_attention(*inputs.tensors, batch_invariant=batch_invariant)
+    )
     for _ in range(20):
-        inputs.seq_lens.copy_(torch.tensor([random.choice([0, 1, 64, random.randrange(20000)]) for _ in range(5)]))
+        inputs.seq_lens.copy_(
+            torch.tensor([random.choice([0, 1, 64, random.randrange(20000)]) for _ in range(5)])
+        )
         graph.replay()
         assert_attention_close(out, exact(inputs))
 
@@ -106,21 +123,30 @@ def test_attention_sees_the_append_that_it_overlaps(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("batch_invariant", [False, True])
 def test_row_of_a_million_tokens(device, check, batch_invariant):
-    check(make_paged_inputs([1_000_003, 5], device, heads=8, kv_heads=1), batch_invariant=batch_invariant)
+    check(
+        make_paged_inputs([1_000_003, 5], device, heads=8, kv_heads=1),
+        batch_invariant=batch_invariant,
+    )
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("batch_invariant", [False, True])
 def test_batch_of_4096(device, batch_invariant):
-    inputs = make_paged_inputs([random.randrange(1, 129) for _ in range(4096)], device, poison=False)
+    inputs = make_paged_inputs(
+        [random.randrange(1, 129) for _ in range(4096)], device, poison=False
+    )
     query, keys, values, table, lengths = inputs.tensors
     out = paged_decode_attention(*inputs.tensors, batch_invariant=batch_invariant)
     for rows in torch.arange(4096, device=device).split(512):
-        row_keys, row_values = (cache[table[rows]].flatten(1, 2).double() for cache in (keys, values))
+        row_keys, row_values = (
+            cache[table[rows]].flatten(1, 2).double() for cache in (keys, values)
+        )
         scores = torch.einsum("bhgd,bkhd->bhgk", query[rows].double().view(-1, 8, 4, 128), row_keys)
         hidden = torch.arange(128, device=device) >= lengths[rows, None, None, None]
         weights = (scores / 128**0.5).masked_fill(hidden, -torch.inf).softmax(-1)
-        assert_attention_close(out[rows], torch.einsum("bhgk,bkhd->bhgd", weights, row_values).flatten(1, 2))
+        assert_attention_close(
+            out[rows], torch.einsum("bhgk,bkhd->bhgd", weights, row_values).flatten(1, 2)
+        )
 
 
 @pytest.mark.gpu

@@ -12,7 +12,9 @@ from .generation import accelerate, last_run, restore, verify
 
 def _timed(model: Any, **arguments: Any) -> tuple[Any, float]:
     start = time.perf_counter()
-    result = model.generate(**arguments, do_sample=False, output_logits=True, return_dict_in_generate=True)
+    result = model.generate(
+        **arguments, do_sample=False, output_logits=True, return_dict_in_generate=True
+    )
     result.sequences.cpu()  # waits for the GPU
     return result, len(result.logits) / (time.perf_counter() - start)
 
@@ -34,11 +36,16 @@ def main(arguments: list[str] | None = None) -> int:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         tokenizer = AutoTokenizer.from_pretrained(options.model)
-        model = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype, attn_implementation="eager")
+        model = AutoModelForCausalLM.from_pretrained(
+            options.model, dtype=options.dtype, attn_implementation="eager"
+        )
         accelerate(model.to(device))
     except (OSError, TypeError, ValueError) as error:
         parser.error(f"{options.model}: {error}")
-    inputs = {**tokenizer(options.prompt, return_tensors="pt").to(device), "max_new_tokens": options.tokens}
+    inputs = {
+        **tokenizer(options.prompt, return_tensors="pt").to(device),
+        "max_new_tokens": options.tokens,
+    }
 
     _timed(model, **inputs)  # sets the graph up
     ours, our_speed = _timed(model, **inputs)
@@ -52,7 +59,9 @@ def main(arguments: list[str] | None = None) -> int:
     theirs, their_speed = _timed(model, **inputs, past_key_values=cache, disable_compile=True)
     print(f"eager:       {their_speed:7.1f} tokens/s")
     print(f"accelerated: {our_speed:7.1f} tokens/s, with a static cache of {run.cache_length}")
-    if torch.equal(ours.sequences, theirs.sequences) and all(map(torch.equal, ours.logits, theirs.logits)):
+    if torch.equal(ours.sequences, theirs.sequences) and all(
+        map(torch.equal, ours.logits, theirs.logits)
+    ):
         print(f"verdict: the logits of all {len(ours.logits)} steps are equal")
         return 0
     print(f"verdict: the logits differ\n{verify(model, inputs['input_ids'], steps=options.tokens)}")

@@ -142,9 +142,13 @@ def _prepare(
         return do_nothing
 
     def run_reference(*arguments: Any) -> None:
-        *inputs, out, _, scale, softcap, value_scale = arguments
+        query, keys, values, allowed, sink, out, _, scale, softcap, value_scale = arguments
         result = reference.decode_attention(
-            *inputs,
+            query,
+            keys,
+            values,
+            allowed,
+            sink,
             value_scale=value_scale if scaled_values else None,
             scale=scale,
             softcap=softcap if capped else None,
@@ -210,7 +214,14 @@ def _prepare(
         **heuristics.launch_options(card, warps=4),
     )
     softmax = softmax_launch(
-        card, rows, heads, length, padded_length, query.dtype, sink.dtype if sink else None, round_shifted
+        card,
+        rows,
+        heads,
+        length,
+        padded_length,
+        query.dtype,
+        sink.dtype if sink else None,
+        round_shifted,
     )
     mix = Launch(
         kernels.mix_values,

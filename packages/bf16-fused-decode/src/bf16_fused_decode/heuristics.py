@@ -74,4 +74,6 @@ def linear_tiling(card: Hardware, rows: int, outputs: int, depth: int, gated: bo
     row_block = 8 if rows <= 8 else 16
     while 2 * step * ((1 + gated) * block + row_block) * stages > card.shared_memory:
         step //= 2
-    return LinearTiling(row_block, block, step, warps, stages, 2 * step if card.dependent_launch else 0)
+    return LinearTiling(
+        row_block, block, step, warps, stages, 2 * step if card.dependent_launch else 0
+    )

@@ -30,7 +30,12 @@ def linear(
 
 
 def _prepare(
-    card: Hardware | None, states: Spec, weight: Spec, bias: Spec | None, out: Spec, splits: int | None
+    card: Hardware | None,
+    states: Spec,
+    weight: Spec,
+    bias: Spec | None,
+    out: Spec,
+    splits: int | None,
 ) -> Runner:
     check_layer(states, weight, bias)
 

@@ -68,7 +68,9 @@ def _prepare(
     if states.empty:
         return do_nothing
 
-    def run_reference(states: Any, residual: Any, weight: Any, normed: Any, summed: Any, eps: float) -> None:
+    def run_reference(
+        states: Any, residual: Any, weight: Any, normed: Any, summed: Any, eps: float
+    ) -> None:
         if residual is not None:
             states = torch.add(states, residual, out=summed)
         normed.copy_(reference.rmsnorm(states, weight, eps, style=style))

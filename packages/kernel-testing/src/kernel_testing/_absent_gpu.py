@@ -56,7 +56,9 @@ def describe(arch: int, kernel: Any) -> CompiledKernel:
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", binary.name]
         usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
     shared, ptx = kernel.metadata.shared, kernel.asm["ptx"]
-    return CompiledKernel(arch, kernel.name, kernel.asm["ttgir"], ptx, shared, int(usage["REG"]), int(usage["STACK"]))
+    return CompiledKernel(
+        arch, kernel.name, kernel.asm["ttgir"], ptx, shared, int(usage["REG"]), int(usage["STACK"])
+    )
 
 
 def main(path: str, function: str, report: str, *archs: str) -> None:

@@ -6,7 +6,9 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SHOWN = 5
 
 
-def assert_same_bits(actual: torch.Tensor, expected: torch.Tensor, *, any_nan: bool = False) -> None:
+def assert_same_bits(
+    actual: torch.Tensor, expected: torch.Tensor, *, any_nan: bool = False
+) -> None:
     """Equal bits, signed zeros included. `any_nan` lets NaNs of different payloads match."""
     differs = _differing(actual, expected, any_nan)
     if differs.any():
@@ -20,7 +22,11 @@ def share_differing(actual: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 def assert_close_to_float64(
-    actual: torch.Tensor, exact: torch.Tensor, *, ulps: float = 1.0, atol: float | torch.Tensor = 0.0
+    actual: torch.Tensor,
+    exact: torch.Tensor,
+    *,
+    ulps: float = 1.0,
+    atol: float | torch.Tensor = 0.0,
 ) -> None:
     """Within `atol` plus `ulps` last places of `actual`'s dtype. NaN and infinity must match."""
     if exact.dtype != torch.float64 or actual.shape != exact.shape:

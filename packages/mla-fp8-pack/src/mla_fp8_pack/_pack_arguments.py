@@ -28,7 +28,9 @@ class PackedHead(NamedTuple):
     native_fp8: bool
 
 
-def output(given: torch.Tensor | None, like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+def output(
+    given: torch.Tensor | None, like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype
+) -> torch.Tensor:
     require_choice("fp8_dtype", dtype, FP8_DTYPES)
     return like.new_empty(shape, dtype=dtype) if given is None else given
 
@@ -63,7 +65,12 @@ def require_shared_rope(k_pe: Spec, tokens: int, dtype: torch.dtype, e5m2: bool)
 
 
 def packed_head(
-    card: Hardware, rope: Spec, k_out: Spec, v_out: Spec | None, k_scale: Spec | None, v_scale: Spec | None
+    card: Hardware,
+    rope: Spec,
+    k_out: Spec,
+    v_out: Spec | None,
+    k_scale: Spec | None,
+    v_scale: Spec | None,
 ) -> PackedHead:
     _, heads, key = k_out.shape
     dims = (key - rope.shape[-1], rope.shape[-1], v_out.shape[2] if v_out else 0)

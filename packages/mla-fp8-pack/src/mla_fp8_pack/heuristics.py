@@ -5,7 +5,6 @@ from typing import NamedTuple
 from ._runtime.hardware import Hardware
 from ._runtime.integers import power_of_two_below
 
-
 _THIN_ELEMENTS = 1024
 _THIN_PROGRAMS_PER_SM = 4
 _FULL_ELEMENTS = 4096

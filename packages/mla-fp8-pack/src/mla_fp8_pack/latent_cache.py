@@ -6,7 +6,13 @@ import torch
 
 from . import heuristics, reference
 from ._runtime.arguments import (
-    Scale, integer, join_scale, require_choice, require_scale, require_tensor, split_scale,
+    Scale,
+    integer,
+    join_scale,
+    require_choice,
+    require_scale,
+    require_tensor,
+    split_scale,
 )
 from ._runtime.hardware import Hardware
 from ._runtime.integers import ceil_div, power_of_two_above, power_of_two_below
@@ -149,16 +155,22 @@ def _prepare_write(
     if layout == "flat":
         cache.require_shape(("pages", "page_size", rank + rope))
     elif rope not in (0, TILED_ROPE):
-        raise ValueError(f'k_pe has {rope} channels; the "tiled" layout expects {TILED_ROPE} or none')
+        raise ValueError(
+            f'k_pe has {rope} channels; the "tiled" layout expects {TILED_ROPE} or none'
+        )
     slots.require_rows(INDEX_DTYPES, ("tokens",))
     if slots.shape[0] > tokens:
-        raise ValueError(f"slots has {slots.shape[0]} entries; expected at most latent's {tokens} rows")
+        raise ValueError(
+            f"slots has {slots.shape[0]} entries; expected at most latent's {tokens} rows"
+        )
     require_scale(scale)
     if slots.empty:
         return do_nothing
 
     def run_reference(*arguments: Any) -> None:
-        reference.write_latent_cache(*arguments[:4], layout=layout, scale=join_scale(*arguments[4:]))
+        reference.write_latent_cache(
+            *arguments[:4], layout=layout, scale=join_scale(*arguments[4:])
+        )
 
     run: Runner = run_reference
     if card is not None:
@@ -202,9 +214,16 @@ def _prepare_gather(
         return lambda *given: given[5].zero_()
 
     def run_reference(*arguments: Any) -> None:
-        *inputs, starts, scales, out, factor = arguments
+        cache, table, bounds, starts, scales, out, factor = arguments
         reference.gather_latent_cache(
-            *inputs, total_tokens=tokens, layout=layout, scale=join_scale(scales, factor), starts=starts, out=out
+            cache,
+            table,
+            bounds,
+            tokens,
+            layout=layout,
+            scale=join_scale(scales, factor),
+            starts=starts,
+            out=out,
         )
 
     run: Runner = run_reference
@@ -224,7 +243,9 @@ def _prepare_gather(
             table_width=block_table.shape[1],
             out_stride=out.stride(0),
         )  # fmt: skip
-    return preceded_by(lambda *given: validate_sequences(tokens, *given[:4]), run) if validate else run
+    return (
+        preceded_by(lambda *given: validate_sequences(tokens, *given[:4]), run) if validate else run
+    )
 
 
 _write_op = Operator(

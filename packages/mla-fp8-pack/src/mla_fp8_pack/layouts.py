@@ -29,14 +29,18 @@ def require_cache(cache: Spec, layout: str, scaled: bool) -> None:
     if layout == "flat":
         cache.require_rows((*FP8_DTYPES, torch.uint8), ("pages", "page_size", "row"))
     else:
-        cache.require_rows((torch.uint8, torch.float8_e4m3fn), ("pages", "page_size", TILED_ROW_BYTES))
+        cache.require_rows(
+            (torch.uint8, torch.float8_e4m3fn), ("pages", "page_size", TILED_ROW_BYTES)
+        )
         if not cache.rows_aligned(4):
             raise ValueError(
                 "cache has rows that start between multiples of 4 bytes; "
                 'expected aligned rows, because the "tiled" layout holds fp32 scales'
             )
         if scaled:
-            raise ValueError('scale was given; expected 1.0, as the "tiled" layout stores its scales')
+            raise ValueError(
+                'scale was given; expected 1.0, as the "tiled" layout stores its scales'
+            )
     if cache.shape[1] == 0 or not 1 <= cache.shape[2] <= LONGEST_FLAT_ROW:
         raise ValueError(
             f"cache has shape {list(cache.shape)}; "

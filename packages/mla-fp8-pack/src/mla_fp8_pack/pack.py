@@ -91,7 +91,9 @@ def _launch(
     head = packed_head(card, rope, k_out, v_out, k_scale, v_scale)
     pairs = nope.shape[0] * head.heads
     if pairs >= 1 << 31:
-        raise ValueError(f"{nope.name} has {pairs} (token, head) pairs; expected fewer than 2 ** 31")
+        raise ValueError(
+            f"{nope.name} has {pairs} (token, head) pairs; expected fewer than 2 ** 31"
+        )
     width = head.nope_block + head.rope_block + head.value_block
     blocking = heuristics.pack_blocking(card, pairs, width)
     dependent = dependent and card.dependent_launch
@@ -154,7 +156,9 @@ def _prepare_query(
         return do_nothing
     launch = card and _launch(card, True, q_nope, q_pe, None, out, None, scale_inv, None)
 
-    def run(q_nope: Tensor, q_pe: Tensor, out: Tensor, scales: Tensor | None, factor: float) -> None:
+    def run(
+        q_nope: Tensor, q_pe: Tensor, out: Tensor, scales: Tensor | None, factor: float
+    ) -> None:
         if launch:
             launch(q_nope, q_pe, None, out, None, scales, None, factor, 1.0)
         else:

@@ -56,7 +56,9 @@ def project_pack_fp8(
 ) -> tuple[Tensor, Tensor]:
     projected = functional.linear(latent, kv_b_weight).unflatten(-1, (num_heads, -1))
     k_nope, v = projected[..., :nope_dim], projected[..., nope_dim:]
-    return mla_kv_pack_quantize_fp8(k_nope, k_pe, v, k_scale_inv, v_scale_inv, k_out, v_out, fp8_dtype)
+    return mla_kv_pack_quantize_fp8(
+        k_nope, k_pe, v, k_scale_inv, v_scale_inv, k_out, v_out, fp8_dtype
+    )
 
 
 def write_latent_cache(
@@ -106,9 +108,13 @@ def gather_latent_cache(
     pages, page_size, row_bytes = cache.shape
     bounds, tokens = cu_seqlens.long(), torch.arange(total_tokens, device=cache.device)
     owned = (bounds[0] <= tokens) & (tokens < bounds[-1])
-    result = torch.where(owned, torch.nan, 0.0)[:, None].repeat(1, layouts.row_values(row_bytes, layout))
+    result = torch.where(owned, torch.nan, 0.0)[:, None].repeat(
+        1, layouts.row_values(row_bytes, layout)
+    )
     if block_table.numel() and pages:
-        sequence = (torch.searchsorted(bounds, tokens, right=True) - 1).clamp(0, len(block_table) - 1)
+        sequence = (torch.searchsorted(bounds, tokens, right=True) - 1).clamp(
+            0, len(block_table) - 1
+        )
         position = tokens - bounds[sequence] + (0 if starts is None else starts[sequence])
         column = (position // page_size).clamp(0, block_table.shape[1] - 1)
         page = block_table[sequence, column]

@@ -64,7 +64,7 @@ def _check(call: _Call) -> None:
     require_caches(call.key_cache, call.value_cache, query.dtype)
     require_head_sizes(call.key_cache, call.value_cache)
     _, _, kv_heads, head_dim = call.key_cache.shape
-    leading = [("tokens",)] if call.ragged else [("B",), ("B", "T")]
+    leading: list[tuple[str, ...]] = [("tokens",)] if call.ragged else [("B",), ("B", "T")]
     query.require_rows(HALF_DTYPES, *[(*axes, "Hq", head_dim) for axes in leading])
     heads = query.shape[-2]
     if heads % kv_heads:
@@ -89,7 +89,9 @@ def _variants(card: Hardware, call: _Call, values_in_keys: bool) -> list[heurist
     keys, values = call.key_cache, call.value_cache
     _, page_size, kv_heads, head_dim = keys.shape
     group, fp8 = call.query.shape[-2] // kv_heads, keys.dtype in FP8_DTYPES
-    heads = heuristics.describe_heads(kv_heads, group, head_dim, values.shape[3], fp8, values_in_keys)
+    heads = heuristics.describe_heads(
+        kv_heads, group, head_dim, values.shape[3], fp8, values_in_keys
+    )
     split_tokens = heuristics.split_tokens(card, heads, call.batch_invariant)
     any_row = heuristics.row_independent_tiling(card, heads, call.batch_invariant)
     variant = functools.partial(
@@ -123,7 +125,9 @@ def _variants(card: Hardware, call: _Call, values_in_keys: bool) -> list[heurist
     tilings = {}
     if call.ragged or call.tokens <= split_tokens:
         known = not (call.ragged or call.batch_invariant)
-        tilings[False] = heuristics.split_tiling(card, heads, call.tokens * group) if known else any_row
+        tilings[False] = (
+            heuristics.split_tiling(card, heads, call.tokens * group) if known else any_row
+        )
     if call.tokens > split_tokens:
         tilings[True] = heuristics.prompt_tiling(card, heads)
     return [
@@ -162,7 +166,11 @@ def _kernel_runner(card: Hardware, call: _Call, values_in_keys: bool) -> Runner:
     scratch_words = 1
     for variant in _variants(card, call, values_in_keys):
         kv_heads = variant.heads.kv_heads
-        tiling = {"num_warps": variant.tiling.warps, "num_stages": variant.tiling.stages, "maxnreg": variant.tiling.registers}
+        tiling = {
+            "num_warps": variant.tiling.warps,
+            "num_stages": variant.tiling.stages,
+            "maxnreg": variant.tiling.registers,
+        }
         attend = functools.partial(Launch, paged_attention, **inputs, **shared, **tiling, V=variant)
         if variant.prompts:
             programs = kv_heads * heuristics.prompt_workers(variant, rows, call.tokens)
@@ -262,7 +270,16 @@ def _prepare(card: Hardware | None, **arguments: Any) -> Runner:
 
     def validate(*arguments: Any) -> None:
         _, key_cache, _, table, seq_lens, cu_seqlens_q, page_indptr = arguments[:7]
-        validate_rows(key_cache, table, seq_lens, cu_seqlens_q, page_indptr, call.tokens, call.window, call.new_tokens_cached)
+        validate_rows(
+            key_cache,
+            table,
+            seq_lens,
+            cu_seqlens_q,
+            page_indptr,
+            call.tokens,
+            call.window,
+            call.new_tokens_cached,
+        )
 
     return preceded_by(validate, run) if call.validate else run
 

@@ -47,10 +47,18 @@ def flash_attn_with_kvcache(
     """
     others.update(rotary_cos=rotary_cos, rotary_sin=rotary_sin, cache_leftpad=cache_leftpad)
     for name, given in others.items():
-        if name not in _HINTS and given is not None and (name, type(given)) != ("attention_chunk", int):
-            raise ValueError(f"{name} is not supported by this flash_attn_with_kvcache; expected None")
+        if (
+            name not in _HINTS
+            and given is not None
+            and (name, type(given)) != ("attention_chunk", int)
+        ):
+            raise ValueError(
+                f"{name} is not supported by this flash_attn_with_kvcache; expected None"
+            )
     if others.get("attention_chunk"):
-        raise ValueError("attention_chunk is not supported by this flash_attn_with_kvcache; expected 0")
+        raise ValueError(
+            "attention_chunk is not supported by this flash_attn_with_kvcache; expected 0"
+        )
     require_tensor("q", q, 4 if cu_seqlens_q is None else 3)
     require_tensor("k_cache", k_cache, 4)
     rows = len(q if cu_seqlens_q is None else cu_seqlens_q[1:])

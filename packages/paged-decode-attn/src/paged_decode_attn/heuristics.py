@@ -170,7 +170,9 @@ def split_plan(card: Hardware, variant: Variant, rows: int, tokens: int, longest
     most_queries = most_tokens * heads.group
     query_tiles = ceil_div(most_queries, tile)
     # Most rows of a ragged batch have one token, which leaves the later query tiles idle.
-    workers = workers_for(card, heads, variant.tiling, heads.group if variant.ragged else most_queries)
+    workers = workers_for(
+        card, heads, variant.tiling, heads.group if variant.ragged else most_queries
+    )
     partial_words = heads.value_dim + 2
     most_partials = SCRATCH_BYTES // (4 * partial_words)
 
@@ -202,7 +204,9 @@ def merge_shape(variant: Variant, usual_pieces: int) -> MergeShape:
     if variant.batch_invariant:
         shape = MergeShape(16, 1, 128, 1)
     elif usual_pieces <= 8:
-        shape = MergeShape(8, 1, 128, 1) if variant.tiling.queries <= 8 else MergeShape(4, 4, 128, 1)
+        shape = (
+            MergeShape(8, 1, 128, 1) if variant.tiling.queries <= 8 else MergeShape(4, 4, 128, 1)
+        )
     else:
         shape = MergeShape(32, 1, 32, 1) if usual_pieces <= 64 else MergeShape(256, 1, 16, 4)
     return shape._replace(channels=min(shape.channels, variant.heads.value_block))

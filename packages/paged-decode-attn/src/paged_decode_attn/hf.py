@@ -92,7 +92,9 @@ def _attention(
 
     if len(read_index) and not sliding:
         append_kv(key, value, *pool, slots)
-        return attend(*pool, read_index, key_bounds.diff(), page_indptr=key_bounds, sinks=sinks)[None], None
+        return attend(*pool, read_index, key_bounds.diff(), page_indptr=key_bounds, sinks=sinks)[
+            None
+        ], None
 
     # The new tokens as a pool of their own: either nothing is cached, or they are about to
     # overwrite keys of a ring that the first of them still see.

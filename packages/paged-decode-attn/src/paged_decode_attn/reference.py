@@ -43,7 +43,16 @@ def paged_decode_attention(
     flat = query.flatten(0, -3).double() * (head_dim**-0.5 if scale is None else scale)
     tokens = query.shape[-3] if cu_seqlens_q is not None or query.dim() == 4 else 1
     if validate:
-        validate_rows(key_cache, block_table, seq_lens, cu_seqlens_q, page_indptr, tokens, window or 0, new_tokens_cached)
+        validate_rows(
+            key_cache,
+            block_table,
+            seq_lens,
+            cu_seqlens_q,
+            page_indptr,
+            tokens,
+            window or 0,
+            new_tokens_cached,
+        )
     uniform = [row * tokens for row in range(len(seq_lens) + 1)]
     bounds = uniform if cu_seqlens_q is None else cu_seqlens_q.tolist()
     result = flat.new_zeros(len(flat), heads, value_cache.shape[3])
@@ -110,7 +119,9 @@ def append_kv(
         validate_slots(slots, key_cache)
     for new, cache, scale in ((key, key_cache, k_scale), (value, value_cache, v_scale)):
         stored = new.flatten(0, -3).float() / scale_by_head(scale, new.device)
-        rounded = round_to_fp8(stored, cache.dtype) if cache.itemsize == 1 else stored.to(cache.dtype)
+        rounded = (
+            round_to_fp8(stored, cache.dtype) if cache.itemsize == 1 else stored.to(cache.dtype)
+        )
         write_slots(cache, slots.flatten(), rounded)
 
 

@@ -96,7 +96,9 @@ class _Accelerator:
     def generate(self, *arguments: Any, **keywords: Any) -> Any:
         with self._lock:  # calls from several threads would share the graph's buffers
             if self._call is not None:
-                raise RuntimeError("generate was called from within generate; expected restore() first")
+                raise RuntimeError(
+                    "generate was called from within generate; expected restore() first"
+                )
             try:
                 with contextlib.ExitStack() as self._call:
                     self._custom_loop = keywords.get("custom_generate") is not None
@@ -105,14 +107,25 @@ class _Accelerator:
                 self._call = None
 
     def prepare_cache(
-        self, settings: Any, inputs: dict[str, Any], mode: Any, batch_size: int, max_cache_length: int
+        self,
+        settings: Any,
+        inputs: dict[str, Any],
+        mode: Any,
+        batch_size: int,
+        max_cache_length: int,
     ) -> None:
         """transformers calls this once it knows the whole call, just before the prefill."""
         from transformers import StaticCache
 
         model, call = self._model, self._call
         usual = functools.partial(
-            type(model)._prepare_cache_for_generation, model, settings, inputs, mode, batch_size, max_cache_length
+            type(model)._prepare_cache_for_generation,
+            model,
+            settings,
+            inputs,
+            mode,
+            batch_size,
+            max_cache_length,
         )
         if call is None:
             usual()
@@ -123,7 +136,9 @@ class _Accelerator:
             usual()
             return
 
-        kept_by_caller = settings.return_dict_in_generate or inputs.get("past_key_values") is not None
+        kept_by_caller = (
+            settings.return_dict_in_generate or inputs.get("past_key_values") is not None
+        )
         if inputs.get("past_key_values") is not None or settings.cache_implementation:
             usual()
         else:
@@ -136,10 +151,14 @@ class _Accelerator:
         decoder, exact = self._decoder(rows, cache)
         length = max(layer.max_cache_len for layer in cache.layers)
         if not exact:
-            self.last_run = Run(length, False, ("everything: a whole step differs from the model's",))
+            self.last_run = Run(
+                length, False, ("everything: a whole step differs from the model's",)
+            )
             return
         if not decoder.fits(cache):
-            raise ValueError(f"past_key_values has another shape or dtype; expected {rows} rows for this model")
+            raise ValueError(
+                f"past_key_values has another shape or dtype; expected {rows} rows for this model"
+            )
         own = decoder.lend_to(cache)
         if kept_by_caller:
             call.callback(decoder.take_back, cache, own)
@@ -152,7 +171,9 @@ class _Accelerator:
             return "the model is on the CPU"
         if self._custom_loop:
             return "custom_generate is not supported"
-        return call_obstacle(self._model, self._family, settings, mode, inputs) or model_obstacle(self._model)
+        return call_obstacle(self._model, self._family, settings, mode, inputs) or model_obstacle(
+            self._model
+        )
 
     def _decoder(self, rows: int, cache: Any) -> tuple[Decoder, bool]:
         """A graph holds addresses. It follows updates in place, but not replaced tensors."""
@@ -174,8 +195,13 @@ class _Accelerator:
                 decoder = Decoder(model, self._family, rows, cache)
                 self.decoders[key] = decoder, (exact := decoder.set_up())
             if not exact:
-                warnings.warn("a fused step differs from the model's, so its own steps run; see verify()", stacklevel=2)
+                warnings.warn(
+                    "a fused step differs from the model's, so its own steps run; see verify()",
+                    stacklevel=2,
+                )
             elif decoder.ops.eager_ops:
-                warnings.warn("these ops run eagerly: " + "; ".join(decoder.ops.eager_ops), stacklevel=2)
+                warnings.warn(
+                    "these ops run eagerly: " + "; ".join(decoder.ops.eager_ops), stacklevel=2
+                )
         self.decoders[key] = self.decoders.pop(key)
         return self.decoders[key]

@@ -34,7 +34,9 @@ class CheckedOps(EagerOps):
         self._chosen: dict[tuple[Any, ...], EagerOps] = {}
         self.eager_ops: list[str] = []  # each with its shapes and its cause
 
-    def _choose(self, name: str, tensors: Sequence[Tensor | None], trial: Callable[[], bool]) -> EagerOps:
+    def _choose(
+        self, name: str, tensors: Sequence[Tensor | None], trial: Callable[[], bool]
+    ) -> EagerOps:
         key = (name, *[None if t is None else (t.shape, t.stride(), t.dtype) for t in tensors])
         if key not in self._chosen:
             try:
@@ -52,23 +54,32 @@ class CheckedOps(EagerOps):
         return all(map(torch.equal, fused, eager))
 
     def _like(self, tensor: Tensor) -> Tensor:
-        same_layout = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+        same_layout = torch.empty_strided(
+            tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+        )
         return same_layout.copy_(self._normal(tensor.shape))
 
     def norm(self, module: Any, states: Tensor, residual: Tensor | None) -> Pair:
         def trial() -> bool:
             inputs = self._like(states), None if residual is None else self._like(residual)
-            return self._agree(lambda ops: ops.norm(module, *inputs)) and self._same_statistic(states)
+            return self._agree(lambda ops: ops.norm(module, *inputs)) and self._same_statistic(
+                states
+            )
 
         ops = self._choose("norm", (states, residual, module.weight), trial)
         return ops.norm(module, states, residual)
 
     def _same_statistic(self, like: Tensor) -> bool:
         """The order shows in fp32 alone: it moves one 16-bit output in a million."""
-        ones, unrounded = like.new_ones(like.shape[-1]), like.new_empty(like.shape, dtype=torch.float32)
+        ones, unrounded = (
+            like.new_ones(like.shape[-1]),
+            like.new_empty(like.shape, dtype=torch.float32),
+        )
         for states in self._normal(_STATISTIC_TRIALS, *like.shape):
             norm_op(states, None, ones, unrounded, None, 1e-6, "olmo")
-            if not torch.equal(unrounded, reference.rmsnorm(states.float(), ones, 1e-6, style="olmo")):
+            if not torch.equal(
+                unrounded, reference.rmsnorm(states.float(), ones, 1e-6, style="olmo")
+            ):
                 return False
         return True
 
@@ -83,15 +94,21 @@ class CheckedOps(EagerOps):
     def gate(self, mlp: Any, states: Tensor) -> Tensor:
         def trial() -> bool:
             inputs = self._like(states)
-            return self._agree(lambda ops: ops.gate(mlp, inputs)) and self._same_activation(mlp, states)
+            return self._agree(lambda ops: ops.gate(mlp, inputs)) and self._same_activation(
+                mlp, states
+            )
 
         return self._choose("gated linear", (states, *mlp.parameters()), trial).gate(mlp, states)
 
     def _same_activation(self, mlp: Any, like: Tensor) -> bool:
         every = torch.arange(-(2**15), 2**15, device=like.device).short().view(like.dtype)
         finite = every.nan_to_num(posinf=0, neginf=0)
-        ours = gated_activation(finite, torch.ones_like(finite), activation=ACTIVATIONS[activation_name(mlp)])
-        return torch.equal(ours, (mlp.act_fn if hasattr(mlp, "act_fn") else mlp.activation_fn)(finite))
+        ours = gated_activation(
+            finite, torch.ones_like(finite), activation=ACTIVATIONS[activation_name(mlp)]
+        )
+        return torch.equal(
+            ours, (mlp.act_fn if hasattr(mlp, "act_fn") else mlp.activation_fn)(finite)
+        )
 
     def cache(self, new: Sequence[Tensor], tables: Pair, cache: Pair, slot: Tensor) -> Tensor:
         def trial() -> bool:
@@ -125,7 +142,9 @@ class CheckedOps(EagerOps):
             return False
         # Large channels that cancel leave rounding errors as big as ordinary scores.
         cancel_along(3, query.mul_(512), keys.mul_(512))
-        return agree(everything) and self._same_softmax(query, keys.shape[2], getattr(module, "sinks", None))
+        return agree(everything) and self._same_softmax(
+            query, keys.shape[2], getattr(module, "sinks", None)
+        )
 
     def _same_softmax(self, query: Tensor, length: int, sinks: Tensor | None) -> bool:
         card, heads, padded = hardware_for(query.device), query.shape[1], ceil_div(length, 64) * 64
@@ -135,7 +154,9 @@ class CheckedOps(EagerOps):
         in_16_bits = self.family.rounds_shifted_scores and (sinks is None or sinks.itemsize == 2)
         rows = ceil_div(2**21, heads * length) if in_16_bits else ceil_div(_STATISTIC_TRIALS, heads)
         sink_dtype = None if sinks is None else sinks.dtype
-        launch = softmax_launch(card, rows, heads, length, padded, query.dtype, sink_dtype, in_16_bits)
+        launch = softmax_launch(
+            card, rows, heads, length, padded, query.dtype, sink_dtype, in_16_bits
+        )
         weights = query.new_empty(rows, heads, padded, dtype=torch.float32)
         for _ in range(_STATISTIC_TRIALS if in_16_bits else 1):
             scores = self._normal(weights.shape)

@@ -41,12 +41,23 @@ class Decoder:
             for layer, (length, _) in zip(model.model.layers, self._kinds, strict=False)
         ]
         device = model.device
-        self._tokens, self._positions = (torch.zeros(rows, 1, dtype=torch.long, device=device) for _ in "tp")
+        self._tokens, self._positions = (
+            torch.zeros(rows, 1, dtype=torch.long, device=device) for _ in "tp"
+        )
         # For each kind of layer: its next slot before wrapping, and which slots hold real keys.
-        self._filled = {kind: torch.zeros(1, dtype=torch.long, device=device) for kind in self._kinds}
-        self._real = {kind: torch.zeros(rows, kind[0], dtype=torch.bool, device=device) for kind in self._kinds}
+        self._filled = {
+            kind: torch.zeros(1, dtype=torch.long, device=device) for kind in self._kinds
+        }
+        self._real = {
+            kind: torch.zeros(rows, kind[0], dtype=torch.bool, device=device)
+            for kind in self._kinds
+        }
         rope_type = model.model.rotary_emb.rope_type
-        self._table_kinds = list(model.config.layer_types) if isinstance(rope_type, dict) else [None] * len(self._kinds)
+        self._table_kinds = (
+            list(model.config.layer_types)
+            if isinstance(rope_type, dict)
+            else [None] * len(self._kinds)
+        )
         self._tables_branch = tables_branch(model)
         self._tables: dict[str | None, Pair] = {}
         self._graph: torch.cuda.CUDAGraph | None = None
@@ -68,7 +79,9 @@ class Decoder:
             normal(buffer.shape, out=buffer)
         seen = min(length for length, _ in self._kinds) - 1
         _set_counters(cache, seen)
-        tokens = torch.arange(len(self._tokens), device=model.device)[:, None] % model.config.vocab_size
+        tokens = (
+            torch.arange(len(self._tokens), device=model.device)[:, None] % model.config.vocab_size
+        )
         positions = torch.ones_like(tokens)
         with _keeping_state(model.model.rotary_emb):
             self.start(cache, None, positions)
@@ -118,7 +131,8 @@ class Decoder:
     def fits(self, cache: Any) -> bool:
         """Whether an already filled `cache` has our buffers' shapes."""
         return all(
-            not layer.is_initialized or (layer.keys.shape, layer.keys.dtype) == (keys.shape, keys.dtype)
+            not layer.is_initialized
+            or (layer.keys.shape, layer.keys.dtype) == (keys.shape, keys.dtype)
             for layer, (keys, _) in zip(cache.layers, self._buffers, strict=True)
         )
 
@@ -130,7 +144,11 @@ class Decoder:
             kept = min(self._first, kind[0])
             self._filled[kind].fill_(kept)
             real[:, kept:] = False
-            real[:, :kept] = True if attention_mask is None else attention_mask[:, self._first - kept : self._first]
+            real[:, :kept] = (
+                True
+                if attention_mask is None
+                else attention_mask[:, self._first - kept : self._first]
+            )
 
     def settle(self, cache: Any) -> None:
         """Bring the lent cache to the state in which transformers' own steps would have left it."""
@@ -162,7 +180,9 @@ class Decoder:
         return launched
 
     def _room_left(self) -> bool:
-        return all(sliding or self._first + self._steps < length for length, sliding in self._filled)
+        return all(
+            sliding or self._first + self._steps < length for length, sliding in self._filled
+        )
 
     def step(self, tokens: Tensor, observe: Observer | None = None) -> Tensor:
         """The logits, which the next step overwrites. An observer runs outside the graph."""
@@ -187,14 +207,20 @@ class Decoder:
         windows = {kind: self._advance(*kind) for kind in self._filled}
         states = [
             LayerState(tables[table_kind], buffers, windows[kind])
-            for table_kind, buffers, kind in zip(self._table_kinds, self._buffers, self._kinds, strict=True)
+            for table_kind, buffers, kind in zip(
+                self._table_kinds, self._buffers, self._kinds, strict=True
+            )
         ]
         self._positions += 1
         return decode_step(self._model, self.ops, self._tokens, states, *observer)
 
     def _rotary_tables(self) -> dict[str | None, Pair]:
         def widened(table: Tensor) -> Tensor:
-            return torch.cat((table, table), -1) if self._family.half_width_tables else table.contiguous()
+            return (
+                torch.cat((table, table), -1)
+                if self._family.half_width_tables
+                else table.contiguous()
+            )
 
         rotary, like = self._model.model.rotary_emb, self._buffers[0][0]
         tables = {}

@@ -67,7 +67,9 @@ class EagerOps:
     def attend(self, module: Any, query: Tensor, cache: Pair, window: Window) -> Tensor:
         keys, values = cache
         if window.rotation is not None:
-            order = (torch.arange(keys.shape[2], device=keys.device) + window.rotation) % keys.shape[2]
+            order = (
+                torch.arange(keys.shape[2], device=keys.device) + window.rotation
+            ) % keys.shape[2]
             keys, values = keys.index_select(2, order), values.index_select(2, order)
         mask = torch.full_like(window.allowed, torch.finfo(query.dtype).min, dtype=query.dtype)
         result, _ = self._modeling.eager_attention_forward(
@@ -134,7 +136,9 @@ def _splits(states: Tensor, weight: Tensor, bias: Tensor | None) -> int:
     return splits
 
 
-def _joint(states: Tensor, layers: Sequence[Any], splits: list[int], activation: str | None) -> Tensor:
+def _joint(
+    states: Tensor, layers: Sequence[Any], splits: list[int], activation: str | None
+) -> Tensor:
     weights, biases = zip(*layers, strict=True)
     if len({(weight.stride(), bias is None) for weight, bias in layers}) > 1:
         raise ValueError("the layers differ in their strides or in having a bias")

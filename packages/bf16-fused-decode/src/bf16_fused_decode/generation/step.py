@@ -23,7 +23,11 @@ def _ignore(*_: object) -> None:
 
 
 def decode_step(
-    model: Any, ops: EagerOps, tokens: Tensor, states: Sequence[LayerState], observe: Observer = _ignore
+    model: Any,
+    ops: EagerOps,
+    tokens: Tensor,
+    states: Sequence[LayerState],
+    observe: Observer = _ignore,
 ) -> Tensor:
     """The logits `[B, 1, vocabulary]` after `tokens [B, 1]`."""
     family = ops.family
@@ -74,5 +78,9 @@ def decode_step(
         inputs, residual = norm(layer, family.before_mlp, update, residual)
         update, _ = norm(layer, family.after_mlp, mlp(layer.mlp, inputs))
     (logits,) = project(norm(model.model, "norm", update, residual)[0], model.lm_head)
-    cap = getattr(model.config, "final_logit_softcapping", None) if family.norm_style == "gemma" else None
+    cap = (
+        getattr(model.config, "final_logit_softcapping", None)
+        if family.norm_style == "gemma"
+        else None
+    )
     return logits if cap is None else torch.tanh(logits / cap) * cap

@@ -63,11 +63,15 @@ def call_obstacle(
         return "use_cache is False"
     if torch.is_autocast_enabled(model.device.type):
         return "autocast is on"
-    if unknown := [name for name in inputs if name not in _KNOWN_INPUTS and inputs[name] is not None]:
+    if unknown := [
+        name for name in inputs if name not in _KNOWN_INPUTS and inputs[name] is not None
+    ]:
         return f"{', '.join(unknown)} is not supported"
     cache = inputs.get("past_key_values")
     if cache is not None and (type(cache) is not StaticCache or cache.offloading):
-        return f"past_key_values is a {type(cache).__name__}, not a StaticCache on the model's device"
+        return (
+            f"past_key_values is a {type(cache).__name__}, not a StaticCache on the model's device"
+        )
     if settings.cache_implementation not in (None, "static"):
         return f"cache_implementation is {settings.cache_implementation!r}, not 'static'"
     if family.restarts_when_long:

@@ -47,10 +47,14 @@ def verify(model: Any, input_ids: Tensor | None = None, *, steps: int = 8) -> Ve
     if obstacle := model_obstacle(model):
         raise ValueError(f"cannot verify this model: {obstacle}")
     if input_ids is None:
-        input_ids = torch.randint(model.config.vocab_size, (1, 16), generator=torch.Generator().manual_seed(0))
+        input_ids = torch.randint(
+            model.config.vocab_size, (1, 16), generator=torch.Generator().manual_seed(0)
+        )
     rows, length = input_ids.shape
     theirs = StaticCache(model.config, rounded_length(length + steps))
-    on_its_card = torch.cuda.device(model.device) if model.device.type == "cuda" else contextlib.nullcontext()
+    on_its_card = (
+        torch.cuda.device(model.device) if model.device.type == "cuda" else contextlib.nullcontext()
+    )
     with eager_attention(model), on_its_card:
         decoder = Decoder(model, family, rows, theirs)
         decoder.set_up()
@@ -95,7 +99,11 @@ def _first_difference(model: Any, fused: Trace, eager: Trace) -> str | None:
         differing = ours.flatten() != eager[module, side].flatten()
         if differing.any():
             owner, _, leaf = names[module].rpartition(".")
-            fed = f"{owner} ({_FEEDERS[leaf]})" if leaf in _FEEDERS else f"the input of {names[module]}"
+            fed = (
+                f"{owner} ({_FEEDERS[leaf]})"
+                if leaf in _FEEDERS
+                else f"the input of {names[module]}"
+            )
             place = names[module] if side == "output" else fed
             return f"{place}: {int(differing.sum())} of {len(differing)} values differ"
     return None

@@ -20,9 +20,7 @@ def _place(index: tl.tensor, V: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _load_rows(
-    rows, live: tl.tensor, channels: tl.tensor, end: tl.tensor
-) -> tl.tensor:
+def _load_rows(rows, live: tl.tensor, channels: tl.tensor, end: tl.tensor) -> tl.tensor:
     return tl.load(rows[:, None] + channels[None, :], live[:, None] & (channels < end), other=0)
 
 
@@ -99,7 +97,9 @@ def _store_result(
     tl.store(rows[:, None] + channels[None, :], result, live[:, None] & (channels < V.value_dim))
 
 
-@triton.jit(do_not_specialize=["length", "allowed_stride"], do_not_specialize_on_alignment=["allowed"])
+@triton.jit(
+    do_not_specialize=["length", "allowed_stride"], do_not_specialize_on_alignment=["allowed"]
+)
 def attend_short_rows(
     query,
     keys,
@@ -131,19 +131,34 @@ def attend_short_rows(
     wait_for_previous(DEPENDENT)
     ring = None if rotation is None else tl.load(rotation).to(tl.int32)
     key_channels = tl.arange(0, V.key_block)
-    key_tile = _load_cache(keys, ring, key_strides, place, positions, length, key_channels, V.head_dim)
-    value_tile = _load_cache(values, ring, value_strides, place, positions, length, channels, V.value_dim)
+    key_tile = _load_cache(
+        keys, ring, key_strides, place, positions, length, key_channels, V.head_dim
+    )
+    value_tile = _load_cache(
+        values, ring, value_strides, place, positions, length, channels, V.value_dim
+    )
     sink = None if sinks is None else tl.load(sinks + place[2], place[3], other=0).to(tl.float32)
     factors = (scale, softcap, softcap_inverse)
     scores = _scores(
-        query, query_strides, key_tile, allowed, allowed_stride, place, positions, length, factors, V
+        query,
+        query_strides,
+        key_tile,
+        allowed,
+        allowed_stride,
+        place,
+        positions,
+        length,
+        factors,
+        V,
     )
     weights = softmax_in_registers(scores, sink, length, DTYPE if V.round_shifted else tl.float32)
     result = tl.dot(weights.to(DTYPE), _scaled(value_tile, value_scale, V))
     _store_result(out, result, place, channels, V)
 
 
-@triton.jit(do_not_specialize=["length", "allowed_stride"], do_not_specialize_on_alignment=["allowed"])
+@triton.jit(
+    do_not_specialize=["length", "allowed_stride"], do_not_specialize_on_alignment=["allowed"]
+)
 def score_keys(
     query,
     keys,
@@ -173,7 +188,16 @@ def score_keys(
     key_tile = _load_cache(keys, ring, key_strides, place, positions, length, channels, V.head_dim)
     factors = (scale, softcap, softcap_inverse)
     result = _scores(
-        query, query_strides, key_tile, allowed, allowed_stride, place, positions, length, factors, V
+        query,
+        query_strides,
+        key_tile,
+        allowed,
+        allowed_stride,
+        place,
+        positions,
+        length,
+        factors,
+        V,
     )
     row, _, heads, live = place
     rows = scores + (row * (V.kv_heads * V.group) + heads) * padded_length
@@ -208,6 +232,8 @@ def mix_values(
     for first in range(0, length, KEYS):
         positions = first + tl.arange(0, KEYS)
         weight_tile = _load_rows(rows, live, positions, padded_length)
-        value_tile = _load_cache(values, ring, value_strides, place, positions, length, channels, V.value_dim)
+        value_tile = _load_cache(
+            values, ring, value_strides, place, positions, length, channels, V.value_dim
+        )
         result = tl.dot(weight_tile, _scaled(value_tile, value_scale, V), result)
     _store_result(out, result, place, channels, V)

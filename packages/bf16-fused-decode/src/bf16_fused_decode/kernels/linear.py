@@ -32,7 +32,10 @@ def _products(
         inside = columns < tl.minimum((start + chunk) * 64, depth)
         states = tl.trans(tl.load(inputs + columns, live & inside, other=0))
         ends_chunk = within == steps - 1
-        start, within = tl.where(ends_chunk, start + chunk, start), tl.where(ends_chunk, 0, within + 1)
+        start, within = (
+            tl.where(ends_chunk, start + chunk, start),
+            tl.where(ends_chunk, 0, within + 1),
+        )
         first_part = tl.dot(tl.load(first + columns, inside, other=0), states, first_part)
         first_total += tl.where(ends_chunk, first_part, 0.0)
         first_part = tl.where(ends_chunk, 0.0, first_part)
@@ -53,7 +56,20 @@ def _of_part(part: tl.tensor, first: tl.tensor, second, third) -> tl.tensor:
     return chosen
 
 
-@triton.jit(do_not_specialize=["rows", "size_1", "size_2", "size_3", "chunk_0", "chunk_1", "chunk_2", "width_0", "width_1", "width_2"])
+@triton.jit(
+    do_not_specialize=[
+        "rows",
+        "size_1",
+        "size_2",
+        "size_3",
+        "chunk_0",
+        "chunk_1",
+        "chunk_2",
+        "width_0",
+        "width_1",
+        "width_2",
+    ]
+)
 def linear(
     states,
     weight_0,

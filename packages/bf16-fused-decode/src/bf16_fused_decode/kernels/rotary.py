@@ -76,7 +76,9 @@ def rotary(
     channels = tl.arange(0, BLOCK)[None, :]
     let_next_start(DEPENDENT)
     wait_for_previous(DEPENDENT)
-    index = tl.load(position + row * position_row_stride + token * position_token_stride).to(tl.int64)
+    index = tl.load(position + row * position_row_stride + token * position_token_stride).to(
+        tl.int64
+    )
     known = (index >= 0) & (index < positions)
     cos, sin = cos + index * cos_stride, sin + index * sin_stride
 

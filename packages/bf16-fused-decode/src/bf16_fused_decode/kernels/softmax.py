@@ -113,9 +113,7 @@ def softmax_rows(
     if sinks is not None:
         maximum = tl.maximum(maximum, sink)
 
-    sums = _lane_sums(
-        scores, sink, maximum, length, row, LANES, VECTOR, SCALAR_TAIL, SHIFTED
-    )
+    sums = _lane_sums(scores, sink, maximum, length, row, LANES, VECTOR, SCALAR_TAIL, SHIFTED)
     total = fold_by_halves(fold_by_halves(sums.reshape(LANES // 32, 32))[None, :])
     tl.debug_barrier()  # the weights may overwrite scores that another warp is still summing
     for first in range(0, padded_length, BLOCK):

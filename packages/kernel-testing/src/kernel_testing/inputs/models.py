@@ -9,7 +9,12 @@ from ..memory import Device
 
 _SMALL = {
     **{"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2, "vocab_size": 304},
-    **{"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "initializer_range": 0.1},
+    **{
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "initializer_range": 0.1,
+    },
 }
 _MIXED = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
 SMALL_MODELS: dict[str, dict[str, Any]] = {
@@ -28,14 +33,21 @@ SMALL_MODELS: dict[str, dict[str, Any]] = {
         **{"n_routed_experts": 4, "num_experts_per_tok": 2},
     },
 }
-_LLAMA = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
+_LLAMA = {
+    "vocab_size": 128256,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+}
 LLAMA_SHAPES = {
     "1B": {**_LLAMA, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
     "8B": {**_LLAMA, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
 }
 
 
-def random_model(model_type: str, device: Device, dtype: torch.dtype = torch.bfloat16, **sizes: Any) -> Any:
+def random_model(
+    model_type: str, device: Device, dtype: torch.dtype = torch.bfloat16, **sizes: Any
+) -> Any:
     """It has no end token, so it generates as many tokens as it is asked for."""
     tokens = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
     config = transformers.AutoConfig.for_model(model_type, **tokens, **sizes)
@@ -43,9 +55,13 @@ def random_model(model_type: str, device: Device, dtype: torch.dtype = torch.bfl
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
-def small_model(model_type: str, device: Device, dtype: torch.dtype = torch.bfloat16, **changes: Any) -> Any:
+def small_model(
+    model_type: str, device: Device, dtype: torch.dtype = torch.bfloat16, **changes: Any
+) -> Any:
     """Norm weights, biases and sinks are random too, so that leaving one out shows."""
-    model = random_model(model_type, device, dtype, **{**_SMALL, **SMALL_MODELS[model_type], **changes})
+    model = random_model(
+        model_type, device, dtype, **{**_SMALL, **SMALL_MODELS[model_type], **changes}
+    )
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.dim() == 1:
@@ -65,6 +81,8 @@ def generate_eagerly(model: Any, input_ids: torch.Tensor, cache_length: int, **o
     options = {"past_key_values": transformers.StaticCache(model.config, cache_length), **options}
     options = {"attention_mask": (input_ids != 0).long(), "disable_compile": True, **options}
     try:
-        return type(model).generate(model, input_ids, output_logits=True, return_dict_in_generate=True, **options)
+        return type(model).generate(
+            model, input_ids, output_logits=True, return_dict_in_generate=True, **options
+        )
     finally:
         model.set_attn_implementation(before)

@@ -94,7 +94,9 @@ def make_paged_inputs(
     return PagedInputs(query, *caches, indices(table), indices(list(lengths)), options)
 
 
-def assert_attention_close(actual: torch.Tensor, exact: torch.Tensor, value_size: float = 1) -> None:
+def assert_attention_close(
+    actual: torch.Tensor, exact: torch.Tensor, value_size: float = 1
+) -> None:
     """One rounding of the result, plus that of the weights, for values of about `value_size`.
 
     Each weight is off by at most eps / 2 of itself, and a weighted mean of normal values stays
@@ -113,7 +115,12 @@ def assert_attention_close(actual: torch.Tensor, exact: torch.Tensor, value_size
 
 
 def _caches(
-    layout: str, shape: tuple[int, int, int], dim: int, value_dim: int, dtype: torch.dtype, device: Device
+    layout: str,
+    shape: tuple[int, int, int],
+    dim: int,
+    value_dim: int,
+    dtype: torch.dtype,
+    device: Device,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     pages, page_size, heads = shape
     if layout == "token-major":
@@ -128,6 +135,8 @@ def _caches(
         pool = poisoned((pages, heads, page_size, dim + value_dim), dtype, device).transpose(1, 2)
         return pool[..., :dim], pool[..., dim:]
     if layout == "head-major":
-        keys, values = (poisoned((pages, heads, page_size, n), dtype, device) for n in (dim, value_dim))
+        keys, values = (
+            poisoned((pages, heads, page_size, n), dtype, device) for n in (dim, value_dim)
+        )
         return keys.transpose(1, 2), values.transpose(1, 2)
     raise ValueError(f"layout is {layout!r}; expected one of {(*LAYOUTS, 'mla')}")

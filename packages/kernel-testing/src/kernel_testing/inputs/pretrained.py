@@ -16,7 +16,9 @@ def load_smollm() -> tuple[Any, Any]:
     """The model, in bf16 with eager attention, and its tokenizer. Skips where they cannot be had."""
     transformers = pytest.importorskip("transformers")
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.bfloat16, attn_implementation="eager")
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            SMOLLM, dtype=torch.bfloat16, attn_implementation="eager"
+        )
         return model, transformers.AutoTokenizer.from_pretrained(SMOLLM)
     except OSError as error:
         pytest.skip(f"{SMOLLM} cannot be loaded: {str(error).splitlines()[0]}")
@@ -38,8 +40,16 @@ def smollm_activations() -> list[dict[str, torch.Tensor]]:
         hidden = model(tokens, output_hidden_states=True).hidden_states
         cos, sin = model.model.rotary_emb(hidden[0], torch.arange(tokens.shape[1])[None])
         for index in _LAYERS:
-            norm, attention = model.model.layers[index].input_layernorm, model.model.layers[index].self_attn
-            layer = {"states": hidden[index], "weight": norm.weight.data, "cos": cos[0], "sin": sin[0]}
+            norm, attention = (
+                model.model.layers[index].input_layernorm,
+                model.model.layers[index].self_attn,
+            )
+            layer = {
+                "states": hidden[index],
+                "weight": norm.weight.data,
+                "cos": cos[0],
+                "sin": sin[0],
+            }
             for part in ("query", "key", "value"):
                 projected = getattr(attention, f"{part[0]}_proj")(norm(hidden[index]))
                 layer[part] = projected.unflatten(-1, (-1, attention.head_dim)).transpose(1, 2)

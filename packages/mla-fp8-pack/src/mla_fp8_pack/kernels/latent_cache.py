@@ -65,17 +65,23 @@ def write_rows(
         _write_tiled(rows, latents, kept, C)
         if not C.tail:
             ropes = tl.zeros([BLOCK, _TILED_ROPE], tl.bfloat16)
-        store_rows(_field(rows, _ROPE_OFFSET, tl.bfloat16), ropes.to(tl.bfloat16), kept, _TILED_ROPE)
+        store_rows(
+            _field(rows, _ROPE_OFFSET, tl.bfloat16), ropes.to(tl.bfloat16), kept, _TILED_ROPE
+        )
     else:
         divisor = load_scale(scales, count * 0, scale)
-        store_rows(rows, encode_fp8(tl.div_rn(latents, divisor), C.e5m2, C.native_fp8), kept, C.main)
+        store_rows(
+            rows, encode_fp8(tl.div_rn(latents, divisor), C.e5m2, C.native_fp8), kept, C.main
+        )
         if C.tail:
             encoded = encode_fp8(tl.div_rn(ropes.to(tl.float32), divisor), C.e5m2, C.native_fp8)
             store_rows(rows + C.main, encoded, kept, C.tail)
 
 
 @triton.jit
-def _find_sequences(cu_seqlens, sequences: tl.tensor, tokens: tl.tensor, first_step: tl.tensor) -> tl.tensor:
+def _find_sequences(
+    cu_seqlens, sequences: tl.tensor, tokens: tl.tensor, first_step: tl.tensor
+) -> tl.tensor:
     """The last sequence that starts at or before each token, by a search with 32 branches."""
     found = tl.zeros(tokens.shape, tl.int32)
     step = first_step
@@ -130,9 +136,13 @@ def gather_rows(
     rows = cache + (page * C.page_stride + position % C.page_size * C.row_stride)
     missing = tl.where(owned, float("nan"), 0.0)
 
-    main = decode_fp8(load_rows(rows, known, C.main, C.main_block), C.e5m2, C.native_fp8).to(tl.float32)
+    main = decode_fp8(load_rows(rows, known, C.main, C.main_block), C.e5m2, C.native_fp8).to(
+        tl.float32
+    )
     if C.tiled:
-        tail = load_rows(_field(rows, _ROPE_OFFSET, tl.bfloat16), known, C.tail, C.tail_block).to(tl.float32)
+        tail = load_rows(_field(rows, _ROPE_OFFSET, tl.bfloat16), known, C.tail, C.tail_block).to(
+            tl.float32
+        )
         tile_scales = load_rows(_field(rows, _SCALES_OFFSET, tl.float32), known, _TILES, _TILES)
         main = (main.reshape(BLOCK, _TILES, _TILE) * tile_scales[:, :, None]).reshape(main.shape)
     else:

@@ -41,11 +41,17 @@ def pack(
     wait_for_previous(DEPENDENT)
     let_next_start(DEPENDENT)
     if H.nope:
-        nope_rows = load_rows(_starts(nope, nope_strides, tokens, heads), live, H.nope, H.nope_block)
+        nope_rows = load_rows(
+            _starts(nope, nope_strides, tokens, heads), live, H.nope, H.nope_block
+        )
     if H.value_dim:
-        value_rows = load_rows(_starts(value, value_strides, tokens, heads), live, H.value_dim, H.value_block)
+        value_rows = load_rows(
+            _starts(value, value_strides, tokens, heads), live, H.value_dim, H.value_block
+        )
     if H.rope:
-        rope_rows = load_rows(_starts(rope, rope_strides, tokens, heads), live, H.rope, H.rope_block)
+        rope_rows = load_rows(
+            _starts(rope, rope_strides, tokens, heads), live, H.rope, H.rope_block
+        )
     k_factors = load_scale(k_scales, heads * H.k_scale_stride, k_scale)
     v_factors = load_scale(v_scales, heads * H.v_scale_stride, v_scale)
 

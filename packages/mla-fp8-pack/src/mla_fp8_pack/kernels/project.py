@@ -29,7 +29,9 @@ def _load_tile(
 
 
 @triton.jit
-def _place(tile: tl.tensor, token_tiles: tl.tensor, COLUMN_TILES: tl.constexpr, T: tl.constexpr) -> tl.tuple:
+def _place(
+    tile: tl.tensor, token_tiles: tl.tensor, COLUMN_TILES: tl.constexpr, T: tl.constexpr
+) -> tl.tuple:
     """A tile's first token and column. Tiles that run together share operands in the L2."""
     first = tile // (T.group * COLUMN_TILES) * T.group
     height = tl.minimum(token_tiles - first, T.group)
@@ -77,8 +79,12 @@ def project_pack(
         first_token, first_column = _place(tile, token_tiles, COLUMN_TILES, T)
         sums = tl.zeros([TILE_TOKENS, TILE_COLUMNS], tl.float32)
         for depth in range(0, LATENT, T.depth):
-            inputs = _load_tile(latent, latent_stride, first_token, token_count, depth, T.tokens, LATENT, T)
-            weights = _load_tile(weight, weight_stride, first_column, COLUMNS, depth, T.columns, LATENT, T)
+            inputs = _load_tile(
+                latent, latent_stride, first_token, token_count, depth, T.tokens, LATENT, T
+            )
+            weights = _load_tile(
+                weight, weight_stride, first_column, COLUMNS, depth, T.columns, LATENT, T
+            )
             sums = tl.dot(inputs, tl.trans(weights), sums)
 
         finished += programs
@@ -109,5 +115,7 @@ def project_pack(
                 head = tl.cdiv(first_column, WIDTH) + later
                 starts_here = head * WIDTH < tl.minimum(first_column + T.columns, COLUMNS)
                 head = tl.minimum(head, H.heads - 1).to(tl.int64)
-                packed = quantize(rope_rows, load_scale(k_scales, head * H.k_scale_stride, k_scale), H)
+                packed = quantize(
+                    rope_rows, load_scale(k_scales, head * H.k_scale_stride, k_scale), H
+                )
                 store_rows(keys + head * k_strides[1] + H.nope, packed, live & starts_here, H.rope)

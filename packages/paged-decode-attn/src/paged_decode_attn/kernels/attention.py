@@ -10,7 +10,17 @@ from .._runtime.fp8 import load_scale
 from .pages import Pool, prefetch_keys, tile_ids
 from .results import Output, Scratch, finish, partial_pointers, token_and_head, worker_block
 from .schedule import (
-    Batch, Row, divide_up, find_work, first_position, invariant_piece_tiles, keys_seen, part_of, queries_in_tile, read_row, row_cost,
+    Batch,
+    Row,
+    divide_up,
+    find_work,
+    first_position,
+    invariant_piece_tiles,
+    keys_seen,
+    part_of,
+    queries_in_tile,
+    read_row,
+    row_cost,
 )
 from .softmax import LOG2_E, Queries, Span, attend
 
@@ -51,7 +61,9 @@ def _load_queries(
     main = _load_channels(source.query + offsets, 0, V.heads.main_block, V.heads.head_dim)
     tail = main
     if V.heads.tail_block:
-        tail = _load_channels(source.query + offsets, V.heads.main_block, V.heads.tail_block, V.heads.head_dim)
+        tail = _load_channels(
+            source.query + offsets, V.heads.main_block, V.heads.tail_block, V.heads.head_dim
+        )
 
     scale = source.scale * load_scale(source.k_scales, kv_head * V.k_scale_stride, source.k_scale)
     scale = scale / source.softcap if V.softcap else scale * LOG2_E
@@ -73,7 +85,9 @@ def _load_queries(
         row_slopes = source.slopes + index.to(tl.int64) * source.slopes_row_stride
         slopes = tl.load(row_slopes + heads, row.length > 0, other=0).to(tl.float32) * LOG2_E
     positions = first_position(row, V) + tokens
-    return Queries(main, tail, scales, positions, slopes, batch.window, batch.lookahead, source.softcap)
+    return Queries(
+        main, tail, scales, positions, slopes, batch.window, batch.lookahead, source.softcap
+    )
 
 
 @triton.jit
@@ -189,9 +203,7 @@ def _serve_prompts(
             span = keys_seen(batch, row, query_tile, V)
             queries = query_tile * V.tiling.queries + tl.arange(0, V.tiling.queries)
             live, channels = queries < row.tokens * V.heads.group, tl.arange(0, V.heads.value_block)
-            state = _attend_to_range(
-                source, pool, batch, index, row, kv_head, queries, span, V
-            )
+            state = _attend_to_range(source, pool, batch, index, row, kv_head, queries, span, V)
             finish(output, state, index, row.first_token, kv_head, queries, live, channels, V)
             position += 1
         else:
@@ -254,7 +266,13 @@ def paged_attention(
         lanes *= tl.num_programs(2)
     kv_head = (lane % V.heads.kv_heads).to(tl.int64)
     keys = key_cache + kv_head * V.key_head_stride
-    pool = Pool(lane % V.heads.kv_heads, keys, value_cache + kv_head * V.value_head_stride, block_table, pages)
+    pool = Pool(
+        lane % V.heads.kv_heads,
+        keys,
+        value_cache + kv_head * V.value_head_stride,
+        block_table,
+        pages,
+    )
     source = QuerySource(
         query, k_scales, alibi_slopes, scale, k_scale, softcap,
         query_row_stride, query_token_stride, query_head_stride, slopes_row_stride,
@@ -264,7 +282,15 @@ def paged_attention(
         table_stride, table_width, window, lookahead, crowded, first_row, end_row,
     )  # fmt: skip
     output = Output(
-        out, lse, sinks, v_scales, v_scale, out_row_stride, out_token_stride, out_head_stride, tokens
+        out,
+        lse,
+        sinks,
+        v_scales,
+        v_scale,
+        out_row_stride,
+        out_token_stride,
+        out_head_stride,
+        tokens,
     )
     if V.prompts:
         _serve_prompts(source, pool, batch, output, V)

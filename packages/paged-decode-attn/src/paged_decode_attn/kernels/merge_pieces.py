@@ -6,7 +6,13 @@ import triton.language as tl
 from .._runtime.dependent_launch import let_next_start, wait_for_previous
 from .results import Output, Scratch, finish, partial_pointers, worker_block
 from .schedule import (
-    Batch, divide_up, find_work, invariant_piece_tiles, queries_in_tile, read_row, row_cost,
+    Batch,
+    divide_up,
+    find_work,
+    invariant_piece_tiles,
+    queries_in_tile,
+    read_row,
+    row_cost,
 )
 from .softmax import MINUS_INFINITY, finite_or_zero
 
@@ -90,7 +96,15 @@ def merge_pieces(
         table_stride, table_width, window, lookahead, crowded, first_row, end_row,
     )  # fmt: skip
     output = Output(
-        out, lse, sinks, v_scales, v_scale, out_row_stride, out_token_stride, out_head_stride, tokens
+        out,
+        lse,
+        sinks,
+        v_scales,
+        v_scale,
+        out_row_stride,
+        out_token_stride,
+        out_head_stride,
+        tokens,
     )
     lane = tl.program_id(1)
     buffers = Scratch(scratch, partials, block_partials, lane, tl.num_programs(1))
@@ -127,4 +141,6 @@ def merge_pieces(
             total = total * decay + tl.sum(totals * weights, 0)
             sums = sums * decay[:, None] + tl.sum(weighted * weights[:, :, None], 0)
         state, in_row = (sums, maximum, total), first_query + in_tile
-        finish(output, state, index, row.first_token, kv_head, in_row, in_tile < queries, channels, V)
+        finish(
+            output, state, index, row.first_token, kv_head, in_row, in_tile < queries, channels, V
+        )

@@ -27,9 +27,13 @@ class Pool(NamedTuple):
 
 
 @triton.jit
-def _page_ids(table, keys: tl.tensor, end: tl.tensor, V: tl.constexpr, CACHE: tl.constexpr) -> tl.tensor:
+def _page_ids(
+    table, keys: tl.tensor, end: tl.tensor, V: tl.constexpr, CACHE: tl.constexpr
+) -> tl.tensor:
     """Unsigned, so that one comparison finds any bad id. Keys past the end give 0."""
-    ids = tl.load(table + tl.cast(keys, tl.uint32) // V.page_size, keys < end, other=0, cache_modifier=CACHE)
+    ids = tl.load(
+        table + tl.cast(keys, tl.uint32) // V.page_size, keys < end, other=0, cache_modifier=CACHE
+    )
     return ids.to(tl.uint64 if ids.dtype == tl.int64 else tl.uint32)
 
 
@@ -49,7 +53,12 @@ def tile_ids(table, first: tl.tensor, end: tl.tensor, V: tl.constexpr) -> tl.tup
 
 @triton.jit
 def _offsets(
-    pool: Pool, ids: tl.tensor, keys: tl.tensor, PAGE_STRIDE: tl.constexpr, TOKEN_STRIDE: tl.constexpr, V: tl.constexpr
+    pool: Pool,
+    ids: tl.tensor,
+    keys: tl.tensor,
+    PAGE_STRIDE: tl.constexpr,
+    TOKEN_STRIDE: tl.constexpr,
+    V: tl.constexpr,
 ) -> tl.tensor:
     """A bad id reads the pool's last page in its place."""
     pages = tl.minimum(ids, (pool.pages - 1).to(ids.dtype)).to(tl.uint32)
@@ -94,7 +103,9 @@ def load_tile(
     mask = tl.expand_dims(live, 1 - KEY_AXIS)
     if FIRST + BLOCK > END:
         mask &= channels < END
-    tile = tl.load(tl.expand_dims(rows, 1 - KEY_AXIS) + channels, mask, other=0, eviction_policy=EVICTION)
+    tile = tl.load(
+        tl.expand_dims(rows, 1 - KEY_AXIS) + channels, mask, other=0, eviction_policy=EVICTION
+    )
     if V.heads.fp8:
         tile = decode_fp8(tile, V.e5m2, V.native_fp8)
     return tile
@@ -131,14 +142,23 @@ def ids_ahead(pool: Pool, table, first: tl.tensor, end: tl.tensor, V: tl.constex
 
 
 @triton.jit
-def prefetch_ahead(pool: Pool, ids: tl.tensor, first: tl.tensor, end: tl.tensor, V: tl.constexpr) -> None:
+def prefetch_ahead(
+    pool: Pool, ids: tl.tensor, first: tl.tensor, end: tl.tensor, V: tl.constexpr
+) -> None:
     """The programs of all KV heads walk the same keys. Each prefetches a few whole tokens for all.
 
     In a token-major pool that turns their scattered reads into long ones, which DRAM serves faster.
     """
     keys, heads = _shared_rows(pool, first, V)
     offsets = _offsets(pool, ids, keys, V.key_page_stride, V.key_token_stride, V)
-    _prefetch_rows(pool.key_cache + heads * V.key_head_stride + offsets, keys < end, V.heads.head_dim, V)
+    _prefetch_rows(
+        pool.key_cache + heads * V.key_head_stride + offsets, keys < end, V.heads.head_dim, V
+    )
     if not V.heads.values_in_keys:
         offsets = _offsets(pool, ids, keys, V.value_page_stride, V.value_token_stride, V)
-        _prefetch_rows(pool.value_cache + heads * V.value_head_stride + offsets, keys < end, V.heads.value_dim, V)
+        _prefetch_rows(
+            pool.value_cache + heads * V.value_head_stride + offsets,
+            keys < end,
+            V.heads.value_dim,
+            V,
+        )

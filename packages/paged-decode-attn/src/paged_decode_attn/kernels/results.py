@@ -12,7 +12,6 @@ from .._runtime.fp8 import load_scale
 from .softmax import LOG2_E, MINUS_INFINITY, finite_or_zero
 
 
-
 class Output(NamedTuple):
     out: tl.tensor
     lse: tl.tensor
@@ -40,7 +39,9 @@ def worker_block(worker: tl.tensor, starts_row: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def partial_pointers(scratch: Scratch, block: tl.tensor, within: tl.tensor, V: tl.constexpr) -> tl.tuple:
+def partial_pointers(
+    scratch: Scratch, block: tl.tensor, within: tl.tensor, V: tl.constexpr
+) -> tl.tuple:
     """Where partial results have their statistics and their values."""
     if V.batch_invariant:
         block = block * V.heads.kv_heads + scratch.lane % V.heads.kv_heads
@@ -54,7 +55,9 @@ def partial_pointers(scratch: Scratch, block: tl.tensor, within: tl.tensor, V: t
 @triton.jit
 def token_and_head(queries: tl.tensor, kv_head: tl.tensor, V: tl.constexpr) -> tl.tuple:
     unsigned = queries.to(tl.uint32)
-    tokens = (unsigned // V.heads.group).to(tl.int32) if V.several_tokens else tl.zeros_like(queries)
+    tokens = (
+        (unsigned // V.heads.group).to(tl.int32) if V.several_tokens else tl.zeros_like(queries)
+    )
     return tokens, kv_head * V.heads.group + (unsigned % V.heads.group).to(tl.int32)
 
 

@@ -101,7 +101,9 @@ def keys_seen(batch: Batch, row: Row, query_tile: tl.tensor, V: tl.constexpr) ->
     if V.several_tokens:
         first_query = query_tile * V.tiling.queries
         first_token = first_query // V.heads.group
-        end_token = tl.minimum((first_query + V.tiling.queries - 1) // V.heads.group + 1, row.tokens)
+        end_token = tl.minimum(
+            (first_query + V.tiling.queries - 1) // V.heads.group + 1, row.tokens
+        )
         end = tl.minimum(first_position(row, V) + end_token + batch.lookahead, end)
         end = tl.where(first_query < queries_served(row, V), end, 0)
     if V.window:
@@ -191,7 +193,9 @@ def find_work(
     else:
         many = _costs(batch, batch.first_row, query_tile, V, CACHE, _MANY_ROWS)
         sums = many
-        for first in tl.range(batch.first_row + _MANY_ROWS, batch.end_row, _MANY_ROWS, num_stages=1):
+        for first in tl.range(
+            batch.first_row + _MANY_ROWS, batch.end_row, _MANY_ROWS, num_stages=1
+        ):
             sums += _costs(batch, first, query_tile, V, CACHE, _MANY_ROWS)
         total = tl.sum(sums)
         share = divide_up(total, workers)

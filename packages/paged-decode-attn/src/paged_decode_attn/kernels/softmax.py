@@ -63,7 +63,12 @@ def _in_span(span: Span, first: tl.tensor, keys: tl.tensor, V: tl.constexpr) -> 
 
 @triton.jit
 def _logits(
-    scores: tl.tensor, queries: Queries, span: Span, first: tl.tensor, KEY_AXIS: tl.constexpr, V: tl.constexpr
+    scores: tl.tensor,
+    queries: Queries,
+    span: Span,
+    first: tl.tensor,
+    KEY_AXIS: tl.constexpr,
+    V: tl.constexpr,
 ) -> tl.tensor:
     """Scale, cap, bias and mask the scores of the tile that starts at key `first`."""
     keys = tl.expand_dims(tl.arange(0, V.tiling.keys), 1 - KEY_AXIS)
@@ -83,7 +88,9 @@ def _logits(
 
 
 @triton.jit
-def attend(queries: Queries, pool: Pool, table, ids: tl.tuple, span: Span, V: tl.constexpr) -> tl.tuple:
+def attend(
+    queries: Queries, pool: Pool, table, ids: tl.tuple, span: Span, V: tl.constexpr
+) -> tl.tuple:
     """Each query's `(sum of p * v, max logit, sum of p)`, with `p = 2 ** (logit - max logit)`.
 
     `ids` are the first tile's. A page id outside the pool makes the sum of p NaN.
@@ -108,8 +115,12 @@ def attend(queries: Queries, pool: Pool, table, ids: tl.tuple, span: Span, V: tl
         later_ids = ids_ahead(pool, table, span.first, span.end, V)
 
     for first in range(span.first, span.end, KEYS):
-        key_rows = tile_rows(pool.key_cache, pool, ids, first, V.key_page_stride, V.key_token_stride, V)
-        value_rows = tile_rows(pool.value_cache, pool, ids, first, V.value_page_stride, V.value_token_stride, V)
+        key_rows = tile_rows(
+            pool.key_cache, pool, ids, first, V.key_page_stride, V.key_token_stride, V
+        )
+        value_rows = tile_rows(
+            pool.value_cache, pool, ids, first, V.value_page_stride, V.value_token_stride, V
+        )
         for run in tl.static_range(len(ids)):
             largest_ids = tl.maximum(largest_ids, ids[run])
         # Carried by hand, the ids stay in registers and cost the pipeline no stage.

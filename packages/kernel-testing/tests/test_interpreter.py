@@ -1,0 +1,97 @@
+"""Each mended operation gives torch's result. On a GPU the same tests show that the hardware does."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from kernel_testing import assert_same_bits, every_value
+
+
+@triton.jit
+def elementwise(first, second, out, OP: tl.constexpr, SIZE: tl.constexpr):
+    offsets = tl.program_id(0) * SIZE + tl.arange(0, SIZE)
+    x, y = tl.load(first + offsets), tl.load(second + offsets)
+    if OP == "cast":
+        result = x.to(out.dtype.element_ty)
+    elif OP == "add":
+        result = x + y
+    elif OP == "sub":
+        result = x - y
+    elif OP == "mul":
+        result = x * y
+    elif OP == "lt":
+        result = x < y
+    elif OP == "fmax":
+        result = tl.maximum(x, y)
+    elif OP == "scale":
+        result = -x * 1.5
+    else:
+        result = libdevice.exp(x)
+    tl.store(out + offsets, result)
+
+
+def run(op, first, second, dtype):
+    out = torch.empty(first.shape, dtype=dtype, device=first.device)
+    elementwise[(len(first) // 256,)](first, second, out, op, 256, enable_reflect_ftz=False)
+    return out
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2]
+)
+def test_casts_round_to_nearest_even_and_fp8_saturates(device, dtype):
+    if (
+        dtype.itemsize == 1
+        and device.type == "cuda"
+        and torch.cuda.get_device_capability() < (9, 0)
+    ):
+        pytest.skip("this card has no exact FP8 casts")
+    ties = torch.arange(4096, device=device) / 1024 + 1
+    wide = torch.cat([every_value(torch.bfloat16, device).float() * 1.001, ties])
+    limit = torch.finfo(dtype).max if dtype.itemsize == 1 else torch.inf
+    assert_same_bits(
+        run("cast", wide, wide, dtype), wide.clamp(-limit, limit).to(dtype), any_nan=True
+    )
+    narrow = every_value(dtype, device)
+    assert_same_bits(run("cast", narrow, narrow, torch.float32), narrow.float(), any_nan=True)
+
+
+@pytest.mark.parametrize("op", ["add", "sub", "mul", "lt", "fmax", "scale"])
+def test_bf16_arithmetic(device, op):
+    x, y = torch.randn(2, 1024, device=device).bfloat16()
+    x[0] = torch.nan
+    expected = -x * 1.5 if op == "scale" else getattr(torch, op)(x, y)
+    assert_same_bits(run(op, x, y, expected.dtype), expected, any_nan=True)
+
+
+def test_libdevice(device):
+    x = torch.randn(256, device=device)
+    assert_same_bits(run("exp", x, x, torch.float32), x.exp())
+
+
+@triton.jit
+def repeated_dot(matrix, product, sums, repeats):
+    offsets = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    values, total = tl.load(matrix + offsets), tl.zeros([16, 16], tl.float32)
+    for _ in range(repeats):
+        total = tl.dot(values, values, total)
+    tl.store(product + offsets, total)
+    tl.store(sums + tl.arange(0, 16), tl.sum(values, 1))
+
+
+def test_bf16_dot_and_sum_in_a_loop_with_a_run_time_bound(device):
+    matrix = torch.randint(-9, 9, (16, 16), device=device).bfloat16()
+    product, sums = torch.empty(16, 16, device=device), torch.empty(16, device=device)
+    repeated_dot[(1,)](matrix, product, sums, 3)
+    assert torch.equal(product, 3 * matrix.float() @ matrix.float())
+    assert torch.equal(sums, matrix.float().sum(1))
+
+
+def test_access_outside_the_tensors_raises(device):
+    if device.type != "cpu":
+        pytest.skip("on a GPU this is compute-sanitizer's job")
+    short, whole = torch.zeros(255), torch.zeros(256)
+    with pytest.raises(Exception, match=r"a store at .* outside the launch's tensors"):
+        elementwise[(1,)](whole, whole, short, "add", 256)

@@ -1,0 +1,47 @@
+"""Programs written against a release must keep working. Only add to `public_signatures.txt`."""
+
+import inspect
+from pathlib import Path
+
+import pytest
+
+import bf16_fused_decode
+import mla_fp8_pack
+import paged_decode_attn
+
+pytestmark = pytest.mark.host
+PACKAGES = [paged_decode_attn, bf16_fused_decode, mla_fp8_pack]
+
+
+def plain(function):
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
+def signatures():
+    named = {
+        f"{package.__name__}.{name}": getattr(package, name)
+        for package in PACKAGES
+        for name in package.__all__
+    }
+    named.update(
+        {
+            f"paged_decode_attn.hf.{name}": getattr(paged_decode_attn.hf, name)
+            for name in ("enable", "disable")
+        }
+    )
+    return [f"{name}{plain(value)}" for name, value in named.items() if callable(value)]
+
+
+def test_signatures_are_the_recorded_ones():
+    assert (
+        signatures() == Path(__file__).with_name("public_signatures.txt").read_text().splitlines()
+    )
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_references_have_the_ops_signatures(package):
+    shared = set(package.__all__) & set(vars(package.reference))
+    assert len(shared) >= 3
+    for name in shared:
+        assert plain(getattr(package.reference, name)) == plain(getattr(package, name))

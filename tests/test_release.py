@@ -1,0 +1,86 @@
+import json
+
+import pytest
+
+pytestmark = pytest.mark.host
+PACKAGES = ["bf16-fused-decode", "mla-fp8-pack", "paged-decode-attn"]
+
+
+@pytest.fixture
+def release(run, repository):
+    for name in PACKAGES:
+        project = repository / "packages" / name / "pyproject.toml"
+        lines = [
+            'version = "1.2.3"' if line.startswith("version = ") else line
+            for line in project.read_text().splitlines()
+        ]
+        project.write_text("\n".join(lines) + "\n")
+    run("git", "commit", "--all", "--allow-empty", "-m", "Set the versions", cwd=repository)
+    for name in PACKAGES:
+        run("git", "tag", f"{name}-v1.2.3", cwd=repository)
+    return lambda *words, check=True: run(
+        "python", "tools/release.py", "--offline", *words, cwd=repository, check=check
+    )
+
+
+@pytest.fixture
+def change(run, repository):
+    def commit(path, text="# changed\n"):
+        with (repository / "packages" / path).open("a") as file:
+            file.write(text)
+        run("git", "commit", "--all", "-m", f"Change {path}", cwd=repository)
+
+    return commit
+
+
+@pytest.fixture
+def state(run, repository):
+    return lambda: [
+        run("git", *words, cwd=repository).stdout
+        for words in (["show-ref"], ["status", "--short", "--ignored"])
+    ]
+
+
+def test_shows_what_changed_and_shared_helpers_count(release, change):
+    change("mla-fp8-pack/README.md")
+    assert ["unchanged" in line for line in release().stdout.splitlines()] == [True, False, True]
+    cells = json.loads(release("--cells-since", "HEAD~1").stdout)
+    assert {cell["package"] for cell in cells} == {"mla-fp8-pack"}
+    assert cells[0]["cell"] == "12.8-2.10"
+    change("_runtime/launch.py")
+    assert "unchanged" not in release().stdout
+
+
+def test_releases_only_the_chosen_package(run, repository, release, change, state):
+    change("_runtime/launch.py")
+    before = state()
+    assert '+version = "1.3.0"' in release("mla-fp8-pack", "--bump", "minor", "--dry-run").stdout
+    assert state() == before
+    release("mla-fp8-pack", "--bump", "minor")
+    assert (
+        run("git", "tag", "--points-at", "HEAD", cwd=repository).stdout == "mla-fp8-pack-v1.3.0\n"
+    )
+    changelog = (repository / "packages/mla-fp8-pack/CHANGELOG.md").read_text()
+    assert "## 1.3.0\n\n- Change _runtime/launch.py\n" in changelog
+    assert sorted(path.name for path in (repository / "dist").iterdir()) == [
+        "mla_fp8_pack-1.3.0-py3-none-any.whl",
+        "mla_fp8_pack-1.3.0.tar.gz",
+    ]
+    assert ["unchanged" in line for line in release().stdout.splitlines()] == [False, True, False]
+
+
+def test_refusals_and_failures_change_nothing(repository, release, change, state):
+    def assert_refused(cause, *names):
+        before, result = state(), release(*names, check=False)
+        assert (result.returncode != 0, state()) == (True, before)
+        assert cause in result.stderr
+
+    assert_refused("has not changed since", "mla-fp8-pack")
+    assert_refused("unknown package", "mla")
+    change("mla-fp8-pack/README.md")
+    change(
+        "paged-decode-attn/src/paged_decode_attn/kernels/append.py", "raise ImportError('broken')\n"
+    )
+    assert_refused("broken", "mla-fp8-pack", "paged-decode-attn")
+    (repository / "notes.txt").touch()
+    assert_refused("uncommitted", "mla-fp8-pack")
