@@ -130,7 +130,8 @@ def headlines() -> dict[str, str]:
         "paged": f"{statistics.geometric_mean(gains.values()):.2f}x FlashInfer's better back end "
         f"(geometric mean of {len(gains)} batches), and {skewed:.1f}x with one long row among short ones",
         "generate": "; ".join(
-            f"{row['ours']:.0f} tokens/s on Llama's {row['shape']} shape (eager {row['eager']:.0f}, compiled {row['compiled']:.0f})"
+            f"{row['ours']:.0f} tokens/s on Llama's {row['shape']} shape "
+            f"(eager {row['eager']:.0f}, compiled {row['compiled']:.0f})"
             for row in models
         ),
         "mla": f"packs at {largest['size'] / largest['device_us']['ours'] / 1e6:.2f} TB/s, "

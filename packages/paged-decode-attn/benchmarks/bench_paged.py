@@ -20,7 +20,7 @@ except ImportError:
 
 Case = tuple[str, Sequence[int], dict[str, Any]]
 SKEWED = "1 x 65536 with 63 x 256"
-MLA = {
+MLA: dict[str, Any] = {
     "heads": 16,
     "kv_heads": 1,
     "head_dim": 576,
@@ -126,11 +126,11 @@ def check(name: str, inputs: PagedInputs, result: torch.Tensor) -> float:
     """The relative error against float64, on at most four rows."""
     query, keys, values, table, lengths = inputs.tensors
     rows = sorted({0, len(lengths) // 3, len(lengths) // 2, len(lengths) - 1})
-    exact = reference.paged_decode_attention(
+    exact: Any = reference.paged_decode_attention(
         query[rows].double(), keys, values, table[rows], lengths[rows]
     )
-    assert_attention_close(result[rows], exact)  # type: ignore[arg-type]
-    return float((result[rows] - exact).norm() / exact.norm())  # type: ignore[union-attr]
+    assert_attention_close(result[rows], exact)
+    return float((result[rows] - exact).norm() / exact.norm())
 
 
 def measure(
@@ -138,7 +138,7 @@ def measure(
 ) -> None:
     label, lengths, shape = case
     shape = {"poison": False, **shape, **more}
-    _, keys, values, *_ = make_paged_inputs([1], "cpu", **{**shape, "tokens": None}).tensors
+    _, keys, values, *_ = make_paged_inputs([1], "cpu", **shape).tensors
     key_bytes = keys[0, 0].nbytes + (shape.get("layout") != "mla") * values[0, 0].nbytes
     make = functools.partial(make_paged_inputs, lengths, "cuda", **shape)
     benchmark.measure(table, label, sum(lengths) * key_bytes, make, contenders, check)
@@ -148,13 +148,14 @@ def main() -> None:
     mine: dict[str, Contender] = {"ours": ours}
     everyone = {**mine, "fa2": fa2, "xqa": xqa} if flashinfer else mine
     separated = {name: after_plain_kernel(contender) for name, contender in everyone.items()}
+    invariant: dict[str, Contender] = {"ours": functools.partial(ours, batch_invariant=True)}
     tables: dict[str, tuple[list[Case], dict[str, Contender], dict[str, Any]]] = {
         "decode": (MAIN, everyone, {}),
         "other-shapes": (OTHER_SHAPES, everyone, {}),
         "separated": ([MAIN[index] for index in (0, 1, 4, 6, 7)], separated, {}),
         "fp8": (LARGE, mine, {"cache_dtype": torch.float8_e4m3fn}),
         "four-tokens": (LARGE, mine, {"tokens": 4}),
-        "batch-invariant": (LARGE, {"ours": functools.partial(ours, batch_invariant=True)}, {}),
+        "batch-invariant": (LARGE, invariant, {}),
         "mla": (LATENT, mine, {}),
         "mla-fp8": (LATENT, mine, {"cache_dtype": torch.float8_e4m3fn}),
         "prefill": (PREFILL, {**mine, "sdpa-flash": sdpa_flash}, {}),

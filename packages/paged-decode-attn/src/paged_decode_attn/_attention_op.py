@@ -64,8 +64,10 @@ def _check(call: _Call) -> None:
     require_caches(call.key_cache, call.value_cache, query.dtype)
     require_head_sizes(call.key_cache, call.value_cache)
     _, _, kv_heads, head_dim = call.key_cache.shape
-    leading: list[tuple[str, ...]] = [("tokens",)] if call.ragged else [("B",), ("B", "T")]
-    query.require_rows(HALF_DTYPES, *[(*axes, "Hq", head_dim) for axes in leading])
+    if call.ragged:
+        query.require_rows(HALF_DTYPES, ("tokens", "Hq", head_dim))
+    else:
+        query.require_rows(HALF_DTYPES, ("B", "Hq", head_dim), ("B", "T", "Hq", head_dim))
     heads = query.shape[-2]
     if heads % kv_heads:
         raise ValueError(f"query has {heads} heads; expected a multiple of key_cache's {kv_heads}")

@@ -39,7 +39,7 @@ _LLAMA = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 8192,
 }
-LLAMA_SHAPES = {
+LLAMA_SHAPES: dict[str, dict[str, Any]] = {
     "1B": {**_LLAMA, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
     "8B": {**_LLAMA, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
 }
