@@ -10,7 +10,7 @@ from .families import Family
 _OWN_MODULES = ("torch.nn.modules.", "transformers.models.", "transformers.activations")
 _KNOWN_INPUTS = {
     *("attention_mask", "position_ids", "past_key_values", "inputs_embeds", "use_cache"),
-    *("logits_to_keep", "token_type_ids"),
+    "logits_to_keep",
 }
 
 
