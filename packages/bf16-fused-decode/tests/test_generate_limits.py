@@ -150,3 +150,10 @@ def test_command_on_a_folder(tmp_path, capsys):
     with pytest.raises(SystemExit):
         main([str(tmp_path / "absent")])
     assert "absent" in capsys.readouterr().err
+
+
+def test_other_transformers_versions_are_refused(device, monkeypatch):
+    model = small_model("llama", device)
+    monkeypatch.setattr("transformers.__version__", "5.27.1")
+    with pytest.raises(RuntimeError, match=r"transformers is 5\.27\.1"):
+        accelerate(model)

@@ -43,7 +43,10 @@ def measure(
             torch.neg, source.view(torch.int32), out=torch.empty_like(source).view(torch.int32)
         )
 
-    contenders: dict[str, Contender] = {"ours": lambda inputs: functools.partial(call, ours, inputs), **peers}
+    contenders: dict[str, Contender] = {
+        "ours": lambda inputs: functools.partial(call, ours, inputs),
+        **peers,
+    }
     if table != "project":
         contenders.update(
             eager=lambda inputs: functools.partial(call, reference, inputs), copy=copy

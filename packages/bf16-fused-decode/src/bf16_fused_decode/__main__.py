@@ -40,7 +40,7 @@ def main(arguments: list[str] | None = None) -> int:
             options.model, dtype=options.dtype, attn_implementation="eager"
         )
         accelerate(model.to(device))
-    except (OSError, TypeError, ValueError) as error:
+    except (OSError, RuntimeError, TypeError, ValueError) as error:
         parser.error(f"{options.model}: {error}")
     inputs = {
         **tokenizer(options.prompt, return_tensors="pt").to(device),

@@ -19,7 +19,11 @@ _UNSUPPORTED = ("dropout", "position_bias", "head_mask", "alibi", "attention_chu
 
 def enable(model: Model) -> Model:
     """Make `model.generate_batch` and its managers use our kernels. Other calls stay as they are."""
-    from transformers import AttentionInterface
+    import transformers
+
+    # The back end reads the private layout of transformers' cache, which later versions change.
+    if not transformers.__version__.startswith("5.17."):
+        raise RuntimeError(f"transformers is {transformers.__version__}; hf.enable expects 5.17")
 
     target: Any = model
     if not hasattr(target, "init_continuous_batching") or not target.is_backend_compatible():
@@ -31,7 +35,7 @@ def enable(model: Model) -> Model:
         raise TypeError(f"model has dtype {target.dtype}; expected torch.bfloat16 or torch.float16")
     if "chunked_attention" in (getattr(target.config, "layer_types", None) or ()):
         raise ValueError("model has chunked attention layers; expected full or sliding ones")
-    AttentionInterface.register(IMPLEMENTATION, _attention)
+    transformers.AttentionInterface.register(IMPLEMENTATION, _attention)
     target.init_continuous_batching = functools.partial(_init_continuous_batching, target)
     return model
 

@@ -47,6 +47,13 @@ ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"
 
 def family_of(model: Any) -> Family:
     """A subclass or remote code may compute anything, so only transformers' own classes count."""
+    import transformers
+
+    # The step stands in for private parts of `generate` and its caches, which later versions change.
+    if not transformers.__version__.startswith("5.17."):
+        raise RuntimeError(
+            f"transformers is {transformers.__version__}; the fused step expects 5.17"
+        )
     kind = type(model)
     if kind.__name__ not in FAMILIES or not kind.__module__.startswith("transformers.models."):
         raise TypeError(

@@ -84,7 +84,10 @@ def tile_rows(
     for run in tl.static_range(1, len(ids)):
         start = _offsets(pool, ids[run], _run_start(first, run, V), PAGE_STRIDE, TOKEN_STRIDE, V)
         offsets = tl.where(rows // V.run == run, start, offsets)
-    return cache + (offsets + (rows % V.run).to(tl.int64) * TOKEN_STRIDE)
+    # Some Triton versions lose track of the alignment here, and would load element by element.
+    STRIDE_BITS: tl.constexpr = PAGE_STRIDE | TOKEN_STRIDE | 16
+    offsets += (rows % V.run).to(tl.int64) * TOKEN_STRIDE
+    return cache + tl.multiple_of(offsets, STRIDE_BITS & -STRIDE_BITS)
 
 
 @triton.jit
