@@ -134,8 +134,8 @@ def headlines() -> dict[str, str]:
             f"(eager {row['eager']:.0f}, compiled {row['compiled']:.0f})"
             for row in models
         ),
-        "mla": f"packs at {largest['size'] / largest['device_us']['ours'] / 1e6:.2f} TB/s, "
-        f"{largest['device_us']['eager'] / largest['device_us']['ours']:.0f}x eager PyTorch",
+        "mla": f"the pack runs at {largest['size'] / largest['device_us']['ours'] / 1e6:.2f} TB/s, "
+        f"where a copy of as many bytes reaches {largest['size'] / largest['device_us']['copy'] / 1e6:.2f}",
     }
 
 

@@ -83,15 +83,18 @@ def test_offsets_past_32_bits(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("extra", ["nothing", "mask", "sink", "sink and rounded shift"])
 @pytest.mark.parametrize("length", [128, 256, 1024])
 @pytest.mark.parametrize("axis", [2, 3], ids=["over keys", "over channels"])
-def test_sums_run_in_cublas_order(device, length, masked, axis):
+def test_sums_run_in_cublas_order(device, length, extra, axis):
     query, keys, values = make(device, length, 1, 32, 8, (128, 128))
     pair = (keys, values) if axis == 2 else (query.mul_(512), keys.mul_(512))
     cancel_along(axis, *pair)
-    allowed = torch.ones(length, dtype=torch.bool, device=device) if masked else None
-    assert_same_bits(*both(query, keys, values, allowed))
+    allowed = torch.ones(length, dtype=torch.bool, device=device) if extra == "mask" else None
+    sink = torch.randn(32, device=device).bfloat16() if "sink" in extra else None
+    assert_same_bits(
+        *both(query, keys, values, allowed, sink, round_shifted_scores="shift" in extra)
+    )
 
 
 @pytest.mark.gpu

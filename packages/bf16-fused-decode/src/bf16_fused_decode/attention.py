@@ -43,6 +43,7 @@ def decode_attention(
         scale: `D ** -0.5` by default.
         softcap: Gemma2's `r(r(tanh(r(score / softcap))) * softcap)`.
         round_shifted_scores: Round `score - max` before the softmax, as GPT-OSS and MiMo do.
+            With a sink, the last product then runs through cuBLAS, to keep eager's bits.
     """
     require_tensor("query", query, 4)
     require_tensor("values", values, 4)
@@ -124,6 +125,19 @@ def softmax_launch(
     )
 
 
+def _mix_with_cublas(padded: Tensor, values: Tensor, rotation: Tensor | None, out: Tensor) -> None:
+    """After a 16-bit softmax, dropping the sink leaves eager's weights with an odd stride.
+
+    cuBLAS then sums in an order that no dot reproduces, so here it gets the same operands.
+    """
+    length = values.shape[2]
+    weights = padded.new_empty(*padded.shape[:3], length + 1)[..., :length]
+    weights.copy_(padded[..., :length])
+    if rotation is not None:
+        values = values[:, :, (torch.arange(length, device=values.device) + rotation) % length]
+    out.copy_(weights @ reference.repeat_heads(values, out.shape[1]))
+
+
 def _prepare(
     card: Hardware | None,
     query: Spec,
@@ -168,9 +182,12 @@ def _prepare(
 
     (rows, kv_heads, length, head_dim), heads, value_dim = keys.shape, query.shape[1], out.shape[3]
     group = heads // kv_heads
-    tiling = heuristics.attention_tiling(card, rows * kv_heads, group, length, head_dim, value_dim)
     # An fp32 sink promotes the whole row, so that nothing is rounded.
     round_shifted = round_shifted and not (sink and sink.dtype == torch.float32)
+    odd_weights = round_shifted and sink is not None
+    tiling = heuristics.attention_tiling(
+        card, rows * kv_heads, group, None if odd_weights else length, head_dim, value_dim
+    )
     variant = _Variant(
         kv_heads, group, tiling.heads, head_dim, max(power_of_two_above(head_dim), 16), value_dim,
         allowed is not None and allowed.dtype != torch.bool, torch.finfo(query.dtype).min,
@@ -237,7 +254,11 @@ def _prepare(
         scratch = query.new_empty(rows * heads * padded_length)
         score(query, keys, allowed, scratch, rotation, scale, softcap, 1 / softcap)
         softmax(scratch, sink, scratch)
-        mix(scratch, values, out, rotation, value_scale)
+        if odd_weights:
+            scaled = values * value_scale if scaled_values else values
+            _mix_with_cublas(scratch.view(rows, heads, 1, -1), scaled, rotation, out)
+        else:
+            mix(scratch, values, out, rotation, value_scale)
 
     return run_long
 

@@ -35,16 +35,16 @@ class AttentionTiling(NamedTuple):
 
 
 def attention_tiling(
-    card: Hardware, groups: int, group: int, length: int, head_dim: int, value_dim: int
+    card: Hardware, groups: int, group: int, length: int | None, head_dim: int, value_dim: int
 ) -> AttentionTiling:
-    """`groups` counts the batch's KV heads."""
+    """`groups` counts the batch's KV heads. A `length` of None asks for separate launches."""
     heads = min(power_of_two_above(group), 16)
     key_block = max(power_of_two_above(head_dim), 16)
-    # A short row is bound by launch latency, so one program does all of it from shared memory.
-    row_block = max(power_of_two_above(length), 128)
+    row_block = max(power_of_two_above(length or 1), 128)
     programs = groups * ceil_div(group, heads)
     value_block = max(power_of_two_above(value_dim), 16)
-    if row_block <= _LONGEST_SHORT_ROW and row_block * key_block <= 256 * 128:
+    # A short row is bound by launch latency, so one program does all of it from registers.
+    if length and row_block <= _LONGEST_SHORT_ROW and row_block * key_block <= 256 * 128:
         return AttentionTiling(heads, row_block, 8, 0, 0, min(64, value_block), 0, 0)
     # The sum over keys is one chain, so only channels can spread it over the card.
     wide = programs * ceil_div(value_dim, 64) >= card.multiprocessors // 2
@@ -65,7 +65,9 @@ class LinearTiling(NamedTuple):
 
 def linear_tiling(card: Hardware, rows: int, outputs: int, depth: int, gated: bool) -> LinearTiling:
     if gated:
-        block, step, warps, stages = 64, 256, 4, 3
+        # These layers are wide, and large blocks read the states fewer times. With 64 outputs,
+        # Triton takes sm_100's tensor memory, where it cannot compile the restart of a chunk.
+        block, step, warps, stages = (64, 256, 4, 3) if card.arch < 100 else (32, 256, 2, 4)
     elif outputs <= 32 * card.multiprocessors and depth >= 4096:
         # Two programs or fewer for each multiprocessor: only long steps keep enough in flight.
         block, step, warps, stages = 16, 1024, 2, 3

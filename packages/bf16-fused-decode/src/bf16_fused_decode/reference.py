@@ -52,6 +52,11 @@ def rotary_pair(
     return rotate(query), None if key is None else rotate(key)
 
 
+def repeat_heads(cache: Tensor, heads: int) -> Tensor:
+    """Give each of `heads` query heads a copy of its KV head."""
+    return cache[:, :, None].expand(-1, -1, heads // cache.shape[1], -1, -1).flatten(1, 2)
+
+
 def decode_attention(
     query: Tensor,
     keys: Tensor,
@@ -67,10 +72,7 @@ def decode_attention(
     (rows, heads, _, head_dim), length = query.shape, keys.shape[2]
     if value_scale is not None:
         values = values * value_scale
-    keys, values = (
-        cache[:, :, None].expand(-1, -1, heads // cache.shape[1], -1, -1).flatten(1, 2)
-        for cache in (keys, values)
-    )
+    keys, values = repeat_heads(keys, heads), repeat_heads(values, heads)
     scores = (query @ keys.mT) * (head_dim**-0.5 if scale is None else scale)
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap

@@ -79,3 +79,5 @@ def _seeded_on_card(request: pytest.FixtureRequest, device: torch.device) -> Ite
     torch.manual_seed(seed)
     with stand_in_card(_SMALL_HOPPER if device.type == "cpu" else None):
         yield
+    if request.node.get_closest_marker("gpu"):
+        torch.cuda.empty_cache()  # these are the large tests, and workers share the card

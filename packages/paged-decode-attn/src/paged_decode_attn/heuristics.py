@@ -21,15 +21,11 @@ class Tiling(NamedTuple):
     programs_per_sm: int
     keys_first: bool  # the dots' long axis holds keys and channels, not queries
     prefetched_keys: int
-    tiles_ahead: int = 0
-    evict: bool = False
-    long_row: int = 16
-    cap: int = 255
 
     @property
     def registers(self) -> int:
         """The most for each thread with which all of a multiprocessor's programs fit at once."""
-        return min(65536 // (32 * self.warps * self.programs_per_sm) // 8 * 8, self.cap)
+        return min(65536 // (32 * self.warps * self.programs_per_sm) // 8 * 8, 255)
 
 
 class Heads(NamedTuple):
@@ -127,13 +123,16 @@ def split_tiling(card: Hardware, heads: Heads, queries: int) -> Tiling:
     """For rows of `queries`, their tokens times the group."""
     widest = 64 if heads.value_block <= 256 else 16
     tile = min(max(power_of_two_above(queries), 8), widest)
+    # Two programs of up to three buffers each share a multiprocessor, so that one's loads cover
+    # the other's barriers.
     keys = max(16, min(64, power_of_two_below(card.shared_memory // 6 // heads.key_bytes)))
     prefetched = 64 if card.dependent_launch else 0
     if heads.value_block > 256 and not heads.fp8 and heads.values_in_keys and card.arch >= 90:
+        # MLA's partial results are large, so one program with a deeper pipeline beats two.
         return Tiling(16, keys, 4, 5, 1, False, prefetched)
-    keys_first = tile == 8 or (tile == 16 and keys == 64 and card.arch == 90 and not heads.fp8)
+    # Small tiles need a third program to keep as many bytes in flight.
     programs = 3 if heads.key_bytes <= 256 and tile == 8 else 2
-    return Tiling(tile, keys, 4, 3, programs, keys_first, prefetched)
+    return Tiling(tile, keys, 4, 3, programs, tile == 8, prefetched)
 
 
 def row_independent_tiling(card: Hardware, heads: Heads, batch_invariant: bool) -> Tiling:
@@ -142,7 +141,7 @@ def row_independent_tiling(card: Hardware, heads: Heads, batch_invariant: bool) 
 
 
 def prompt_tiling(card: Hardware, heads: Heads) -> Tiling:
-    return split_tiling(card, heads, 64)._replace(prefetched_keys=0, tiles_ahead=0, evict=False)
+    return split_tiling(card, heads, 64)._replace(prefetched_keys=0)
 
 
 def run_keys(page_size: int, tiling: Tiling) -> int:
@@ -203,10 +202,10 @@ def merge_shape(variant: Variant, usual_pieces: int) -> MergeShape:
     """Programs are few and small, so that all of them can wait beside the attention kernel's."""
     if variant.batch_invariant:
         shape = MergeShape(16, 1, 128, 1)
+    elif usual_pieces < 4 and variant.tiling.queries > 8:
+        shape = MergeShape(4, 4, 128, 1)
     elif usual_pieces <= 8:
-        shape = (
-            MergeShape(8, 1, 128, 1) if variant.tiling.queries <= 8 else MergeShape(4, 4, 128, 1)
-        )
+        shape = MergeShape(8, 1, 128, 1)
     else:
         shape = MergeShape(32, 1, 32, 1) if usual_pieces <= 64 else MergeShape(256, 1, 16, 4)
     return shape._replace(channels=min(shape.channels, variant.heads.value_block))

@@ -267,7 +267,6 @@ def paged_attention(
     kv_head = (lane % V.heads.kv_heads).to(tl.int64)
     keys = key_cache + kv_head * V.key_head_stride
     pool = Pool(
-        lane % V.heads.kv_heads,
         keys,
         value_cache + kv_head * V.value_head_stride,
         block_table,

@@ -19,7 +19,6 @@ _LINE_BYTES = tl.constexpr(128)
 class Pool(NamedTuple):
     """One KV head of the caches."""
 
-    kv_head: tl.tensor
     key_cache: tl.tensor
     value_cache: tl.tensor
     table: tl.tensor
@@ -101,14 +100,11 @@ def load_tile(
     V: tl.constexpr,
 ) -> tl.tensor:
     """`BLOCK` channels from `FIRST` on, in 16 bits, with zeros for dead keys and from `END` on."""
-    EVICTION: tl.constexpr = "evict_first" if V.tiling.evict else ""
     channels = tl.expand_dims(FIRST + tl.arange(0, BLOCK), KEY_AXIS)
     mask = tl.expand_dims(live, 1 - KEY_AXIS)
     if FIRST + BLOCK > END:
         mask &= channels < END
-    tile = tl.load(
-        tl.expand_dims(rows, 1 - KEY_AXIS) + channels, mask, other=0, eviction_policy=EVICTION
-    )
+    tile = tl.load(tl.expand_dims(rows, 1 - KEY_AXIS) + channels, mask, other=0)
     if V.heads.fp8:
         tile = decode_fp8(tile, V.e5m2, V.native_fp8)
     return tile
@@ -129,39 +125,3 @@ def prefetch_keys(pool: Pool, table, begin: tl.tensor, end: tl.tensor, V: tl.con
     if not V.heads.values_in_keys:
         offsets = _offsets(pool, ids, keys, V.value_page_stride, V.value_token_stride, V)
         _prefetch_rows(pool.value_cache + offsets, keys < end, V.heads.value_dim, V)
-
-
-@triton.jit
-def _shared_rows(pool: Pool, first: tl.tensor, V: tl.constexpr) -> tl.tuple:
-    """This head's turn of the (key, head) pairs in the tile that lies ahead of `first`."""
-    pairs = (pool.kv_head * V.tiling.keys + tl.arange(0, V.tiling.keys)[:, None]).to(tl.uint32)
-    keys = first + V.tiling.tiles_ahead * V.tiling.keys + (pairs // V.heads.kv_heads).to(tl.int32)
-    return keys, (pairs % V.heads.kv_heads).to(tl.int64) - pool.kv_head
-
-
-@triton.jit
-def ids_ahead(pool: Pool, table, first: tl.tensor, end: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    return _page_ids(table, _shared_rows(pool, first, V)[0], end, V, "")
-
-
-@triton.jit
-def prefetch_ahead(
-    pool: Pool, ids: tl.tensor, first: tl.tensor, end: tl.tensor, V: tl.constexpr
-) -> None:
-    """The programs of all KV heads walk the same keys. Each prefetches a few whole tokens for all.
-
-    In a token-major pool that turns their scattered reads into long ones, which DRAM serves faster.
-    """
-    keys, heads = _shared_rows(pool, first, V)
-    offsets = _offsets(pool, ids, keys, V.key_page_stride, V.key_token_stride, V)
-    _prefetch_rows(
-        pool.key_cache + heads * V.key_head_stride + offsets, keys < end, V.heads.head_dim, V
-    )
-    if not V.heads.values_in_keys:
-        offsets = _offsets(pool, ids, keys, V.value_page_stride, V.value_token_stride, V)
-        _prefetch_rows(
-            pool.value_cache + heads * V.value_head_stride + offsets,
-            keys < end,
-            V.heads.value_dim,
-            V,
-        )

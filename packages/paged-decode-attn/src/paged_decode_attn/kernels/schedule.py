@@ -29,7 +29,7 @@ class Batch(NamedTuple):
     table_width: tl.tensor
     window: tl.tensor
     lookahead: tl.tensor
-    crowded: tl.tensor  # whether there are enough rows for workers to get several
+    crowded: tl.tensor  # 1 if there are enough rows for workers to get several, else 0
     first_row: tl.tensor  # this launch serves the rows from here ...
     end_row: tl.tensor  # ... to here
 
@@ -121,10 +121,8 @@ def row_cost(batch: Batch, row: Row, query_tile: tl.tensor, V: tl.constexpr) -> 
         span = keys_seen(batch, row, query_tile, V)
         cost = tl.maximum(divide_up(span.end - span.first, V.tiling.keys), 1)
         if not V.batch_invariant:
-            # Starting a row drains the pipeline. Counting that would only spoil the even spread
-            # of a few short rows, where no worker gets a second one.
-            counts = (cost >= V.tiling.long_row) | (batch.crowded != 0)
-            cost += tl.where(counts, _RESTART_KEYS // V.tiling.keys, 0)
+            # Starting a row drains the pipeline. With few rows, counting that only spoils the spread.
+            cost += batch.crowded * (_RESTART_KEYS // V.tiling.keys)
     return cost
 
 

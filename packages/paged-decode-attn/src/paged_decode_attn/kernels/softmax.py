@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .pages import Pool, ids_ahead, load_tile, prefetch_ahead, tile_ids, tile_rows
+from .pages import Pool, load_tile, tile_ids, tile_rows
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 MINUS_INFINITY = tl.constexpr(float("-inf"))
@@ -111,8 +111,6 @@ def attend(
     maximum = tl.full([QUERIES], MINUS_INFINITY, tl.float32)
     totals = zeros if SUM_LATE else tl.zeros([QUERIES], tl.float32)
     largest_ids = tl.zeros_like(ids[0])
-    if V.tiling.tiles_ahead:
-        later_ids = ids_ahead(pool, table, span.first, span.end, V)
 
     for first in range(span.first, span.end, KEYS):
         key_rows = tile_rows(
@@ -125,9 +123,6 @@ def attend(
             largest_ids = tl.maximum(largest_ids, ids[run])
         # Carried by hand, the ids stay in registers and cost the pipeline no stage.
         ids = tile_ids(table, first + KEYS, span.end, V)
-        if V.tiling.tiles_ahead:
-            prefetch_ahead(pool, later_ids, first, span.end, V)
-            later_ids = ids_ahead(pool, table, first + KEYS, span.end, V)
         live = _in_span(span, first, tl.arange(0, V.tiling.keys), V)
         key_tile = load_tile(key_rows, live, 0, H.main_block, H.head_dim, 0, V)
         scores = _score(queries.main, key_tile, zeros, V)
