@@ -100,13 +100,14 @@ def options_table() -> str:
 def generate_table() -> str:
     columns = ["ours", "eager", "sdpa", "compiled", "graph"]
     return markdown(
-        ["shape", "case", *columns, "cache length"],
+        ["shape", "case", *columns, "cache length", "set-up"],
         (
             [
                 row["shape"],
                 row["case"],
                 *(number(row.get(name), 0) for name in columns),
                 str(row["cache_length"]),
+                number(row["ours_set_up_s"]),
             ]
             for row in recorded("generate")["rows"]
         ),

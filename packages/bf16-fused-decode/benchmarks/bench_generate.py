@@ -36,12 +36,12 @@ def seconds(call: Callable[[], Any]) -> float:
 def rate(model: Any, prompt: torch.Tensor, repeats: int, **options: Any) -> tuple[float, float]:
     """(Tokens a second, the extra seconds that the first call took.)"""
 
-    def generate(tokens: int = NEW_TOKENS) -> None:
+    def generate() -> None:
         model.generate(
-            prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=tokens, **options
+            prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=NEW_TOKENS, **options
         )
 
-    first = seconds(generate if repeats > 1 else lambda: generate(2))
+    first = seconds(generate)  # at full length, since SDPA may prepare each length anew
     usual = statistics.median(seconds(generate) for _ in range(repeats))
     return len(prompt) * NEW_TOKENS / usual, max(first - usual, 0)
 
