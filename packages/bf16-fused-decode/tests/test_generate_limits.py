@@ -110,6 +110,16 @@ def test_a_kernel_that_differs_costs_speed_not_bits(device, monkeypatch):
 
 
 @pytest.mark.usefixtures("_checked_anywhere")
+def test_a_kernel_that_does_not_compile_costs_speed_too(device, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("PassManager::run failed")
+
+    monkeypatch.setattr(ops.FusedOps, "gate", fail)
+    with pytest.warns(UserWarning, match="run eagerly: .*gated linear of .*PassManager"):
+        assert_equal_to_eager(small_model("llama", device))
+
+
+@pytest.mark.usefixtures("_checked_anywhere")
 def test_a_model_that_computes_something_else_runs_its_own_steps(device, monkeypatch):
     model = small_model("llama", device)
     mlp_class = type(model.model.layers[0].mlp)

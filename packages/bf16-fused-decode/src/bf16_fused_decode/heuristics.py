@@ -7,8 +7,6 @@ from ._runtime.integers import ceil_div, power_of_two_above, power_of_two_below
 
 # ATen's elementwise kernels round after every operation and keep subnormals.
 EXACT_ARITHMETIC = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
-
-
 _LONGEST_SHORT_ROW = 256
 
 

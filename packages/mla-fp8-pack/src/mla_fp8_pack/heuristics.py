@@ -42,11 +42,12 @@ class ProjectionTiling(NamedTuple):
     stages: int
     programs_per_sm: int
     descriptors: bool  # load through the tensor memory accelerator
-    flatten: bool = True
-    group: int = 8
+    flatten: bool = True  # one pipeline across tiles, so that loads go on during the epilogue
+    group: int = 8  # tiles of tokens that run together and share weights in the L2
 
 
 def projection_tiling(card: Hardware, tokens: int, columns: int, aligned: bool) -> ProjectionTiling:
+    """Large tiles ask less of the L2, once there is one for every multiprocessor."""
     if card.arch >= 90 and tokens * columns >= card.multiprocessors * 128 * 256:
         return ProjectionTiling(128, 256, 64, 8, 3, 1, aligned)
     return ProjectionTiling(64, 128, 64, 4, 3, 2, False)

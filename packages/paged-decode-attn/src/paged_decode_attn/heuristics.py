@@ -1,4 +1,4 @@
-"""Tile sizes, grids and scratch sizes. They follow from the card and the heads, never the lengths."""
+"""Tile sizes, grids and scratch sizes. They follow from the card and the shapes, never the data."""
 
 import math
 from typing import NamedTuple

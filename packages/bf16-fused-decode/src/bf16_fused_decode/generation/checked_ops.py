@@ -41,8 +41,10 @@ class CheckedOps(EagerOps):
         if key not in self._chosen:
             try:
                 cause = None if not checks_orders(self._device) or trial() else "its bits differ"
-            except (ValueError, TypeError) as refusal:
-                cause = str(refusal)
+            except (torch.OutOfMemoryError, torch.AcceleratorError):
+                raise
+            except Exception as failure:  # a refusal, or a kernel that this card cannot compile
+                cause = str(failure).strip().rpartition("\n")[2] or type(failure).__name__
             self._chosen[key] = self._eager if cause else self._fused
             if cause:
                 shapes = ", ".join(str(list(t.shape)) for t in tensors if t is not None)
