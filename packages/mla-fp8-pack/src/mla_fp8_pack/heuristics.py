@@ -42,8 +42,6 @@ class ProjectionTiling(NamedTuple):
     stages: int
     programs_per_sm: int
     descriptors: bool  # load through the tensor memory accelerator
-    flatten: bool = True  # one pipeline across tiles, so that loads go on during the epilogue
-    group: int = 8  # tiles of tokens that run together and share weights in the L2
 
 
 def projection_tiling(card: Hardware, tokens: int, columns: int, aligned: bool) -> ProjectionTiling:

@@ -7,6 +7,8 @@ from .._runtime.dependent_launch import let_next_start, wait_for_previous
 from .._runtime.fp8 import load_scale
 from .rows import load_rows, quantize, store_rows
 
+_GROUP = tl.constexpr(8)  # tiles of tokens that run together and share weights in the L2
+
 
 @triton.jit
 def _load_tile(
@@ -32,10 +34,10 @@ def _load_tile(
 def _place(
     tile: tl.tensor, token_tiles: tl.tensor, COLUMN_TILES: tl.constexpr, T: tl.constexpr
 ) -> tl.tuple:
-    """A tile's first token and column. Tiles that run together share operands in the L2."""
-    first = tile // (T.group * COLUMN_TILES) * T.group
-    height = tl.minimum(token_tiles - first, T.group)
-    within = tile % (T.group * COLUMN_TILES)
+    """A tile's first token and column."""
+    first = tile // (_GROUP * COLUMN_TILES) * _GROUP
+    height = tl.minimum(token_tiles - first, _GROUP)
+    within = tile % (_GROUP * COLUMN_TILES)
     return (first + within % height) * T.tokens, within // height * T.columns
 
 
@@ -73,9 +75,10 @@ def project_pack(
     let_next_start(DEPENDENT)
 
     programs = tl.num_programs(0)
-    # The epilogue counts tiles for itself, so that the next tile's loads may run ahead of it.
+    # One pipeline spans all tiles. The epilogue counts them for itself, so that the next tile's
+    # loads may run ahead of it.
     finished = tl.program_id(0) - programs
-    for tile in tl.range(tl.program_id(0), token_tiles * COLUMN_TILES, programs, flatten=T.flatten):
+    for tile in tl.range(tl.program_id(0), token_tiles * COLUMN_TILES, programs, flatten=True):
         first_token, first_column = _place(tile, token_tiles, COLUMN_TILES, T)
         sums = tl.zeros([TILE_TOKENS, TILE_COLUMNS], tl.float32)
         for depth in range(0, LATENT, T.depth):
