@@ -7,8 +7,6 @@ from .._runtime.dependent_launch import let_next_start, wait_for_previous
 from .._runtime.fp8 import load_scale
 from .rows import load_rows, quantize, store_rows
 
-_GROUP = tl.constexpr(8)  # tiles of tokens that run together and share weights in the L2
-
 
 @triton.jit
 def _load_tile(
@@ -35,9 +33,10 @@ def _place(
     tile: tl.tensor, token_tiles: tl.tensor, COLUMN_TILES: tl.constexpr, T: tl.constexpr
 ) -> tl.tuple:
     """A tile's first token and column."""
-    first = tile // (_GROUP * COLUMN_TILES) * _GROUP
-    height = tl.minimum(token_tiles - first, _GROUP)
-    within = tile % (_GROUP * COLUMN_TILES)
+    GROUP: tl.constexpr = 8  # tiles of tokens that run together and share weights in the L2
+    first = tile // (GROUP * COLUMN_TILES) * GROUP
+    height = tl.minimum(token_tiles - first, GROUP)
+    within = tile % (GROUP * COLUMN_TILES)
     return (first + within % height) * T.tokens, within // height * T.columns
 
 
