@@ -89,6 +89,21 @@ def test_bf16_dot_and_sum_in_a_loop_with_a_run_time_bound(device):
     assert torch.equal(sums, matrix.float().sum(1))
 
 
+@triton.jit
+def copy_if_positive(source, out, flag):
+    offsets = tl.arange(0, 4)
+    tl.store(out + offsets, tl.load(source + offsets, tl.load(flag) > 0, other=-1))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("flag", "expected"), [(2, [0, 1, 2, 3]), (0, [-1] * 4)])
+def test_a_scalar_comparison_masks_a_block(device, dtype, flag, expected):
+    source = torch.arange(4, device=device)
+    out = torch.empty_like(source)
+    copy_if_positive[(1,)](source, out, torch.tensor(flag, dtype=dtype, device=device))
+    assert out.tolist() == expected
+
+
 def test_access_outside_the_tensors_raises(device):
     if device.type != "cpu":
         pytest.skip("on a GPU this is compute-sanitizer's job")

@@ -27,6 +27,7 @@ def mend() -> None:
     builder.cast_impl = _cast_through_fp32(builder.cast_impl)
     for name in ("unary_op", "binary_op", "create_clampf", "create_dot"):
         setattr(builder, name, _widening(getattr(builder, name)))
+    builder.binary_op = _labelling_booleans(builder.binary_op)
     builder.create_fma = _widening(_fused_multiply_add)
     builder.create_fneg = lambda self, value: self.unary_op(value, np.negative)
     builder.create_minnumf = lambda self, left, right: self.binary_op(left, right, _minimum)
@@ -121,6 +122,18 @@ def _widening(operation: Callable[..., Any]) -> Callable[..., Any]:
         # A comparison gives booleans, and a dot keeps its fp32 accumulator.
         all_bf16 = all(_is_bf16(x) for x in operands if isinstance(x, TensorHandle))
         return _narrow(result) if all_bf16 and result.data.dtype != bool else result
+
+    return mended
+
+
+def _labelling_booleans(operation: Callable[..., Any]) -> Callable[..., Any]:
+    """A comparison keeps its operands' type, so a broadcast would turn a mask into numbers."""
+
+    def mended(*arguments: Any) -> Any:
+        result = operation(*arguments)
+        if result.data.dtype == bool:
+            result.dtype = tl.int1
+        return result
 
     return mended
 
