@@ -5,6 +5,7 @@ file under `packages/*/benchmarks/results/`.
 """
 
 import argparse
+import functools
 import json
 import math
 import re
@@ -20,6 +21,7 @@ SKEWED = "1 x 65536 with 63 x 256"
 VERSIONS = ("torch", "triton", "transformers", "flashinfer")
 
 
+@functools.cache
 def recorded(name: str) -> Any:
     (path,) = ROOT.glob(f"packages/*/benchmarks/results/{name}.json")
     return json.loads(path.read_text())
@@ -27,6 +29,10 @@ def recorded(name: str) -> Any:
 
 def rows_of(name: str, table: str) -> list[Any]:
     return [row for row in recorded(name)["rows"] if row["table"] == table]
+
+
+def batch_1_rows() -> list[Any]:
+    return [row for row in recorded("generate")["rows"] if row["case"] == "batch-1"]
 
 
 def markdown(header: list[str], rows: Iterable[list[str]]) -> str:
@@ -125,7 +131,6 @@ def gains_over_flashinfer(table: str) -> dict[str, float]:
 def headlines() -> dict[str, str]:
     gains = gains_over_flashinfer("decode")
     skewed = gains.pop(SKEWED)
-    models = [row for row in recorded("generate")["rows"] if row["case"] == "batch-1"]
     largest = max(rows_of("mla", "pack"), key=lambda row: row["size"])
     return {
         "paged": f"{statistics.geometric_mean(gains.values()):.2f}x FlashInfer's better back end "
@@ -133,7 +138,7 @@ def headlines() -> dict[str, str]:
         "generate": "; ".join(
             f"{row['ours']:.0f} tokens/s on Llama's {row['shape']} shape "
             f"(eager {row['eager']:.0f}, compiled {row['compiled']:.0f})"
-            for row in models
+            for row in batch_1_rows()
         ),
         "mla": f"the pack runs at {largest['size'] / largest['device_us']['ours'] / 1e6:.2f} TB/s, "
         f"where a copy of as many bytes reaches {largest['size'] / largest['device_us']['copy'] / 1e6:.2f}",
@@ -178,11 +183,7 @@ def plot(path: Path) -> None:
         row["label"]: {name: row["size"] / time / 1e6 for name, time in row["device_us"].items()}
         for row in rows_of("paged", "decode")
     }
-    models = {
-        f"Llama {row['shape']} shape": row
-        for row in recorded("generate")["rows"]
-        if row["case"] == "batch-1"
-    }
+    models = {f"Llama {row['shape']} shape": row for row in batch_1_rows()}
     panels = [
         (
             left,
