@@ -5,31 +5,33 @@ import torch
 
 import bf16_fused_decode as ops
 from kernel_testing import assert_same_bits, assert_serves, stand_in_card
+from kernel_testing.inputs.dense import normal
 
 
 def arguments(name, device, rows=2, length=24):
-    def normal(*shape):
-        return torch.randn(shape, device=device).bfloat16()
-
-    norm = {"states": normal(rows, 64), "weight": normal(64), "eps": 1e-6}
-    heads = {"query": normal(rows, 4, 1, 32)}
+    norm = {"states": normal(device, rows, 64), "weight": normal(device, 64), "eps": 1e-6}
+    heads = {"query": normal(device, rows, 4, 1, 32)}
     return {
         "rmsnorm": norm,
-        "add_rmsnorm": {**norm, "residual": normal(rows, 64)},
+        "add_rmsnorm": {**norm, "residual": normal(device, rows, 64)},
         "rotary_pair": {
             **heads,
-            "key": normal(rows, 2, 1, 32),
+            "key": normal(device, rows, 2, 1, 32),
             "position": torch.arange(rows, device=device),
-            "cos": normal(9, 32),
-            "sin": normal(9, 32),
+            "cos": normal(device, 9, 32),
+            "sin": normal(device, 9, 32),
         },
         "decode_attention": {
             **heads,
-            "keys": normal(rows, 2, length, 32),
-            "values": normal(rows, 2, length, 32),
+            "keys": normal(device, rows, 2, length, 32),
+            "values": normal(device, rows, 2, length, 32),
         },
-        "gated_activation": {"gate": normal(rows, 64), "up": normal(rows, 64)},
-        "linear": {"states": normal(rows, 64), "weight": normal(48, 64), "splits": 1},
+        "gated_activation": {"gate": normal(device, rows, 64), "up": normal(device, rows, 64)},
+        "linear": {
+            "states": normal(device, rows, 64),
+            "weight": normal(device, 48, 64),
+            "splits": 1,
+        },
     }[name]
 
 

@@ -7,10 +7,7 @@ from bf16_fused_decode import find_splits, gated_activation, linear
 from bf16_fused_decode._linear_op import joint_linear
 from bf16_fused_decode.activation import ACTIVATIONS
 from kernel_testing import assert_close_to_float64, assert_same_bits
-
-
-def normal(device, *shape, dtype=torch.bfloat16):
-    return torch.randn(shape, device=device).to(dtype)
+from kernel_testing.inputs.dense import normal
 
 
 @given(

@@ -2,12 +2,9 @@ import pytest
 import torch
 
 from kernel_testing import assert_close_to_float64, assert_same_bits
+from kernel_testing.inputs.dense import normal
 from kernel_testing.inputs.paged import assert_attention_close
 from paged_decode_attn import flash_attn_with_kvcache
-
-
-def normal(device, *shape):
-    return torch.randn(shape, device=device).bfloat16()
 
 
 def dense(query, keys, values, left, right):
