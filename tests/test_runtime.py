@@ -1,14 +1,19 @@
 """The helpers that all packages share, through one of them."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kernel_testing import assert_same_bits
+from mla_fp8_pack import pack_query, reference
+from mla_fp8_pack._runtime import layouts
 from mla_fp8_pack._runtime.overlap import overlaps_itself, views_overlap
 from mla_fp8_pack._runtime.spec import Spec
 
-pytestmark = pytest.mark.host
 AXES = st.lists(st.tuples(st.integers(0, 4), st.integers(0, 12)), min_size=1, max_size=3)
 SPECS = st.builds(
     lambda axes, dtype: Spec("view", *zip(*axes, strict=True), dtype),
@@ -25,6 +30,7 @@ def bytes_of(spec, start=0):
     return (view + start).flatten().tolist()
 
 
+@pytest.mark.host
 @settings(max_examples=500)
 @given(SPECS, SPECS, st.integers(-60, 60))
 def test_overlap_agrees_with_listing_every_byte(first, second, distance):
@@ -35,6 +41,41 @@ def test_overlap_agrees_with_listing_every_byte(first, second, distance):
     assert overlaps_itself(first) or len(set(own)) == len(own)
 
 
+@pytest.mark.skipif(not layouts._HAS_GUARDS, reason="this torch always takes the key")
+def test_quick_layout_test_agrees_with_the_key(device):
+    base = torch.zeros(4, 4, device=device)
+    tensors = [base, base.clone(), base.T, base[:2], base[:, :2], base[None], base[:0], base.half()]
+    tensors += [base.int(), base.clone().requires_grad_(), base.cpu(), base.to("meta")]
+    other = torch.zeros(3, device=device)
+    for first in tensors:
+        same_layouts = layouts.layout_test([other, first])
+        for second in tensors:
+            same = layouts.layout_key([first]) == layouts.layout_key([second])
+            assert same_layouts(other, second) == same
+
+
+@pytest.mark.parametrize("guards", [False, True])
+def test_calls_follow_a_tensor_that_changes_in_place(device, monkeypatch, guards):
+    monkeypatch.setattr(layouts, "_HAS_GUARDS", layouts._HAS_GUARDS and guards)
+    nope, rope = torch.randn(2, 8, 8, 32, device=device).half()
+    for step in range(6):
+        if step % 2:
+            nope.transpose_(0, 1)
+        assert_same_bits(pack_query(nope, rope), reference.pack_query(nope, rope))
+    with pytest.raises(ValueError, match="q_nope requires a gradient"):
+        pack_query(nope.requires_grad_(), rope)
+
+
+def test_prepared_launch_keeps_no_tensor_alive(device):
+    nope, rope = (torch.randn(3, 2, 32, device=device).half() for _ in range(2))
+    out = pack_query(nope, rope)
+    alive = [weakref.ref(tensor) for tensor in (nope, rope, out)]
+    del nope, rope, out
+    gc.collect()
+    assert [tensor() for tensor in alive] == [None] * 3
+
+
+@pytest.mark.host
 def test_interpreter_that_was_not_mended_is_announced(run, pytestconfig):
     script = "import torch, mla_fp8_pack as m; x = torch.ones(1, 1, 8).half(); m.pack_query(x, x)"
     source = pytestconfig.rootpath / "packages/mla-fp8-pack/src"

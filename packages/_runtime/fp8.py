@@ -41,6 +41,28 @@ def decode_fp8(encoded: tl.tensor, E5M2: tl.constexpr, NATIVE: tl.constexpr) -> 
 
 
 @triton.jit
+def _decode_half(pairs: tl.tensor, HALF: tl.constexpr, E5M2: tl.constexpr) -> tl.tensor:
+    # From shifts and casts, the compiler makes three times as many instructions.
+    SPLIT: tl.constexpr = (
+        "{ .reg .b32 t; .reg .b16 low, high; prmt.b32 t, $1, 0, 0x3120; mov.b32 {low, high}, t; "
+    )
+    FORMAT: tl.constexpr = "e5m2" if E5M2 else "e4m3"
+    TEXT: tl.constexpr = SPLIT + "cvt.rn.f16x2." + FORMAT + "x2 $0, " + HALF + "; }"
+    return tl.inline_asm_elementwise(TEXT, "=r,r", [pairs], tl.float16, is_pure=True, pack=2)
+
+
+@triton.jit
+def decode_fp8_pairs(pairs: tl.tensor, E5M2: tl.constexpr, NATIVE: tl.constexpr) -> tl.tuple:
+    """The low and the high FP8 bytes of uint16 words, as two fp16 tensors."""
+    if NATIVE:
+        low, high = _decode_half(pairs, "low", E5M2), _decode_half(pairs, "high", E5M2)
+    else:
+        low = decode_fp8(pairs.to(tl.uint8), E5M2, NATIVE)
+        high = decode_fp8((pairs >> 8).to(tl.uint8), E5M2, NATIVE)
+    return low, high
+
+
+@triton.jit
 def load_scale(tensor, offsets: tl.tensor, number: tl.tensor) -> tl.tensor:
     """A scale that came either as a device tensor or as a float."""
     if tensor is None:

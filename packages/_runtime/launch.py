@@ -1,5 +1,6 @@
 """A kernel launch with everything fixed but its pointers and floats."""
 
+import functools
 from typing import Any
 
 import torch
@@ -9,7 +10,19 @@ from triton.runtime import driver
 from .spec import FP8_DTYPES
 
 # Calling a compiled kernel directly halves the host time, but it is no public interface.
-_DIRECT_LAUNCH = triton.__version__.split(".")[:2] in [["3", str(minor)] for minor in range(6, 10)]
+_VERSION = ".".join(triton.__version__.split(".")[:2])
+_DIRECT_LAUNCH = _VERSION in ("3.6", "3.7", "3.8", "3.9")
+
+
+def _entry(compiled: Any) -> tuple[Any, tuple[Any, ...]]:
+    """What to call, and its arguments between the stream and the kernel's own."""
+    launcher, metadata = compiled.run, (compiled.packed_metadata, None, None, None)
+    bare = _VERSION == "3.6" and hasattr(launcher, "launch")
+    if bare and not (launcher.global_scratch_size or launcher.profile_scratch_size):
+        # The Python around this function only allocates Triton's own scratch.
+        flags = (launcher.launch_cooperative_grid, launcher.launch_pdl)
+        return launcher.launch, (compiled.function, *flags, None, None, *metadata)
+    return launcher, (compiled.function, *metadata)
 
 
 class Launch:
@@ -29,12 +42,16 @@ class Launch:
         self.takes_addresses = False
 
     def __call__(self, *leading: Any) -> None:
-        if not self.takes_addresses:
+        if self.takes_addresses:
+            self.repeat(self.current_stream(), leading)
+        else:
             self._compile_and_launch(leading)
-        elif self._profiler_hooks:
+
+    def repeat(self, stream: int, leading: tuple[Any, ...]) -> None:
+        """A call once `takes_addresses` is true, for a caller that has asked `current_stream`."""
+        if self._profiler_hooks:
             self._compiled[self._grid](*leading, *self._trailing)
         else:
-            stream = self._current_stream(self._device)
             self._run(*self._grid, stream, *self._handles, *leading, *self._trailing)
 
     def _compile_and_launch(self, leading: tuple[Any, ...]) -> None:
@@ -46,8 +63,8 @@ class Launch:
         hooks = getattr(triton.knobs.runtime.launch_enter_hook, "calls", None)
         # The interpreter compiles nothing.
         if compiled is not None and _DIRECT_LAUNCH and hooks is not None:
-            self._compiled, self._run, self._profiler_hooks = compiled, compiled.run, hooks
-            self._handles = (compiled.function, compiled.packed_metadata, None, None, None)
-            self._current_stream = driver.active.get_current_stream
-            self._device = driver.active.get_current_device()
+            self._compiled, self._profiler_hooks = compiled, hooks
+            self._run, self._handles = _entry(compiled)
+            device = driver.active.get_current_device()
+            self.current_stream = functools.partial(driver.active.get_current_stream, device)
             self.takes_addresses = True

@@ -1,6 +1,7 @@
 """The path of every call: shared checks, a cache of prepared launches, and `torch.compile`."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import is_grad_enabled
 from torch.compiler import is_compiling
 
 from .hardware import hardware_for
+from .layouts import layout_key, layout_test
 from .overlap import overlaps_itself, views_overlap
 from .spec import Spec
 
@@ -37,10 +39,19 @@ class _Prepared(NamedTuple):
     # An output's position, another tensor's, and the distances between which they could meet.
     disjoint: list[tuple[int, int, int, int]]
     specs: dict[int, Spec]
+    given: Callable[[Any], Any]  # picks the tensors out of the arguments
+    same_layouts: Callable[..., bool]
 
 
-_prepared: dict[tuple[Any, ...], _Prepared] = {}
-forget_prepared = _prepared.clear
+# A call's kind is all that its launch depends on but the tensors' layouts.
+_Kind = tuple[Any, ...]
+_prepared: dict[tuple[_Kind, Any], _Prepared] = {}
+_latest: dict[_Kind, _Prepared] = {}
+
+
+def forget_prepared() -> None:
+    _prepared.clear()
+    _latest.clear()
 
 
 class Operator:
@@ -50,13 +61,20 @@ class Operator:
     checks the arguments and returns a runner of `(*tensors, *floats)`. It sees neither data nor
     floats, so its verdict holds for every call with the same layouts and options, and is cached.
     A runner whose `takes_addresses` is true gets integers in place of the tensors.
+    If `may_share` names two tensors, `prepare` is also told whether they have the `same_start`.
     """
 
-    def __init__(self, name: str, schema: str, prepare: Callable[..., Runner]) -> None:
+    def __init__(
+        self,
+        name: str,
+        schema: str,
+        prepare: Callable[..., Runner],
+        may_share: tuple[str, str] | None = None,
+    ) -> None:
         namespace, short_name = name.split("::")
         self._library = torch.library.Library(namespace, "FRAGMENT")
         self._library.define(f"{short_name}({schema}) -> ()")
-        self._library.impl(short_name, self._run, "CompositeExplicitAutograd")
+        self._library.impl(short_name, lambda *given: self._run(given), "CompositeExplicitAutograd")
         torch.library.register_fake(name, do_nothing, lib=self._library)
         self._registered = getattr(getattr(torch.ops, namespace), short_name).default
 
@@ -67,13 +85,14 @@ class Operator:
         self._first_option = self._first_float + sum(str(p.type) == "float" for p in parameters)
         self._option_names = [p.name for p in parameters[self._first_option :]]
         self._prepare = prepare
+        self._may_share = [self._tensor_names.index(name) for name in may_share or ()]
 
     def __call__(self, *arguments: Any) -> None:
         if is_compiling():
             self._check_tensors(arguments)
             self._registered(*arguments)
         else:
-            self._run(*arguments)
+            self._run(arguments)
 
     def _check_tensors(self, arguments: tuple[Any, ...]) -> None:
         for name, tensor in zip(self._tensor_names, arguments, strict=False):
@@ -87,25 +106,23 @@ class Operator:
                     "expected a detached tensor or a call under torch.no_grad()"
                 )
 
-    def _run(self, *arguments: Any) -> None:
-        """This is most of an eager call's host time, so it does each thing once."""
-        first_float, first_option = self._first_float, self._first_option
-        parts: list[Any] = [self, arguments[first_option:], is_grad_enabled()]
-        addresses: list[Any] = []
+    def _run(self, arguments: tuple[Any, ...]) -> None:
+        """This is much of an eager call's host time, so it does each thing once."""
+        first_float, first_option, shared = self._first_float, self._first_option, self._may_share
+        addresses: list[Any]
         try:
-            for t in arguments[:first_float]:
-                if t is None:
-                    addresses.append(None)
-                    parts.append(None)
-                else:
-                    addresses.append(address := t.data_ptr())
-                    # Triton specialises on 16-byte alignment, so a prepared launch depends on it.
-                    parts += t.shape, t.stride(), t.dtype, t.device, address & 15, t.requires_grad
+            addresses = [t if t is None else t.data_ptr() for t in arguments[:first_float]]
         except AttributeError:
             self._check_tensors(arguments)
             raise
-        key = tuple(parts)
-        run, cuda_index, disjoint, specs = _prepared.get(key) or self._add(key, arguments)
+        same_start = addresses[shared[0]] == addresses[shared[1]] if shared else None
+        # Triton specialises on 16-byte alignment, so a prepared launch depends on it.
+        alignments = [address and address & 15 for address in addresses]
+        kind = (self, arguments[first_option:], is_grad_enabled(), same_start, *alignments)
+        prepared = _latest.get(kind)
+        if prepared is None or not prepared.same_layouts(*prepared.given(arguments)):
+            prepared = _latest[kind] = self._look_up(kind, arguments, same_start)
+        run, cuda_index, disjoint, specs, _, _ = prepared
 
         for output, other, before, after in disjoint:
             distance = addresses[other] - addresses[output]
@@ -123,7 +140,22 @@ class Operator:
             with torch.cuda.device(cuda_index):
                 run(*addresses)
 
-    def _add(self, key: tuple[Any, ...], arguments: tuple[Any, ...]) -> _Prepared:
+    def _look_up(
+        self, kind: _Kind, arguments: tuple[Any, ...], same_start: bool | None
+    ) -> _Prepared:
+        try:
+            key = kind, layout_key([t for t in arguments[: self._first_float] if t is not None])
+        except AttributeError:
+            self._check_tensors(arguments)
+            raise
+        prepared = _prepared.get(key)
+        if prepared is None:
+            if len(_prepared) >= _MOST_PREPARED:
+                forget_prepared()
+            prepared = _prepared[key] = self._check_and_prepare(arguments, same_start)
+        return prepared
+
+    def _check_and_prepare(self, arguments: tuple[Any, ...], same_start: bool | None) -> _Prepared:
         self._check_tensors(arguments)
         tensors, options = arguments[: self._first_float], arguments[self._first_option :]
         specs: dict[int, Spec] = {}
@@ -154,6 +186,7 @@ class Operator:
             hardware_for(device),
             **{name: specs.get(position) for position, name in enumerate(self._tensor_names)},
             **dict(zip(self._option_names, options, strict=True)),
+            **({} if same_start is None else {"same_start": same_start}),
         )
         disjoint = [
             (output, other, -spec.extent, specs[output].extent)
@@ -161,8 +194,6 @@ class Operator:
             for other, spec in specs.items()
             if other not in outputs or other < output
         ]
-        if len(_prepared) >= _MOST_PREPARED:
-            forget_prepared()
-        prepared = _Prepared(run, device.index if device.type == "cuda" else None, disjoint, specs)
-        _prepared[key] = prepared
-        return prepared
+        cuda_index = device.index if device.type == "cuda" else None
+        given = itemgetter(*specs)  # a tuple, since an op has an input and an output
+        return _Prepared(run, cuda_index, disjoint, specs, given, layout_test(given(arguments)))

@@ -63,3 +63,12 @@ def test_refusals_and_disable():
     model = small_model("llama", "cpu")
     before = set(vars(model))
     assert set(vars(hf.disable(hf.enable(model)))) == before
+
+
+@pytest.mark.host
+def test_other_transformers_versions_are_refused(monkeypatch):
+    model = small_model("llama", "cpu")
+    monkeypatch.setattr("transformers.__version__", "5.18.0")
+    with pytest.raises(RuntimeError, match=r"transformers is 5\.18\.0; hf\.enable expects 5\.17"):
+        hf.enable(model)
+    assert "init_continuous_batching" not in vars(model)

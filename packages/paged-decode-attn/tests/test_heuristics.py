@@ -29,7 +29,7 @@ def test_scratch_is_bounded_at_any_batch_and_length(card, shape, rows, tokens, l
         tiling=tiling,
         ragged=ragged,
         batch_invariant=invariant,
-        split_tokens=heuristics.split_tokens(card, heads, invariant),
+        split_tokens=heuristics.split_tokens(heads, tiling),
         invariant_pieces=heuristics.workers_for(card, heads, tiling, heads.group),
     )
     plan = heuristics.split_plan(card, variant, rows, tokens * rows if ragged else tokens, longest)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kernel_testing import assert_same_bits, sparse_view
+from kernel_testing import assert_same_bits, software_fp8, sparse_view
 from kernel_testing.inputs.paged import LAYOUTS, make_paged_inputs
 from paged_decode_attn import fish_decode_kvcache_attn_triton, paged_decode_attention
 
@@ -67,6 +67,12 @@ def test_prefill_and_decode_in_one_call(device, check, batch_invariant):
     check(inputs, batch_invariant=batch_invariant)
 
 
+@pytest.mark.parametrize("heads", [4, 8])
+def test_ragged_fp8_rows_around_the_query_tile(device, check, heads):
+    shape = {"heads": heads, "kv_heads": 1, "cache_dtype": torch.float8_e4m3fn}
+    check(make_paged_inputs([900, 300, 500, 40, 200], device, tokens=[1, 4, 5, 8, 9], **shape))
+
+
 @pytest.mark.parametrize("padding", [2, 50])
 def test_tokens_of_no_row_give_zeros(device, check, padding):
     inputs = make_paged_inputs([40, 50], device, tokens=[1, 2], **SMALL)
@@ -107,6 +113,36 @@ def test_fp8_cache(device, check, cache_dtype, scale_shape):
     check(inputs, k_scale=scales[0], v_scale=scales[1])
 
 
+@pytest.mark.parametrize("cache_dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("software", [False, True])
+def test_every_fp8_byte_in_even_and_odd_channels(device, cache_dtype, software):
+    """With one key, the output is its value, and a one-hot query's LSE is one of its channels."""
+    codes = torch.arange(256, device=device).byte()
+    values = torch.stack([codes, codes.roll(1)]).view(cache_dtype)[:, None, None]
+    keys = values.float().nan_to_num(0, 0, 0).to(cache_dtype)
+    table, lengths = torch.arange(2, device=device)[:, None], codes.new_ones(2).int()
+    for one_hots in torch.eye(256, device=device).half().split(128):
+        with software_fp8(software):
+            out, lse = paged_decode_attention(
+                one_hots.expand(2, -1, -1), keys, values, table, lengths, scale=1, return_lse=True
+            )
+        expected = values[:, 0].half().expand_as(out)
+        torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
+        channels = keys[:, 0, 0].float()[:, one_hots.argmax(1)]
+        torch.testing.assert_close(lse, channels, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("dims", [(128, 128), (104, 40), (16, 64)])
+def test_fp8_pool_at_an_odd_address(device, check, dims):
+    sizes = {"heads": 4, "kv_heads": 2, "head_dim": dims[0], "value_dim": dims[1]}
+    inputs = make_paged_inputs([300, 9], device, cache_dtype=torch.float8_e4m3fn, **sizes)
+    expected, _ = check(inputs, batch_invariant=True)
+    for name in ("key_cache", "value_cache"):
+        cache = getattr(inputs, name)
+        setattr(inputs, name, cache.new_empty(cache.numel() + 1)[1:].view_as(cache).copy_(cache))
+    assert_same_bits(check(inputs, batch_invariant=True)[0], expected)
+
+
 @pytest.mark.parametrize("size", [1e-20, 1e20])
 def test_fp8_cache_with_queries_outside_fp16(device, check, size):
     inputs = make_paged_inputs([100], device, cache_dtype=torch.float8_e4m3fn, **SMALL)
@@ -132,9 +168,10 @@ def test_values_with_the_keys_strides_but_their_own_memory(device, check):
     inputs = make_paged_inputs(
         [90], device, heads=2, kv_heads=1, head_dim=96, value_dim=64, layout="mla"
     )
-    check(inputs)
-    inputs.value_cache = (-inputs.key_cache)[..., :64]
-    check(inputs)
+    shared, separate = inputs.value_cache, (-inputs.key_cache)[..., :64]
+    for values in (shared, shared, separate, separate, shared):
+        inputs.value_cache = values
+        check(inputs)
 
 
 def test_flat_table(device, check):

@@ -1,5 +1,7 @@
 """The kernels compile and fit shared memory on every supported card. No GPU is needed."""
 
+import re
+
 import pytest
 import torch
 
@@ -42,6 +44,20 @@ def test_compiles_for(arch):
     }
     assert all(("griddepcontrol.wait" in k.ptx) == (arch >= 90) for k in kernels)
     assert "cp.async.cg" in kernels[0].ptx
+
+
+def fp8_caches():
+    attend(cache_dtype=torch.float8_e4m3fn)
+    attend(cache_dtype=torch.float8_e5m2, **MLA)
+
+
+@pytest.mark.parametrize("arch", CARDS)
+def test_fp8_tiles_are_pipelined_and_never_read_by_the_byte(arch):
+    kernels = [k for k in compile_without_gpu(fp8_caches, arch) if k.name == "paged_attention"]
+    assert len(kernels) == 2
+    for kernel in kernels:
+        assert "cp.async.cg" in kernel.ptx
+        assert not re.search(r"ld\.(shared|global)\S*\.[bu]8", kernel.ptx)
 
 
 def changing_batches():

@@ -81,6 +81,18 @@ def test_graph_captured_at_length_one_replays_at_any_lengths(device, batch_invar
 
 
 @pytest.mark.gpu
+def test_graph_keeps_its_scratch_to_itself(device):
+    inputs = make_paged_inputs([5000], device)
+    expected = paged_decode_attention(*inputs.tensors)
+    graph, out = capture(lambda: paged_decode_attention(*inputs.tensors))
+    torch.cuda.empty_cache()
+    later = [torch.ones(1 << 18, device=device) for _ in range(64)]
+    graph.replay()
+    assert_same_bits(out, expected)
+    assert all((tensor == 1).all() for tensor in later)
+
+
+@pytest.mark.gpu
 def test_10000_replays_of_two_graphs_on_two_streams_keep_their_bits(device):
     lanes = []
     for lengths in ([5000, 3, 700], [100, 9000]):
@@ -156,6 +168,7 @@ def test_scratch_is_small_and_returned(device, batch_invariant):
     out = torch.empty_like(inputs.query)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    paged_decode_attention(*inputs.tensors, out=out, batch_invariant=batch_invariant)
+    for _ in range(3):  # the first call allocates in another way
+        paged_decode_attention(*inputs.tensors, out=out, batch_invariant=batch_invariant)
     assert torch.cuda.max_memory_allocated() - before < 64e6
     assert torch.cuda.memory_allocated() == before

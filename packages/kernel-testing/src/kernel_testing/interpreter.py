@@ -15,11 +15,12 @@ def use_interpreter() -> None:
     os.environ["TRITON_INTERPRET"] = "1"
     from triton.runtime import interpreter
 
-    from . import _arithmetic, _bounds
+    from . import _arithmetic, _assembly, _bounds
 
     if getattr(interpreter, "computes_like_gpu", False):
         return
     _arithmetic.mend()
+    _assembly.mend()
     # Its overflow checks cannot fail without `debug`, yet triple the cost of integer arithmetic.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
@@ -55,17 +56,5 @@ def _mend_calls(interpreter: Any) -> None:
     interpreted = functools.cache(interpreter.InterpretedFunction)
     JITFunction.__call__ = lambda self, *a, **k: interpreted(self.fn)(*a, **k)
 
-    # Programs run in order, so there is nothing to wait for or to prefetch.
+    # Programs run in order, so there is nothing to wait for.
     cuda.gdc_wait = cuda.gdc_launch_dependents = lambda: None
-    refuse_assembly = interpreter.InterpreterBuilder.create_inline_asm
-
-    class Prefetched:
-        def __init__(self, shape_of: Any) -> None:
-            self.get_result = lambda _: shape_of
-
-    def run_assembly(builder: Any, text: str, constraints: str, values: Any, *rest: Any) -> Any:
-        if "prefetch" in text:
-            return Prefetched(values[-1])
-        return refuse_assembly(builder, text, constraints, values, *rest)
-
-    interpreter.InterpreterBuilder.create_inline_asm = run_assembly

@@ -14,9 +14,8 @@ from ._runtime.operator import Operator, Runner, do_nothing, preceded_by
 from ._runtime.spec import FP8_DTYPES, HALF_DTYPES, INDEX_DTYPES, Spec, last_stride
 
 _TENSORS = 13
-# What the merge takes too.
-_BOUNDS = slice(4, 7)  # seq_lens, cu_seqlens_q and page_indptr
-_OUTPUTS = slice(9, _TENSORS)  # out, lse, sinks and v_scale
+# seq_lens, cu_seqlens_q and page_indptr; then out, lse, sinks, v_scale and v_factor.
+_MERGE_ARGUMENTS = (*range(4, 7), *range(9, _TENSORS + 1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,8 +93,10 @@ def _variants(card: Hardware, call: _Call, values_in_keys: bool) -> list[heurist
     heads = heuristics.describe_heads(
         kv_heads, group, head_dim, values.shape[3], fp8, values_in_keys
     )
-    split_tokens = heuristics.split_tokens(card, heads, call.batch_invariant)
     any_row = heuristics.row_independent_tiling(card, heads, call.batch_invariant)
+    prompt = heuristics.prompt_tiling(card, heads)
+    known = not (call.ragged or call.batch_invariant)
+    split_tokens = heuristics.split_tokens(heads, prompt if known else any_row)
     variant = functools.partial(
         heuristics.Variant,
         heads=heads,
@@ -110,6 +111,7 @@ def _variants(card: Hardware, call: _Call, values_in_keys: bool) -> list[heurist
         value_head_stride=values.stride(2),
         k_scale_stride=last_stride(call.k_scale),
         v_scale_stride=last_stride(call.v_scale),
+        even_rows=keys.rows_aligned(2) and values.rows_aligned(2),
         e5m2=keys.dtype == torch.float8_e5m2,
         native_fp8=card.exact_fp8_casts,
         dependent_launch=card.dependent_launch,
@@ -126,12 +128,11 @@ def _variants(card: Hardware, call: _Call, values_in_keys: bool) -> list[heurist
     )
     tilings = {}
     if call.ragged or call.tokens <= split_tokens:
-        known = not (call.ragged or call.batch_invariant)
         tilings[False] = (
             heuristics.split_tiling(card, heads, call.tokens * group) if known else any_row
         )
     if call.tokens > split_tokens:
-        tilings[True] = heuristics.prompt_tiling(card, heads)
+        tilings[True] = prompt
     return [
         variant(tiling=tiling, prompts=prompts, run=heuristics.run_keys(page_size, tiling))
         for prompts, tiling in tilings.items()
@@ -140,6 +141,7 @@ def _variants(card: Hardware, call: _Call, values_in_keys: bool) -> list[heurist
 
 def _kernel_runner(card: Hardware, call: _Call, values_in_keys: bool) -> Runner:
     from ._runtime.launch import Launch
+    from ._split_launches import SplitLaunches
     from .kernels.attention import paged_attention
     from .kernels.merge_pieces import merge_pieces
 
@@ -202,29 +204,7 @@ def _kernel_runner(card: Hardware, call: _Call, values_in_keys: bool) -> Runner:
             )
             steps.append((attend(grid, **part), merge))
 
-    return _Launches(steps, scratch_words)
-
-
-class _Launches:
-    """Each step is an attention launch and its merge, if it has one. They share one scratch."""
-
-    def __init__(self, steps: list[tuple[Any, Any]], scratch_words: int) -> None:
-        self._steps, self._scratch_words = steps, scratch_words
-        self.takes_addresses = False
-
-    def __call__(self, *arguments: Any) -> None:
-        first_calls = not self.takes_addresses
-        if first_calls:
-            self._allocate = arguments[0].new_empty(0, dtype=torch.float32).new_empty
-        # Freed at the return, in stream order. A graph's pool keeps it for the replays.
-        buffer = self._allocate(self._scratch_words)
-        scratch = buffer if first_calls else buffer.data_ptr()
-        for attention, merge in self._steps:
-            attention(*arguments[:_TENSORS], scratch, *arguments[_TENSORS:])
-            if merge:
-                merge(*arguments[_BOUNDS], *arguments[_OUTPUTS], scratch, arguments[_TENSORS])
-        if first_calls:
-            self.takes_addresses = attention.takes_addresses
+    return SplitLaunches(steps, scratch_words, _MERGE_ARGUMENTS)
 
 
 def _run_reference(call: _Call, *arguments: Any) -> None:
@@ -250,7 +230,7 @@ def _run_reference(call: _Call, *arguments: Any) -> None:
         lse.copy_(result_lse)
 
 
-def _prepare(card: Hardware | None, **arguments: Any) -> Runner:
+def _prepare(card: Hardware | None, same_start: bool, **arguments: Any) -> Runner:
     call = _Call(**arguments)
     _check(call)
     if call.out.empty:
@@ -259,16 +239,13 @@ def _prepare(card: Hardware | None, **arguments: Any) -> Runner:
     run: Runner
     if card is None:
         run = functools.partial(_run_reference, call)
-    elif values.shape[3] == heuristics.main_block(keys.shape[3]) < keys.shape[3] and all(
-        keys.stride(axis) == values.stride(axis) for axis in range(3)
-    ):
-        runner = functools.cache(functools.partial(_kernel_runner, card, call))
-
-        def run(query: Any, key_cache: Any, value_cache: Any, *rest: Any) -> None:
-            values_in_keys = key_cache.data_ptr() == value_cache.data_ptr()
-            runner(values_in_keys)(query, key_cache, value_cache, *rest)
     else:
-        run = _kernel_runner(card, call, values_in_keys=False)
+        values_in_keys = (
+            same_start
+            and values.shape[3] == heuristics.main_block(keys.shape[3]) < keys.shape[3]
+            and all(keys.stride(axis) == values.stride(axis) for axis in range(3))
+        )
+        run = _kernel_runner(card, call, values_in_keys)
 
     def validate(*arguments: Any) -> None:
         _, key_cache, _, table, seq_lens, cu_seqlens_q, page_indptr = arguments[:7]
@@ -295,4 +272,5 @@ attention_op = Operator(
     "bool capped, int window, int lookahead, bool new_tokens_cached, "
     "bool batch_invariant, bool validate",
     _prepare,
+    may_share=("key_cache", "value_cache"),
 )

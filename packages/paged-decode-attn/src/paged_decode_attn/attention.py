@@ -100,18 +100,18 @@ def paged_decode_attention(  # type: ignore[misc]  # the overloads abbreviate th
     """
     require_tensor("query", query, 3, 4)
     require_tensor("value_cache", value_cache, 4)
-    shape = query.shape
+    *leading, head_dim = query.shape
     k_scales, k_factor = split_scale("k_scale", k_scale)
     v_scales, v_factor = split_scale("v_scale", v_scale)
     if out is None:
-        out = query.new_empty((*shape[:-1], value_cache.shape[3]))
-    lse = query.new_empty(shape[:-1], dtype=torch.float32) if return_lse else None
+        out = query.new_empty((*leading, value_cache.shape[3]))
+    lse = query.new_empty(leading, dtype=torch.float32) if return_lse else None
     attention_op(
         query, key_cache, value_cache, block_table, seq_lens, cu_seqlens_q, page_indptr,
         alibi_slopes, k_scales, out, lse, sinks, v_scales,
         v_factor,
         k_factor,
-        (shape[-1] or 1) ** -0.5 if scale is None else finite("scale", scale),
+        (head_dim or 1) ** -0.5 if scale is None else finite("scale", scale),
         0.0 if softcap is None else positive("softcap", softcap),
         softcap is not None,
         0 if window is None else min(integer("window", window, 1), LONGEST_ROW),

@@ -10,6 +10,7 @@ LONGEST_ROW = 1 << 29  # so that sums of a position, a window and a tile fit 32 
 SCRATCH_BYTES = 60_000_000
 _LARGEST_GRID_AXIS = 65535
 SPLIT_TOKENS = 8  # rows with this many new tokens, or with one query tile, have their keys split
+_USUAL_TOKENS = 4  # a decode row seldom has more, even with speculation
 INVARIANT_PIECE_KEYS = 512  # long enough to hide the start of a piece's pipeline
 
 
@@ -21,6 +22,7 @@ class Tiling(NamedTuple):
     programs_per_sm: int
     keys_first: bool  # the dots' long axis holds keys and channels, not queries
     prefetched_keys: int
+    parts: int  # 2 if the even and the odd channels go through dots of their own
 
     @property
     def registers(self) -> int:
@@ -65,6 +67,7 @@ class Variant(NamedTuple):
     value_head_stride: int
     k_scale_stride: int
     v_scale_stride: int
+    even_rows: bool  # each row of the caches starts at an even address
     e5m2: bool
     native_fp8: bool
     dependent_launch: bool
@@ -123,21 +126,28 @@ def split_tiling(card: Hardware, heads: Heads, queries: int) -> Tiling:
     """For rows of `queries`, their tokens times the group."""
     widest = 64 if heads.value_block <= 256 else 16
     tile = min(max(power_of_two_above(queries), 8), widest)
+    # A dot of 64 queries takes its keys from shared memory, where pairs of bytes gain nothing.
+    parts = 2 if heads.fp8 and tile < 64 and min(heads.main_block, heads.value_block) >= 32 else 1
+    # A key costs more instructions in FP8, so its steps are longer where the registers allow.
+    most_keys = 128 if parts == 2 and tile == 8 and heads.key_bytes >= 256 else 64
     # Two programs of up to three buffers each share a multiprocessor, so that one's loads cover
     # the other's barriers.
-    keys = max(16, min(64, power_of_two_below(card.shared_memory // 6 // heads.key_bytes)))
-    prefetched = 64 if card.dependent_launch else 0
-    if heads.value_block > 256 and not heads.fp8 and heads.values_in_keys and card.arch >= 90:
+    keys = max(16, min(most_keys, power_of_two_below(card.shared_memory // 6 // heads.key_bytes)))
+    prefetched = max(keys, 64) if card.dependent_launch else 0
+    if heads.value_block > 256 and heads.values_in_keys and card.arch >= 90:
         # MLA's partial results are large, so one program with a deeper pipeline beats two.
-        return Tiling(16, keys, 4, 5, 1, False, prefetched)
+        return Tiling(16, keys, 4, 4, 1, False, prefetched, parts)
     # Small tiles need a third program to keep as many bytes in flight.
-    programs = 3 if heads.key_bytes <= 256 and tile == 8 else 2
-    return Tiling(tile, keys, 4, 3, programs, tile == 8, prefetched)
+    small = heads.key_bytes <= 256 and keys <= 64 and tile <= (16 if heads.fp8 else 8)
+    return Tiling(tile, keys, 4, 3, 3 if small else 2, tile == 8, prefetched, parts)
 
 
 def row_independent_tiling(card: Hardware, heads: Heads, batch_invariant: bool) -> Tiling:
     """For rows whose tokens the host does not know, or must not let matter."""
-    return split_tiling(card, heads, max(heads.group, 16) if batch_invariant else 64)
+    if batch_invariant:
+        return split_tiling(card, heads, max(heads.group, 16))
+    # A wide tile's padding hides behind 16-bit loads, but not behind half as many bytes.
+    return split_tiling(card, heads, max(_USUAL_TOKENS * heads.group, 16) if heads.fp8 else 64)
 
 
 def prompt_tiling(card: Hardware, heads: Heads) -> Tiling:
@@ -150,9 +160,9 @@ def run_keys(page_size: int, tiling: Tiling) -> int:
     return run if 8 * run >= tiling.keys else 1
 
 
-def split_tokens(card: Hardware, heads: Heads, batch_invariant: bool) -> int:
+def split_tokens(heads: Heads, widest: Tiling) -> int:
     """The most new tokens with which a row still has its keys split across programs."""
-    tile = row_independent_tiling(card, heads, batch_invariant).queries
+    tile = widest.queries
     return ceil_div(SPLIT_TOKENS * heads.group, tile) * tile // heads.group
 
 

@@ -95,10 +95,9 @@ def _attention(
     sinks = given.get("s_aux")
 
     if len(read_index) and not sliding:
+        lengths = key_bounds.diff()  # first, so that attention starts while the append runs
         append_kv(key, value, *pool, slots)
-        return attend(*pool, read_index, key_bounds.diff(), page_indptr=key_bounds, sinks=sinks)[
-            None
-        ], None
+        return attend(*pool, read_index, lengths, page_indptr=key_bounds, sinks=sinks)[None], None
 
     # The new tokens as a pool of their own: either nothing is cached, or they are about to
     # overwrite keys of a ring that the first of them still see.

@@ -219,6 +219,7 @@ def _serve_prompts(
     do_not_specialize_on_alignment=["block_table", "seq_lens", "cu_seqlens_q", "page_indptr"],
 )
 def paged_attention(
+    scratch,
     query,
     key_cache,
     value_cache,
@@ -232,7 +233,6 @@ def paged_attention(
     lse,
     sinks,
     v_scales,
-    scratch,
     v_scale: float,
     k_scale: float,
     scale: float,

@@ -54,6 +54,7 @@ def _find_split_row(
     do_not_specialize_on_alignment=["seq_lens", "cu_seqlens_q", "page_indptr"],
 )
 def merge_pieces(
+    scratch,
     seq_lens,
     cu_seqlens_q,
     page_indptr,
@@ -61,7 +62,6 @@ def merge_pieces(
     lse,
     sinks,
     v_scales,
-    scratch,
     v_scale: float,
     rows: int,
     first_row: int,

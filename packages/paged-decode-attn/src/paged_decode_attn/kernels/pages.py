@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from .._runtime.dependent_launch import prefetch
-from .._runtime.fp8 import decode_fp8
+from .._runtime.fp8 import decode_fp8, decode_fp8_pairs
 
 _LINE_BYTES = tl.constexpr(128)
 
@@ -90,6 +90,23 @@ def tile_rows(
 
 
 @triton.jit
+def _load_words(
+    rows,
+    live: tl.tensor,
+    FIRST: tl.constexpr,
+    BLOCK: tl.constexpr,
+    END: tl.constexpr,
+    KEY_AXIS: tl.constexpr,
+    STEP: tl.constexpr = 1,
+) -> tl.tensor:
+    words = tl.expand_dims(FIRST + tl.arange(0, BLOCK), KEY_AXIS)
+    mask = tl.expand_dims(live, 1 - KEY_AXIS)
+    if FIRST + BLOCK > END:
+        mask &= words < END
+    return tl.load(tl.expand_dims(rows, 1 - KEY_AXIS) + STEP * words, mask, other=0)
+
+
+@triton.jit
 def load_tile(
     rows,
     live: tl.tensor,
@@ -100,14 +117,37 @@ def load_tile(
     V: tl.constexpr,
 ) -> tl.tensor:
     """`BLOCK` channels from `FIRST` on, in 16 bits, with zeros for dead keys and from `END` on."""
-    channels = tl.expand_dims(FIRST + tl.arange(0, BLOCK), KEY_AXIS)
-    mask = tl.expand_dims(live, 1 - KEY_AXIS)
-    if FIRST + BLOCK > END:
-        mask &= channels < END
-    tile = tl.load(tl.expand_dims(rows, 1 - KEY_AXIS) + channels, mask, other=0)
+    tile = _load_words(rows, live, FIRST, BLOCK, END, KEY_AXIS)
     if V.heads.fp8:
         tile = decode_fp8(tile, V.e5m2, V.native_fp8)
     return tile
+
+
+@triton.jit
+def load_parts(
+    rows,
+    live: tl.tensor,
+    BLOCK: tl.constexpr,
+    END: tl.constexpr,
+    KEY_AXIS: tl.constexpr,
+    V: tl.constexpr,
+) -> tl.tuple:
+    """The first `BLOCK` channels as one tile or, in two parts, the even and the odd ones.
+
+    Shared memory transposes 16-bit words for a dot at no cost, but gives bytes one at a time.
+    """
+    if V.tiling.parts == 1:
+        parts = (load_tile(rows, live, 0, BLOCK, END, KEY_AXIS, V),)
+    elif V.even_rows:
+        words = rows.to(tl.pointer_type(tl.uint16))
+        pairs = _load_words(words, live, 0, BLOCK // 2, END // 2, KEY_AXIS)
+        parts = decode_fp8_pairs(pairs, V.e5m2, V.native_fp8)
+    else:
+        parts = ()
+        for part in tl.static_range(2):
+            encoded = _load_words(rows + part, live, 0, BLOCK // 2, END // 2, KEY_AXIS, STEP=2)
+            parts += (decode_fp8(encoded, V.e5m2, V.native_fp8),)
+    return parts
 
 
 @triton.jit

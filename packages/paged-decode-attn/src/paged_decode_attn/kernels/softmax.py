@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .pages import Pool, load_tile, tile_ids, tile_rows
+from .pages import Pool, load_parts, load_tile, tile_ids, tile_rows
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 MINUS_INFINITY = tl.constexpr(float("-inf"))
@@ -54,6 +54,21 @@ def _score(queries: tl.tensor, keys: tl.tensor, scores: tl.tensor, V: tl.constex
 
 
 @triton.jit
+def _add_values(
+    sums: tl.tuple, decay: tl.tensor, weights: tl.tensor, values: tl.tuple, V: tl.constexpr
+) -> tl.tuple:
+    updated = ()
+    for part in tl.static_range(len(sums)):
+        tile, decayed = values[part], sums[part] * decay
+        if V.tiling.keys_first:
+            tile = tl.trans(tile) if V.heads.values_in_keys else tile
+            updated += (tl.dot(tile, weights.to(tile.dtype), decayed),)
+        else:
+            updated += (tl.dot(weights.to(tile.dtype), tile, decayed),)
+    return updated
+
+
+@triton.jit
 def _in_span(span: Span, first: tl.tensor, keys: tl.tensor, V: tl.constexpr) -> tl.tensor:
     inside = keys < span.end - first
     if V.window:
@@ -98,7 +113,8 @@ def attend(
     H: tl.constexpr = V.heads
     QUERIES: tl.constexpr = V.tiling.queries
     KEYS: tl.constexpr = V.tiling.keys
-    CHANNELS: tl.constexpr = H.value_block
+    PARTS: tl.constexpr = V.tiling.parts
+    CHANNELS: tl.constexpr = H.value_block // PARTS
     KEY_AXIS: tl.constexpr = 0 if V.tiling.keys_first else 1
     # With few queries, threads and warps share a query's keys, and a sum in each step is costly.
     SUM_LATE: tl.constexpr = QUERIES <= 16
@@ -108,6 +124,9 @@ def attend(
     else:
         weighted = tl.zeros([QUERIES, CHANNELS], tl.float32)
         zeros = tl.zeros([QUERIES, KEYS], tl.float32)
+    query_parts, sums = (queries.main,), (weighted,) * PARTS
+    if PARTS == 2:
+        query_parts = tl.split(tl.reshape(queries.main, [QUERIES, H.main_block // 2, 2]))
     maximum = tl.full([QUERIES], MINUS_INFINITY, tl.float32)
     totals = zeros if SUM_LATE else tl.zeros([QUERIES], tl.float32)
     largest_ids = tl.zeros_like(ids[0])
@@ -124,8 +143,10 @@ def attend(
         # Carried by hand, the ids stay in registers and cost the pipeline no stage.
         ids = tile_ids(table, first + KEYS, span.end, V)
         live = _in_span(span, first, tl.arange(0, V.tiling.keys), V)
-        key_tile = load_tile(key_rows, live, 0, H.main_block, H.head_dim, 0, V)
-        scores = _score(queries.main, key_tile, zeros, V)
+        keys = load_parts(key_rows, live, H.main_block, H.head_dim, 0, V)
+        scores = zeros
+        for part in tl.static_range(PARTS):
+            scores = _score(query_parts[part], keys[part], scores, V)
         if H.tail_block:
             tail = load_tile(key_rows, live, H.main_block, H.tail_block, H.head_dim, 0, V)
             scores = _score(queries.tail, tail, scores, V)
@@ -142,18 +163,15 @@ def attend(
             totals = totals * decay + tl.sum(weights, KEY_AXIS)
 
         if H.values_in_keys:
-            value_tile = tl.trans(key_tile) if V.tiling.keys_first else key_tile
+            values = keys
         else:
-            value_tile = load_tile(value_rows, live, 0, CHANNELS, H.value_dim, 1 - KEY_AXIS, V)
-        weighted *= tl.expand_dims(decay, KEY_AXIS)
-        if V.tiling.keys_first:
-            weighted = tl.dot(value_tile, weights.to(value_tile.dtype), weighted)
-        else:
-            weighted = tl.dot(weights.to(value_tile.dtype), value_tile, weighted)
+            values = load_parts(value_rows, live, H.value_block, H.value_dim, 1 - KEY_AXIS, V)
+        sums = _add_values(sums, tl.expand_dims(decay, KEY_AXIS), weights, values, V)
 
     total = tl.sum(totals, KEY_AXIS) if SUM_LATE else totals
     largest_id = tl.max(largest_ids) if V.run == 1 else largest_ids
     total = tl.where(largest_id >= pool.pages.to(largest_id.dtype), float("nan"), total)
-    if V.tiling.keys_first:
-        weighted = tl.trans(weighted)
+    weighted = tl.trans(sums[0]) if V.tiling.keys_first else sums[0]
+    if PARTS == 2:
+        weighted = tl.interleave(weighted, tl.trans(sums[1]) if V.tiling.keys_first else sums[1])
     return weighted, maximum, total

@@ -1,0 +1,28 @@
+"""The interpreter refuses inline assembly. Stand in for the few pieces that the kernels use."""
+
+import re
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+_WIDEN_BYTE = re.compile(r"cvt\.rn\.f16x2\.(e4m3|e5m2)x2 \$0, (low|high);")
+
+
+def mend() -> None:
+    refuse = InterpreterBuilder.create_inline_asm
+
+    def run(builder: Any, text: str, constraints: str, values: Any, *rest: Any) -> Any:
+        if "prefetch" in text:
+            result = values[-1]  # unused, but of the right shape
+        elif found := _WIDEN_BYTE.search(text):
+            encoded = (values[0].data >> (8 if found[2] == "high" else 0)).astype(np.uint8)
+            dtype = tl.float8e5 if found[1] == "e5m2" else tl.float8e4nv
+            result = builder.create_fp_to_fp(TensorHandle(encoded, dtype), tl.float16, None)
+        else:
+            return refuse(builder, text, constraints, values, *rest)
+        return SimpleNamespace(get_result=lambda _: result)
+
+    InterpreterBuilder.create_inline_asm = run
