@@ -93,6 +93,16 @@ def test_graph_keeps_its_scratch_to_itself(device):
 
 
 @pytest.mark.gpu
+def test_graphs_of_torch_compile(device):
+    inputs = make_paged_inputs([5000, 70], device, poison=False)
+    torch.compiler.reset()
+    compiled = torch.compile(paged_decode_attention, mode="reduce-overhead", fullgraph=True)
+    for _ in range(4):  # a warm-up, the capture, and replays
+        inputs.seq_lens -= 7
+        assert_same_bits(compiled(*inputs.tensors), paged_decode_attention(*inputs.tensors))
+
+
+@pytest.mark.gpu
 def test_10000_replays_of_two_graphs_on_two_streams_keep_their_bits(device):
     lanes = []
     for lengths in ([5000, 3, 700], [100, 9000]):
