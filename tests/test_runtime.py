@@ -43,15 +43,18 @@ def test_overlap_agrees_with_listing_every_byte(first, second, distance):
 
 @pytest.mark.skipif(not layouts._HAS_GUARDS, reason="this torch always takes the key")
 def test_quick_layout_test_agrees_with_the_key(device):
-    base = torch.zeros(4, 4, device=device)
-    tensors = [base, base.clone(), base.T, base[:2], base[:, :2], base[None], base[:0], base.half()]
-    tensors += [base.int(), base.clone().requires_grad_(), base.cpu(), base.to("meta")]
-    other = torch.zeros(3, device=device)
-    for first in tensors:
-        same_layouts = layouts.layout_test([other, first])
-        for second in tensors:
-            same = layouts.layout_key([first]) == layouts.layout_key([second])
-            assert same_layouts(other, second) == same
+    pool = torch.zeros(32, device=device)
+    base, shifted, further = (pool[start : start + 16].view(4, 4) for start in (0, 1, 4))
+    tensors = [base, shifted, further, base.clone(), base.T, base[:2], base[:, :2], base[None]]
+    tensors += [base[:0], base.half(), base.int(), base.clone().requires_grad_(), base.cpu()]
+    calls = [(pool, tensor, last) for tensor in tensors for last in (None, pool[:3])]
+    for first in calls:
+        test = layouts.LayoutTest(first, (0, 1))
+        for second in calls:
+            same = layouts.layout_key(first, (0, 1)) == layouts.layout_key(second, (0, 1))
+            addresses = [tensor if tensor is None else tensor.data_ptr() for tensor in second]
+            assert test.addresses((*second, 0.5)) == ([*addresses, 0.5] if same else None)
+    assert layouts.LayoutTest((pool, base), ()).addresses((pool, "base")) is None
 
 
 @pytest.mark.parametrize("guards", [False, True])

@@ -1,7 +1,6 @@
 """The path of every call: shared checks, a cache of prepared launches, and `torch.compile`."""
 
 from collections.abc import Callable
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +8,7 @@ from torch import is_grad_enabled
 from torch.compiler import is_compiling
 
 from .hardware import hardware_for
-from .layouts import layout_key, layout_test
+from .layouts import LayoutTest, layout_key, start_together
 from .overlap import overlaps_itself, views_overlap
 from .spec import Spec
 
@@ -39,8 +38,7 @@ class _Prepared(NamedTuple):
     # An output's position, another tensor's, and the distances between which they could meet.
     disjoint: list[tuple[int, int, int, int]]
     specs: dict[int, Spec]
-    given: Callable[[Any], Any]  # picks the tensors out of the arguments
-    same_layouts: Callable[..., bool]
+    layouts: LayoutTest
 
 
 # A call's kind is all that its launch depends on but the tensors' layouts.
@@ -81,6 +79,7 @@ class Operator:
         parameters = self._registered._schema.arguments
         self._tensors = [p for p in parameters if "Tensor" in str(p.type)]
         self._tensor_names = [p.name for p in self._tensors]
+        self._required = [p.name for p in self._tensors if str(p.type) == "Tensor"]
         self._first_float = len(self._tensors)
         self._first_option = self._first_float + sum(str(p.type) == "float" for p in parameters)
         self._option_names = [p.name for p in parameters[self._first_option :]]
@@ -97,6 +96,8 @@ class Operator:
     def _check_tensors(self, arguments: tuple[Any, ...]) -> None:
         for name, tensor in zip(self._tensor_names, arguments, strict=False):
             if tensor is None:
+                if name in self._required:
+                    raise TypeError(f"{name} is None; expected a torch.Tensor")
                 continue
             if not isinstance(tensor, torch.Tensor):
                 raise TypeError(f"{name} is a {type(tensor).__name__}; expected a torch.Tensor")
@@ -108,21 +109,15 @@ class Operator:
 
     def _run(self, arguments: tuple[Any, ...]) -> None:
         """This is much of an eager call's host time, so it does each thing once."""
-        first_float, first_option, shared = self._first_float, self._first_option, self._may_share
-        addresses: list[Any]
-        try:
-            addresses = [t if t is None else t.data_ptr() for t in arguments[:first_float]]
-        except AttributeError:
-            self._check_tensors(arguments)
-            raise
-        same_start = addresses[shared[0]] == addresses[shared[1]] if shared else None
-        # Triton specialises on 16-byte alignment, so a prepared launch depends on it.
-        alignments = [address and address & 15 for address in addresses]
-        kind = (self, arguments[first_option:], is_grad_enabled(), same_start, *alignments)
+        leading = arguments[: self._first_option]
+        kind = (self, arguments[self._first_option :], is_grad_enabled())
         prepared = _latest.get(kind)
-        if prepared is None or not prepared.same_layouts(*prepared.given(arguments)):
-            prepared = _latest[kind] = self._look_up(kind, arguments, same_start)
-        run, cuda_index, disjoint, specs, _, _ = prepared
+        if prepared is None or not (addresses := prepared.layouts.addresses(leading)):
+            prepared = _latest[kind] = self._look_up(kind, arguments)
+            addresses = list(leading)
+            for position in prepared.specs:
+                addresses[position] = leading[position].data_ptr()
+        run, cuda_index, disjoint, specs, _ = prepared
 
         for output, other, before, after in disjoint:
             distance = addresses[other] - addresses[output]
@@ -130,21 +125,16 @@ class Operator:
                 raise ValueError(
                     f"{specs[output].name} overlaps {specs[other].name}; expected separate memory"
                 )
-        if getattr(run, "takes_addresses", False):
-            addresses += arguments[first_float:first_option]
-        else:
-            addresses = list(arguments[:first_option])
+        given = addresses if getattr(run, "takes_addresses", False) else leading
         if cuda_index is None or cuda_index == _current_cuda_index():
-            run(*addresses)
+            run(*given)
         else:
             with torch.cuda.device(cuda_index):
-                run(*addresses)
+                run(*given)
 
-    def _look_up(
-        self, kind: _Kind, arguments: tuple[Any, ...], same_start: bool | None
-    ) -> _Prepared:
+    def _look_up(self, kind: _Kind, arguments: tuple[Any, ...]) -> _Prepared:
         try:
-            key = kind, layout_key([t for t in arguments[: self._first_float] if t is not None])
+            key = kind, layout_key(arguments[: self._first_float], self._may_share)
         except AttributeError:
             self._check_tensors(arguments)
             raise
@@ -152,18 +142,16 @@ class Operator:
         if prepared is None:
             if len(_prepared) >= _MOST_PREPARED:
                 forget_prepared()
-            prepared = _prepared[key] = self._check_and_prepare(arguments, same_start)
+            prepared = _prepared[key] = self._check_and_prepare(arguments)
         return prepared
 
-    def _check_and_prepare(self, arguments: tuple[Any, ...], same_start: bool | None) -> _Prepared:
+    def _check_and_prepare(self, arguments: tuple[Any, ...]) -> _Prepared:
         self._check_tensors(arguments)
         tensors, options = arguments[: self._first_float], arguments[self._first_option :]
         specs: dict[int, Spec] = {}
         outputs = []
         for position, (parameter, tensor) in enumerate(zip(self._tensors, tensors, strict=True)):
             if tensor is None:
-                if str(parameter.type) == "Tensor":
-                    raise TypeError(f"{parameter.name} is None; expected a torch.Tensor")
                 continue
             if tensor.device != tensors[0].device:
                 raise ValueError(
@@ -181,12 +169,12 @@ class Operator:
                     )
                 outputs.append(position)
 
-        device = tensors[0].device
+        device, pair = tensors[0].device, self._may_share
         run = self._prepare(
             hardware_for(device),
             **{name: specs.get(position) for position, name in enumerate(self._tensor_names)},
             **dict(zip(self._option_names, options, strict=True)),
-            **({} if same_start is None else {"same_start": same_start}),
+            **({"same_start": start_together(tensors, pair)} if pair else {}),
         )
         disjoint = [
             (output, other, -spec.extent, specs[output].extent)
@@ -195,5 +183,4 @@ class Operator:
             if other not in outputs or other < output
         ]
         cuda_index = device.index if device.type == "cuda" else None
-        given = itemgetter(*specs)  # a tuple, since an op has an input and an output
-        return _Prepared(run, cuda_index, disjoint, specs, given, layout_test(given(arguments)))
+        return _Prepared(run, cuda_index, disjoint, specs, LayoutTest(tensors, pair))
