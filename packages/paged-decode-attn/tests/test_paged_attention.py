@@ -115,13 +115,14 @@ def test_fp8_cache(device, check, cache_dtype, scale_shape):
 
 @pytest.mark.parametrize("cache_dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
 @pytest.mark.parametrize("software", [False, True])
-def test_every_fp8_byte_in_even_and_odd_channels(device, cache_dtype, software):
+@pytest.mark.parametrize("heads", [32, 128], ids=["as pairs", "as bytes"])
+def test_every_fp8_byte_in_even_and_odd_channels(device, cache_dtype, software, heads):
     """With one key, the output is its value, and a one-hot query's LSE is one of its channels."""
     codes = torch.arange(256, device=device).byte()
     values = torch.stack([codes, codes.roll(1)]).view(cache_dtype)[:, None, None]
     keys = values.float().nan_to_num(0, 0, 0).to(cache_dtype)
     table, lengths = torch.arange(2, device=device)[:, None], codes.new_ones(2).int()
-    for one_hots in torch.eye(256, device=device).half().split(128):
+    for one_hots in torch.eye(256, device=device).half().split(heads):
         with software_fp8(software):
             out, lse = paged_decode_attention(
                 one_hots.expand(2, -1, -1), keys, values, table, lengths, scale=1, return_lse=True
