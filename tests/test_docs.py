@@ -54,6 +54,7 @@ def test_figures_are_the_recorded_ones(run):
 
 def test_demo(run):
     output = run("python", "tools/run.py", "--here", "demo").stdout
+    assert not re.search(r" 0(\.0)? .B/s", output)
     assert ("references ran" in output) != torch.cuda.is_available()
     assert all(
         op in output for op in ("paged_decode_attention", "rmsnorm", "mla_kv_pack_quantize_fp8")

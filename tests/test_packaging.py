@@ -16,7 +16,7 @@ sys.modules.update(dict.fromkeys({absent}))
 import torch, {module} as package
 x = torch.ones(1, 1, 8).bfloat16()
 assert ({call}.float() == 1).all() and package.__file__.startswith({target!r})
-print(getattr(package, "is_available", bool)())
+assert package.__version__ == {version!r}
 """
 
 
@@ -55,16 +55,31 @@ def test_installs_alone(run, repository, tmp_path, name):
             str(path.relative_to(target / module)): path.read_bytes() for path in files
         }
     assert all(files == contents["wheel"] for files in contents.values())
-    assert {"py.typed", "_runtime/launch.py", "kernels/__init__.py"} <= set(contents["wheel"])
+    assert {"py.typed", "_runtime/launch.py", "_kernels/__init__.py"} <= set(contents["wheel"])
     metadata = next((tmp_path / "wheel").glob("*.dist-info/METADATA")).read_text()
     assert re.findall(r"Requires-Dist: (\w+)(?!.*extra)", metadata) == ["torch", "triton"]
 
     others = [other.replace("-", "_") for other in CALLS if other != name]
     absent = [*others, "kernel_testing", "transformers", "triton"]
+    (version,) = re.findall(r"^Version: (.+)", metadata, re.MULTILINE)
     script = USE.format(
-        absent=absent, module=module, call=CALLS[name], target=str(tmp_path / "wheel")
+        absent=absent,
+        module=module,
+        call=CALLS[name],
+        target=str(tmp_path / "wheel"),
+        version=version,
     )
-    assert (
-        run("python", "-c", script, cwd=tmp_path, PYTHONPATH=str(tmp_path / "wheel")).stdout
-        == "False\n"
-    )
+    if name == "paged-decode-attn":
+        script += "assert not package.is_available() and 'triton' in str(package.load_error())"
+    run("python", "-c", script, cwd=tmp_path, PYTHONPATH=str(tmp_path / "wheel"))
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_clone_without_symlinks_is_refused_with_a_remedy(run, repository, tmp_path, name):
+    clone = tmp_path / "clone"
+    run("git", "clone", "-c", "core.symlinks=false", repository, clone)
+    build = ("python", "-m", "build", "--wheel", "--no-isolation", clone / "packages" / name)
+    refused = run(*build, check=False)
+    assert refused.returncode != 0
+    assert "core.symlinks=true" in refused.stdout + refused.stderr
+    assert not list(clone.rglob("*.whl"))

@@ -1,6 +1,7 @@
 """Programs written against a release must keep working. Only add to `public_signatures.txt`."""
 
 import inspect
+import pkgutil
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,16 @@ def test_signatures_are_the_recorded_ones():
     assert (
         signatures() == Path(__file__).with_name("public_signatures.txt").read_text().splitlines()
     )
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_top_level_shows_only_the_public_interface(package):
+    homes = [
+        getattr(value, "__module__", None) or value.__name__
+        for value in (getattr(package, name) for name in package.__all__)
+    ]
+    shown = {module.name for module in pkgutil.iter_modules(package.__path__)}
+    assert {name for name in shown if name[0] != "_"} == {home.split(".")[1] for home in homes}
 
 
 @pytest.mark.parametrize("package", PACKAGES)

@@ -9,9 +9,9 @@ PACKAGES = ["bf16-fused-decode", "mla-fp8-pack", "paged-decode-attn"]
 @pytest.fixture
 def release(run, repository):
     for name in PACKAGES:
-        project = repository / "packages" / name / "pyproject.toml"
+        project = repository / "packages" / name / "src" / name.replace("-", "_") / "__init__.py"
         lines = [
-            'version = "1.2.3"' if line.startswith("version = ") else line
+            '__version__ = "1.2.3"' if line.startswith("__version__ = ") else line
             for line in project.read_text().splitlines()
         ]
         project.write_text("\n".join(lines) + "\n")
@@ -19,7 +19,14 @@ def release(run, repository):
     for name in PACKAGES:
         run("git", "tag", f"{name}-v1.2.3", cwd=repository)
     return lambda *words, check=True: run(
-        "python", "tools/release.py", "--offline", *words, cwd=repository, check=check
+        "python",
+        "tools/run.py",
+        "--here",
+        "release",
+        "--offline",
+        *words,
+        cwd=repository,
+        check=check,
     )
 
 
@@ -54,7 +61,9 @@ def test_shows_what_changed_and_shared_helpers_count(release, change):
 def test_releases_only_the_chosen_package(run, repository, release, change, state):
     change("_runtime/launch.py")
     before = state()
-    assert '+version = "1.3.0"' in release("mla-fp8-pack", "--bump", "minor", "--dry-run").stdout
+    assert (
+        '+__version__ = "1.3.0"' in release("mla-fp8-pack", "--bump", "minor", "--dry-run").stdout
+    )
     assert state() == before
     release("mla-fp8-pack", "--bump", "minor")
     assert (
@@ -79,7 +88,8 @@ def test_refusals_and_failures_change_nothing(repository, release, change, state
     assert_refused("unknown package", "mla")
     change("mla-fp8-pack/README.md")
     change(
-        "paged-decode-attn/src/paged_decode_attn/kernels/append.py", "raise ImportError('broken')\n"
+        "paged-decode-attn/src/paged_decode_attn/_kernels/append.py",
+        "raise ImportError('broken')\n",
     )
     assert_refused("broken", "mla-fp8-pack", "paged-decode-attn")
     (repository / "notes.txt").touch()

@@ -1,6 +1,8 @@
 """The helpers that all packages share, through one of them."""
 
+import dataclasses
 import gc
+import itertools
 import weakref
 
 import pytest
@@ -10,7 +12,8 @@ from hypothesis import strategies as st
 
 from kernel_testing import assert_same_bits
 from mla_fp8_pack import pack_query, reference
-from mla_fp8_pack._runtime import layouts
+from mla_fp8_pack._runtime import planning
+from mla_fp8_pack._runtime.call import Declaration
 from mla_fp8_pack._runtime.overlap import overlaps_itself, views_overlap
 from mla_fp8_pack._runtime.spec import Spec
 
@@ -41,32 +44,70 @@ def test_overlap_agrees_with_listing_every_byte(first, second, distance):
     assert overlaps_itself(first) or len(set(own)) == len(own)
 
 
-@pytest.mark.skipif(not layouts._HAS_GUARDS, reason="this torch always takes the key")
-def test_quick_layout_test_agrees_with_the_key(device):
-    pool = torch.zeros(32, device=device)
-    base, shifted, further = (pool[start : start + 16].view(4, 4) for start in (0, 1, 4))
-    tensors = [base, shifted, further, base.clone(), base.T, base[:2], base[:, :2], base[None]]
-    tensors += [base[:0], base.half(), base.int(), base.clone().requires_grad_(), base.cpu()]
-    calls = [(pool, tensor, last) for tensor in tensors for last in (None, pool[:3])]
-    for first in calls:
-        test = layouts.LayoutTest(first, (0, 1))
-        for second in calls:
-            same = layouts.layout_key(first, (0, 1)) == layouts.layout_key(second, (0, 1))
-            addresses = [tensor if tensor is None else tensor.data_ptr() for tensor in second]
-            assert test.addresses((*second, 0.5)) == ([*addresses, 0.5] if same else None)
-    assert layouts.LayoutTest((pool, base), ()).addresses((pool, "base")) is None
+def test_quick_test_never_takes_one_layout_for_another(device):
+    pool = torch.randn(2, 4, 4, 48, device=device).half()
+    base, shifted, further = (pool[0, ..., start : start + 32] for start in (0, 1, 8))
+    tensors = [base, shifted, further, base.clone(), base.transpose(0, 1), base[:2], base[:, :2]]
+    tensors += [base[:0], base.bfloat16(), pool[1, ..., :32]]
+    for first, second in itertools.permutations(tensors, 2):
+        for nope in (first, first, first, second):
+            rope = nope[..., :16] if nope is base else -nope[..., :16]
+            assert_same_bits(pack_query(nope, rope), reference.pack_query(nope, rope))
 
 
-@pytest.mark.parametrize("guards", [False, True])
-def test_calls_follow_a_tensor_that_changes_in_place(device, monkeypatch, guards):
-    monkeypatch.setattr(layouts, "_HAS_GUARDS", layouts._HAS_GUARDS and guards)
+def test_calls_follow_a_tensor_that_changes_in_place(device):
     nope, rope = torch.randn(2, 8, 8, 32, device=device).half()
-    for step in range(6):
-        if step % 2:
+    for step in range(12):
+        if step % 4 == 3:
             nope.transpose_(0, 1)
         assert_same_bits(pack_query(nope, rope), reference.pack_query(nope, rope))
+    nope.requires_grad_()
+    with torch.no_grad():
+        for _ in range(3):
+            pack_query(nope, rope)
     with pytest.raises(ValueError, match="q_nope requires a gradient"):
-        pack_query(nope.requires_grad_(), rope)
+        pack_query(nope, rope)
+
+
+@pytest.mark.host
+def test_full_cache_evicts_its_oldest_layouts():
+    nope, rope = torch.zeros(2, planning.MOST_LAYOUTS + 10, 1, 0).half()
+
+    def is_cached(tokens):
+        before = planning.layout_for.cache_info().hits
+        pack_query(nope[:tokens], rope[:tokens])
+        return planning.layout_for.cache_info().hits > before
+
+    assert not any(map(is_cached, range(len(nope))))
+    assert [is_cached(tokens) for tokens in (len(nope) - 20, 20, 5)] == [True, True, False]
+
+
+@pytest.mark.host
+def test_schema_follows_from_the_declaration():
+    schema = str(torch.ops.mla_fp8_pack.pack_query.default._schema)
+    assert schema.partition("(")[2] == (
+        "Tensor q_nope, Tensor q_pe, Tensor(out!) out, Tensor? scale_inv, float k_factor, "
+        "ScalarType fp8_dtype) -> ()"
+    )
+    with pytest.raises(TypeError, match="sizes is a list"):
+        Declaration(dataclasses.make_dataclass("Call", [("sizes", list[int])]))
+
+
+@pytest.mark.host
+def test_one_switch_turns_off_every_private_call(run, pytestconfig):
+    script = """
+import torch
+from mla_fp8_pack._runtime import internals
+module, hook = torch.nn.Linear(1, 1), lambda *_: None
+module.register_forward_hook(hook)
+assert internals.forward_hooks(module) == [hook] and internals.forward_hooks(None) == []
+assert len(internals.own_parameters(module)) == 2
+assert not internals.layout_test([module.bias])(module.bias)
+assert internals.direct_launch(object()) is None and internals.allocate_raw is None
+assert internals.bump_versions is torch.autograd.graph.increment_version
+"""
+    source = pytestconfig.rootpath / "packages/mla-fp8-pack/src"
+    run("python", "-c", script, DECODE_KERNELS_PUBLIC_API="1", PYTHONPATH=str(source))
 
 
 def test_prepared_launch_keeps_no_tensor_alive(device):

@@ -73,6 +73,11 @@ def microseconds(op: Any, make: Callable[[], Any], size: int) -> float:
     return graph_time_us([functools.partial(op, *make()) for _ in range(input_sets(size))])
 
 
+def bandwidth(size: int, time_us: float) -> str:
+    megabytes = size / time_us  # a second
+    return f"{megabytes:.0f} MB/s" if megabytes < 10_000 else f"{megabytes / 1e3:.0f} GB/s"
+
+
 def main() -> None:
     if ON_GPU:
         print(f"Running the Triton kernels on {torch.cuda.get_device_name()}.\n")
@@ -80,12 +85,14 @@ def main() -> None:
         print(
             "No GPU was found, so the PyTorch references ran: these times say nothing about the kernels.\n"
         )
-    print(f"{'op':<26}{'shape':<24}{'time (us)':>10}{'GB/s':>9}  check")
+    print(f"{'op':<26}{'shape':<24}{'time (us)':>10}{'bandwidth':>13}  check")
     for package, name, label, size, make, check in cases():
         op, arguments = getattr(package, name), make()
         verdict = check(op(*arguments), getattr(package.reference, name), arguments)
         time = microseconds(op, make, size)
-        print(f"{name:<26}{label:<24}{time:>10.1f}{size / time / 1e3:>9.1f}  {verdict}", flush=True)
+        print(
+            f"{name:<26}{label:<24}{time:>10.1f}{bandwidth(size, time):>13}  {verdict}", flush=True
+        )
 
 
 if __name__ == "__main__":

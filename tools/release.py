@@ -4,6 +4,7 @@ A release is made in a temporary clone and reaches this repository only once eve
 """
 
 import argparse
+import importlib.util
 import json
 import re
 import shutil
@@ -17,8 +18,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 PARTS = ("major", "minor", "patch")
-VERSION = re.compile(r'^version = "(\d+\.\d+\.\d+)"$', re.MULTILINE)
-# A wheel built from a clone without symlinks lacks `_runtime`, and fails to import.
+VERSION = re.compile(r'^__version__ = "(\d+\.\d+\.\d+)"$', re.MULTILINE)
 WHEEL_CHECK = """
 import importlib, importlib.metadata, pathlib, sys
 name, version = sys.argv[1:]
@@ -26,8 +26,8 @@ package = importlib.import_module(name.replace("-", "_"))
 folder = pathlib.Path(package.__file__).parent
 assert folder.is_relative_to(sys.prefix), f"{folder} is not the wheel's"
 assert importlib.metadata.version(name) == version and (folder / "py.typed").exists()
-for module in sorted(folder.glob("kernels/*.py")):
-    importlib.import_module(f"{package.__name__}.kernels.{module.stem}")
+for module in sorted(folder.glob("**/*kernels/*.py")):
+    importlib.import_module(".".join(module.with_suffix("").relative_to(folder.parent).parts))
 """
 
 
@@ -57,10 +57,14 @@ def changes_since(reference: str | None, name: str, *more_paths: str) -> list[st
     return run("git", "log", "--reverse", "--format=%s", span, "--", *paths).splitlines()
 
 
+def version_file(root: Path, name: str) -> Path:
+    return root / "packages" / name / "src" / name.replace("-", "_") / "__init__.py"
+
+
 def describe(name: str) -> Package:
-    version = VERSION.search((ROOT / "packages" / name / "pyproject.toml").read_text())
+    version = VERSION.search(version_file(ROOT, name).read_text())
     if version is None:
-        raise SystemExit(f'{name} has no line `version = "X.Y.Z"` in its pyproject.toml')
+        raise SystemExit(f'{name} has no line `__version__ = "X.Y.Z"` in its __init__.py')
     tags = run(
         "git", "tag", "--merged", "HEAD", "--sort=-version:refname", "--list", f"{name}-v*"
     ).split()
@@ -77,9 +81,9 @@ def next_version(package: Package, part: str) -> str:
 
 
 def record(clone: Path, package: Package, version: str) -> None:
-    folder = clone / "packages" / package.name
-    project, changelog = folder / "pyproject.toml", folder / "CHANGELOG.md"
-    project.write_text(VERSION.sub(f'version = "{version}"', project.read_text(), count=1))
+    source = version_file(clone, package.name)
+    source.write_text(VERSION.sub(f'__version__ = "{version}"', source.read_text(), count=1))
+    changelog = clone / "packages" / package.name / "CHANGELOG.md"
     title, _, older = changelog.read_text().partition("\n")
     entries = "".join(
         f"- {change}\n" for change in (package.changes if package.tag else ["First release"])
@@ -119,6 +123,10 @@ def build_and_check(clone: Path, name: str, version: str, offline: bool) -> None
 
 
 def release(packages: list[Package], part: str, dry_run: bool, offline: bool) -> None:
+    if importlib.util.find_spec("build") is None:
+        raise SystemExit(
+            "this Python lacks `build`; use `python tools/run.py release`, which has it"
+        )
     if dirty := run("git", "status", "--porcelain"):
         raise SystemExit(f"the tree has uncommitted changes:\n{dirty}")
     versions = {package.name: next_version(package, part) for package in packages}

@@ -1,4 +1,4 @@
-"""Run the demo, the tests, the linters or a benchmark, with nothing installed but Python and git.
+"""Run the demo, the tests, the linters, a benchmark or a release, with only Python and git.
 
 The first run makes `.venv` and installs the packages there. `--here` installs nothing and runs the
 source tree in the current Python.
@@ -14,7 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
-DEPENDENCY_GROUPS = {"test": "test", "lint": "lint", "bench": "test"}
+DEPENDENCY_GROUPS = {"test": "test", "lint": "lint", "bench": "test", "release": "release"}
 
 
 def install(group: str | None) -> Path:
@@ -26,10 +26,15 @@ def install(group: str | None) -> Path:
     declared = b"".join((path / "pyproject.toml").read_bytes() for path in [ROOT, *PACKAGES])
     stamp = folder / f"installed-{group or 'packages'}-{hashlib.sha256(declared).hexdigest()[:12]}"
     if not stamp.exists():
-        print(f"Installing into {folder} ...", flush=True)
-        pip = [str(python), "-m", "pip", "install", "--quiet"]
+        print(
+            f"Installing into {folder}. PyTorch is a few GB, so once this takes minutes.",
+            flush=True,
+        )
+        pip = [str(python), "-m", "pip", "install"]
         editable = [f"--editable={package}" for package in PACKAGES]
-        subprocess.run([*pip, "pip>=25.1"], check=True)  # the first to know dependency groups
+        subprocess.run(
+            [*pip, "--quiet", "pip>=25.1"], check=True
+        )  # the first to know dependency groups
         subprocess.run(
             [*pip, *editable, *(["--group", group] if group else [])], check=True, cwd=ROOT
         )
@@ -42,8 +47,8 @@ def python_arguments(task: str, rest: list[str]) -> list[str]:
         return ["-m", "pytest", "--numprocesses=auto", "--maxprocesses=8", *rest]
     if task == "lint":
         return ["-m", "pre_commit", "run", "--all-files", *rest]
-    if task == "demo":
-        return ["tools/demo.py", *rest]
+    if task in ("demo", "release"):
+        return [f"tools/{task}.py", *rest]
     scripts = {
         path.stem.removeprefix("bench_"): path
         for path in sorted(ROOT.glob("packages/*/benchmarks/bench_*.py"))
@@ -56,7 +61,7 @@ def python_arguments(task: str, rest: list[str]) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--here", action="store_true", help="use this Python as it is")
-    parser.add_argument("task", choices=["demo", "test", "lint", "bench"])
+    parser.add_argument("task", choices=["demo", "test", "lint", "bench", "release"])
     parser.add_argument("rest", nargs=argparse.REMAINDER, help="passed on to the task")
     options = parser.parse_args()
     arguments = python_arguments(options.task, options.rest)

@@ -11,17 +11,17 @@ jobs:
   build:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - name: Build the tag's package, if it declares the tag's version
         run: |
           folder="packages/${GITHUB_REF_NAME%-v*}"
-          grep --line-regexp --fixed-strings "version = \"${GITHUB_REF_NAME##*-v}\"" "$folder/pyproject.toml"
+          grep --line-regexp --fixed-strings "__version__ = \"${GITHUB_REF_NAME##*-v}\"" "$folder"/src/*/__init__.py
           pip install build
           python -m build --outdir dist "$folder"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: dist
           path: dist
@@ -33,7 +33,7 @@ jobs:
     permissions:
       id-token: write
     steps:
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           name: dist
           path: dist

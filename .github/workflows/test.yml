@@ -12,10 +12,10 @@ jobs:
   whole-repository:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           fetch-depth: 0
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - run: bash .ci/run
@@ -25,7 +25,7 @@ jobs:
     outputs:
       cells: ${{ steps.list.outputs.cells }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           fetch-depth: 0
       - id: list
@@ -45,8 +45,8 @@ jobs:
       matrix:
         include: ${{ fromJSON(needs.changed-packages.outputs.cells) }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - run: pip install hatch

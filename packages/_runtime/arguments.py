@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from numbers import Integral, Real
 
 import torch
+from torch import Tensor
 
 from .spec import Spec
 
@@ -14,9 +15,9 @@ _FP32_MAX = torch.finfo(torch.float32).max
 
 def require_tensor(name: str, value: object, *ranks: int) -> None:
     """What a public function must know before it sizes its outputs. No `ranks` allows any but 0."""
-    if not isinstance(value, torch.Tensor):
+    if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}; expected a torch.Tensor")
-    if value.dim() not in ranks if ranks else value.dim() == 0:
+    if value.ndim not in ranks if ranks else value.ndim == 0:
         expected = " or ".join(map(str, ranks)) or "1 or more"
         raise ValueError(f"{name} has shape {list(value.shape)}; expected {expected} axes")
 
@@ -59,7 +60,9 @@ def split_scale(
     """A scale as (tensor, 1.0) or (None, float), since an operator's argument has one type."""
     if scale is None:
         return None, 1.0
-    if type(scale) is not float and isinstance(scale, torch.Tensor):
+    if type(scale) is float and _FP32_TINY <= scale <= _FP32_MAX:
+        return None, scale
+    if isinstance(scale, Tensor):
         return scale, 1.0
     return None, check(name, scale)
 

@@ -11,11 +11,14 @@ import torch
 # Runs the older cards' FP8 conversions on any card, to test them.
 software_fp8 = os.environ.get("DECODE_KERNELS_SOFTWARE_FP8") == "1"
 
+_CPU = torch.device("cpu")
+
 
 class Hardware(NamedTuple):
     arch: int  # 90 for compute capability 9.0
     multiprocessors: int
     shared_memory: int  # the most bytes that one program may use
+    software_fp8: bool = False
 
     @property
     def dependent_launch(self) -> bool:
@@ -24,7 +27,7 @@ class Hardware(NamedTuple):
     @property
     def exact_fp8_casts(self) -> bool:
         """sm_80 has no FP8 casts, and Triton before 3.9 rounds twice on sm_89."""
-        return self.arch >= 90 and not software_fp8
+        return self.arch >= 90 and not self.software_fp8
 
 
 # The card that CPU tensors stand in for; None sends them to the reference. The interpreter runs
@@ -34,10 +37,11 @@ stand_in = Hardware(80, 4, 163 * 1024) if os.environ.get("TRITON_INTERPRET") == 
 
 def hardware_for(device: torch.device) -> Hardware | None:
     """The card that runs kernels for `device`, or None where the PyTorch reference runs."""
-    if device.type == "cuda":
-        return _read_card(device.index)
-    if device.type != "cpu":
-        raise ValueError(f"the tensors are on {device}; expected a CUDA device or the CPU")
+    card = _stand_in_card() if device == _CPU else _read_card(device)
+    return card._replace(software_fp8=True) if card and software_fp8 else card
+
+
+def _stand_in_card() -> Hardware | None:
     interpreter = sys.modules.get("triton.runtime.interpreter")
     interpreting = stand_in is not None and os.environ.get("TRITON_INTERPRET") == "1"
     if interpreting and not getattr(interpreter, "computes_like_gpu", False):
@@ -51,8 +55,10 @@ def hardware_for(device: torch.device) -> Hardware | None:
 
 
 @functools.cache
-def _read_card(index: int) -> Hardware:
-    card: Any = torch.cuda.get_device_properties(index)
+def _read_card(device: torch.device) -> Hardware:
+    if device.type != "cuda":
+        raise ValueError(f"the tensors are on {device}; expected a CUDA device or the CPU")
+    card: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip or card.major < 8:
         raise ValueError(f"the tensors are on a {card.name}; expected NVIDIA sm_80 or newer")
     return Hardware(

@@ -1,70 +1,142 @@
-"""A kernel launch with everything fixed but its pointers and floats."""
+"""A kernel launch, and how its parameters find their values by name."""
 
 import functools
-from typing import Any
+import importlib
+import inspect
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
-import triton
-from triton.runtime import driver
 
+from . import internals
+from .call import Getter, items
 from .spec import FP8_DTYPES
+from .symbolic import pinned
 
-# Calling a compiled kernel directly halves the host time, but it is no public interface.
-_VERSION = ".".join(triton.__version__.split(".")[:2])
-_DIRECT_LAUNCH = _VERSION in ("3.6", "3.7", "3.8", "3.9")
+_POINTER = inspect.Parameter.empty.__name__  # pointers have no annotation
 
 
-def _entry(compiled: Any) -> tuple[Any, tuple[Any, ...]]:
-    """What to call, and its arguments between the stream and the kernel's own."""
-    launcher, metadata = compiled.run, (compiled.packed_metadata, None, None, None)
-    bare = _VERSION == "3.6" and hasattr(launcher, "launch")
-    if bare and not (launcher.global_scratch_size or launcher.profile_scratch_size):
-        # The Python around this function only allocates Triton's own scratch.
-        flags = (launcher.launch_cooperative_grid, launcher.launch_pdl)
-        return launcher.launch, (compiled.function, *flags, None, None, *metadata)
-    return launcher, (compiled.function, *metadata)
+class Kernel:
+    """A Triton function by its relative module and its name, so that planning needs no Triton."""
+
+    def __init__(self, module: str, name: str, package: str | None) -> None:
+        self._module, self._name, self._package = module, name, package
+
+    @functools.cached_property
+    def function(self) -> Any:
+        return getattr(importlib.import_module(self._module, self._package), self._name)
+
+    @functools.cached_property
+    def annotations(self) -> dict[str, str]:
+        parameters = inspect.signature(self.function.fn).parameters
+        return {name: parameter.annotation.__name__ for name, parameter in parameters.items()}
+
+
+class Argument(NamedTuple):
+    """Gives a kernel's pointer the call's tensor of another name."""
+
+    name: str
+
+
+class Descriptor(NamedTuple):
+    """The same, through a descriptor for the tensor memory accelerator."""
+
+    name: str
+    block: tuple[int, ...]
+
+    def build(self, call: Any) -> Any:
+        from triton.tools.tensor_descriptor import TensorDescriptor
+
+        tensor = getattr(call, self.name)
+        if tensor.is_cuda:
+            # The driver encodes it in the thread's context, which a new thread does not have yet.
+            torch.cuda.set_device(tensor.device)
+        return TensorDescriptor.from_tensor(tensor, list(self.block))
+
+
+SCRATCH, STREAM = Argument("scratch"), Argument("stream")
 
 
 class Launch:
-    """`fixed` names the kernel's trailing parameters and Triton's launch options.
+    """`fixed` holds values for the kernel's parameters, and Triton's launch options.
 
-    A call gives the leading parameters. Their dtypes, alignment and device must be those of the
-    first call, which `Operator`'s cache key ensures. FP8 tensors reach the kernel as uint8,
-    because sm_80 cannot compile a pointer to e4m3. Once `takes_addresses` is true, an address may
-    stand for a tensor.
+    Each other parameter gets the call's argument of its name. FP8 tensors arrive as uint8, because
+    sm_80 cannot compile a pointer to e4m3. An integer annotated `int` must fit 32 bits; one annotated
+    `tl.tensor`, as every stride is, gets the width that it needs.
     """
 
-    def __init__(self, kernel: Any, grid: tuple[int, ...], /, **fixed: Any) -> None:
-        self._kernel = kernel
-        self._grid = (*grid, 1, 1)[:3]
-        self._fixed = {"enable_fp_fusion": True, **fixed}  # Triton's default is changing
-        self._trailing = tuple(fixed[name] for name in kernel.arg_names if name in fixed)
-        self.takes_addresses = False
+    def __init__(self, kernel: Kernel, grid: tuple[int, ...], /, **fixed: Any) -> None:
+        self.kernel, self.grid, self.fixed = kernel, (*grid, 1, 1)[:3], fixed
 
-    def __call__(self, *leading: Any) -> None:
-        if self.takes_addresses:
-            self.repeat(self.current_stream(), leading)
-        else:
-            self._compile_and_launch(leading)
 
-    def repeat(self, stream: int, leading: tuple[Any, ...]) -> None:
-        """A call once `takes_addresses` is true, for a caller that has asked `current_stream`."""
-        if self._profiler_hooks:
-            self._compiled[self._grid](*leading, *self._trailing)
-        else:
-            self._run(*self._grid, stream, *self._handles, *leading, *self._trailing)
+class BoundLaunch:
+    """A launch whose parameters have found their sources, for all sizes that compile alike.
 
-    def _compile_and_launch(self, leading: tuple[Any, ...]) -> None:
-        as_bytes = [
-            value.view(torch.uint8) if getattr(value, "dtype", None) in FP8_DTYPES else value
-            for value in leading
+    A call has `live` values, by `live_names`. A layout has `sized` ones: the grid, then the numbers.
+    """
+
+    def __init__(self, launch: Launch, live_names: Sequence[str | None]) -> None:
+        self._kernel, self._live_names = launch.kernel, live_names
+        self._sources: dict[str, Argument | Descriptor] = {}
+        self._constants: dict[str, Any] = {"enable_fp_fusion": True}  # Triton's default is changing
+        numbers = {}
+        annotations = launch.kernel.annotations
+        for name, value in {
+            **{name: Argument(name) for name in annotations},
+            **launch.fixed,
+        }.items():
+            if isinstance(value, (Argument, Descriptor)):
+                self._sources[name] = pinned(value)
+            elif annotations.get(name) in ("int", "tensor", "tuple", "float"):
+                numbers[name] = value
+                _require_one_variant(launch.kernel, name, value)
+            else:
+                self._constants[name] = pinned(value)
+        self._number_names, self.sized = list(numbers), (*launch.grid, *numbers.values())
+        self._descriptors = [s for s in self._sources.values() if isinstance(s, Descriptor)]
+        self.direct: internals.DirectLaunch | None = None
+
+    def through_triton(self, call: Any, sized: tuple[Any, ...]) -> None:
+        arguments = dict(zip(self._number_names, sized[3:], strict=True))
+        for name, source in self._sources.items():
+            value = (
+                source.build(call) if isinstance(source, Descriptor) else getattr(call, source.name)
+            )
+            is_fp8 = isinstance(value, torch.Tensor) and value.dtype in FP8_DTYPES
+            arguments[name] = value.view(torch.uint8) if is_fp8 else value
+        compiled = self._kernel.function[sized[:3]](**arguments, **self._constants)
+        if self.direct is None and (direct := internals.direct_launch(compiled)):
+            self._trailing = (*direct.handles, *self._constants.values())
+            self._run, self._arrange = direct.run, self._arrangement(len(direct.handles))
+            self.direct = direct
+
+    def directly(self, call: Any, live: tuple[Any, ...], sized: tuple[Any, ...]) -> None:
+        values = live + sized + self._trailing
+        for descriptor in self._descriptors:
+            values += (descriptor.build(call),)
+        self._run(*self._arrange(values))
+
+    def _arrangement(self, handles: int) -> Getter:
+        """From the values that `directly` strings together, to the launcher's arguments."""
+        grid, held = [("grid", axis) for axis in range(3)], [("handle", n) for n in range(handles)]
+        places: list[object] = [
+            *[Argument(name) if name else None for name in self._live_names],
+            *(*grid, *self._number_names),
+            *(*held, *self._constants),
+            *self._descriptors,
         ]
-        compiled = self._kernel[self._grid](*as_bytes, **self._fixed)
-        hooks = getattr(triton.knobs.runtime.launch_enter_hook, "calls", None)
-        # The interpreter compiles nothing.
-        if compiled is not None and _DIRECT_LAUNCH and hooks is not None:
-            self._compiled, self._profiler_hooks = compiled, hooks
-            self._run, self._handles = _entry(compiled)
-            device = driver.active.get_current_device()
-            self.current_stream = functools.partial(driver.active.get_current_stream, device)
-            self.takes_addresses = True
+        wanted: list[object] = [*grid, STREAM, *held]
+        for name, annotation in self._kernel.annotations.items():
+            source = self._sources.get(name, name)
+            # Only a pointer may be left out of a call.
+            wanted.append(None if annotation == _POINTER and source not in places else source)
+        return items([places.index(value) for value in wanted])
+
+
+def _require_one_variant(kernel: Kernel, name: str, value: Any) -> None:
+    """Ask about `value` what Triton will, so that a recording holds for one compiled kernel."""
+    annotation = kernel.annotations[name]
+    if annotation == "int" and value >= 1 << 31:
+        raise ValueError(f"the call's {name} is {value}; expected less than 2 ** 31")
+    if annotation != "float":
+        internals.specialisation(kernel.function, name, value)

@@ -16,6 +16,7 @@ class Spec(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
     misalignment: int = 0  # bytes past a multiple of 16
+    origin: str | None = None  # the call's first tensor that starts where this one does
 
     @property
     def empty(self) -> bool:
@@ -38,12 +39,13 @@ class Spec(NamedTuple):
         steps = (self.stride(axis) * self.dtype.itemsize for axis in range(len(self.shape) - 1))
         return all(offset % alignment == 0 for offset in (self.misalignment, *steps))
 
-    def leading(self, axes: range) -> tuple[dict[str, int], tuple[int, ...]]:
-        """The sizes, as kernel arguments, and the strides of `axes` for `strided.row_offset`."""
-        missing = LEADING_AXES - len(axes)
-        sizes = (1,) * missing + tuple(self.shape[axis] for axis in axes)
-        named = {f"size_{axis}": sizes[axis] for axis in range(1, LEADING_AXES)}
-        return named, (0,) * missing + tuple(map(self.stride, axes))
+    def leading_sizes(self, axes: range) -> dict[str, int]:
+        """The sizes of `axes`, as the kernel arguments that `strided.row_offset` takes."""
+        sizes = (1,) * (LEADING_AXES - len(axes)) + tuple(self.shape[axis] for axis in axes)
+        return {f"size_{axis}": sizes[axis] for axis in range(1, LEADING_AXES)}
+
+    def leading_strides(self, axes: range) -> tuple[int, ...]:
+        return (0,) * (LEADING_AXES - len(axes)) + tuple(map(self.stride, axes))
 
     def require_dtype(self, *allowed: torch.dtype) -> None:
         if self.dtype not in allowed:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import bf16_fused_decode as ops
-from bf16_fused_decode._linear_op import joint_linear
+from bf16_fused_decode._joint_linear import joint_linear
 from kernel_testing import CARDS, compile_without_gpu
 
 pytestmark = pytest.mark.host

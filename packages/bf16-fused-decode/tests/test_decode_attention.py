@@ -4,9 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bf16_fused_decode import decode_attention, reference
-from bf16_fused_decode._cancelling import cancel_along
-from bf16_fused_decode._runtime.hardware import hardware_for
-from bf16_fused_decode.attention import softmax_launch
+from bf16_fused_decode._orders.cancelling import cancel_along
+from bf16_fused_decode._softmax_op import Softmax, softmax_op
 from kernel_testing import assert_same_bits, sparse_view
 
 ONE_AND_THREE_LAUNCHES = [200, 1032]
@@ -107,9 +106,6 @@ def test_fp32_softmax_is_atens(device, length, with_sink, dtype):
     scores[:, length:] = -torch.inf
     sink = torch.randn(32, device=device).to(dtype) if with_sink else None
     weights = torch.empty(32, padded, device=device)
-    card = hardware_for(scores.device)
-    softmax_launch(card, 1, 32, length, padded, dtype, dtype if with_sink else None, False)(
-        scores, sink, weights
-    )
+    softmax_op.run(Softmax(scores[None], sink, weights[None], length, round_shifted=False))
     row = torch.cat([scores[:, :length], *([sink[:, None]] if with_sink else [])], 1)
     assert_same_bits(weights[:, :length], row.softmax(-1, dtype=torch.float32)[:, :length])

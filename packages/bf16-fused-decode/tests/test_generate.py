@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from bf16_fused_decode import accelerate, last_run, restore
-from bf16_fused_decode.generation import checked_ops, ops
+from bf16_fused_decode._step import checked_ops, decoder, ops
 from kernel_testing import assert_same_bits
 
 transformers = pytest.importorskip("transformers")
@@ -40,23 +40,27 @@ def prompt(device, rows=2, length=12):
     return tokens
 
 
+def watch(seen):
+    return [lambda _, scores: (seen.append(scores.clone()), scores)[1]]
+
+
 def assert_promise(model, tokens, **options):
     torch.manual_seed(1)
     ours = generate_with_logits(model, tokens, **options)
     torch.manual_seed(1)
-    options.pop("cache_implementation", None)
-    theirs = generate_eagerly(model, tokens, last_run(model).cache_length, **options)
+    length = last_run(model).cache_length
+    eager_options = {name: x for name, x in options.items() if name != "cache_implementation"}
+    theirs = generate_eagerly(model, tokens, length, **eager_options)
     assert_same_bits(torch.stack(ours.logits), torch.stack(theirs.logits))
     assert torch.equal(ours.sequences, theirs.sequences)
-    # A call that returns no cache launches each step ahead, so its logits come from a processor.
-    seen = []
-    watch = [lambda _, scores: (seen.append(scores.clone()), scores)[1]]
+    # A call that returns no cache launches each step ahead, so its scores come from a processor.
+    our_scores, their_scores = [], []
+    mask = (tokens != 0).long()
     torch.manual_seed(1)
-    if set(options) == {"max_new_tokens"} and last_run(model).cache_length % 256 in (0, 16):
-        model.generate(
-            tokens, attention_mask=(tokens != 0).long(), logits_processor=watch, **options
-        )
-        assert_same_bits(torch.stack(seen), torch.stack(theirs.logits))
+    model.generate(tokens, attention_mask=mask, logits_processor=watch(our_scores), **options)
+    torch.manual_seed(1)
+    generate_eagerly(model, tokens, length, logits_processor=watch(their_scores), **eager_options)
+    assert_same_bits(torch.stack(our_scores), torch.stack(their_scores))
     return ours, theirs
 
 
@@ -77,8 +81,28 @@ def test_families_give_equal_logits_past_their_windows(device, family):
     run = last_run(model)
     assert run.cache_length == (16 if family == "mistral" else 256)  # its layers all slide
     assert run.graphed == (device.type == "cuda" and family not in ("gpt_oss", "mimo_v2_flash"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", SMALL_MODELS)
+def test_families_run_our_kernels(device, family):
+    model = accelerate(small_model(family, device))
+    model.generate(prompt(device), max_new_tokens=2)
     # cuBLAS has kernels of its own for such tiny matrices; the other ops must all be ours.
-    assert [op for op in run.eager_ops if "linear of" not in op] == []
+    assert [op for op in last_run(model).eager_ops if "linear of" not in op] == []
+
+
+@pytest.mark.gpu
+def test_steps_are_launched_ahead_unless_the_cache_is_kept(device, monkeypatch):
+    join, joined = decoder.Decoder.join, []
+    monkeypatch.setattr(
+        decoder.Decoder, "join", lambda self: (joined.append(join(self)), joined[-1])[1]
+    )
+    model = accelerate(small_model("llama", device))
+    model.generate(prompt(device), max_new_tokens=10, return_dict_in_generate=True)
+    assert sum(joined) == 0
+    model.generate(prompt(device), max_new_tokens=10)
+    assert sum(joined) == 8  # all but the prefill and the first step
 
 
 @pytest.mark.parametrize("family", SMALL_MODELS)

@@ -5,11 +5,14 @@ import torch
 
 from bf16_fused_decode import accelerate, last_run, restore, verify
 from bf16_fused_decode.__main__ import main
-from bf16_fused_decode.generation import checked_ops, decoder, ops
-from kernel_testing import assert_same_bits, stand_in_card
+from bf16_fused_decode._orders.cancelling import cancel_along
+from bf16_fused_decode._step import checked_ops, decoder, ops
+from kernel_testing import assert_same_bits, stand_in_card, unusual_defaults
 
 transformers = pytest.importorskip("transformers")
 from kernel_testing.inputs.models import (  # noqa: E402
+    LLAMA_SHAPES,
+    SMALL_MODELS,
     generate_eagerly,
     generate_with_logits,
     random_model,
@@ -117,6 +120,53 @@ def test_a_kernel_that_does_not_compile_costs_speed_too(device, monkeypatch):
     monkeypatch.setattr(ops.FusedOps, "gate", fail)
     with pytest.warns(UserWarning, match="run eagerly: .*gated linear of .*PassManager"):
         assert_equal_to_eager(small_model("llama", device))
+
+
+@pytest.mark.usefixtures("_checked_anywhere")
+def test_a_bug_in_a_check_is_not_hidden(device, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("Expected a 'cuda' device type for generator")
+
+    monkeypatch.setattr(checked_ops, "cancel_along", fail)
+    monkeypatch.setattr(checked_ops, "FusedOps", ops.EagerOps)
+    with pytest.raises(RuntimeError, match="device type for generator"):
+        assert_equal_to_eager(small_model("llama", device))
+
+
+@pytest.mark.usefixtures("_checked_anywhere")
+@pytest.mark.parametrize("family", SMALL_MODELS)
+def test_no_kernel_refuses_a_family(device, monkeypatch, family):
+    """Each kernel runs and is then said to differ, since in the interpreter any of them may."""
+    monkeypatch.setattr(checked_ops.CheckedOps, "_agree", runs_but_differs)
+    model = accelerate(small_model(family, device))
+    model.generate(torch.ones(1, 2, dtype=torch.long, device=device), max_new_tokens=2)
+    names, causes = zip(*(op.split(": ", 1) for op in last_run(model).eager_ops), strict=True)
+    assert {name.split(" of ")[0] for name in names} >= {"norm", "linear", "rotary", "attention"}
+    assert {cause for cause in causes if "no order of summation" not in cause} == {
+        "its bits differ"
+    }
+
+
+def runs_but_differs(checked, run):
+    run(checked._fused)
+    return False
+
+
+def test_trial_data_ignores_the_default_device(device):
+    repeated, negated = torch.randn(2, 3, 65, device=device, dtype=torch.float64)
+    with unusual_defaults():
+        cancel_along(1, repeated, negated)
+    assert (repeated * negated).sum(1).abs().max() < 1e-12
+
+
+@pytest.mark.gpu
+def test_cuda_as_the_default_device_costs_no_kernel(device):
+    sizes = {**LLAMA_SHAPES["1B"], "num_hidden_layers": 1, "vocab_size": 4096}
+    with torch.device("cuda"):
+        model = accelerate(random_model("llama", device, **sizes))
+        model.generate(torch.ones(3, 5, dtype=torch.long), max_new_tokens=3)
+        assert (last_run(model).graphed, last_run(model).eager_ops) == (True, ())
+        assert verify(model, steps=2) == (2, None, ())
 
 
 @pytest.mark.usefixtures("_checked_anywhere")

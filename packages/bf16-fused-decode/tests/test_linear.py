@@ -1,12 +1,14 @@
+import warnings
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from bf16_fused_decode import find_splits, gated_activation, linear
-from bf16_fused_decode._linear_op import joint_linear
+from bf16_fused_decode._joint_linear import joint_linear
 from bf16_fused_decode.activation import ACTIVATIONS
-from kernel_testing import assert_close_to_float64, assert_same_bits
+from kernel_testing import assert_close_to_float64, assert_same_bits, capture, unusual_defaults
 from kernel_testing.inputs.dense import normal
 
 
@@ -66,3 +68,58 @@ def test_equal_to_cublas(device, shape, rows, biased):
         assert_same_bits(
             linear(states, weight, bias), torch.nn.functional.linear(states, weight, bias)
         )
+
+
+def test_late_bias_is_added_to_the_rounded_product(device):
+    states, weight, bias = normal(device, 3, 320), normal(device, 40, 320), normal(device, 40)
+    late = joint_linear(states, [weight], [bias], [2], late_bias=True)
+    assert_same_bits(late, linear(states, weight, splits=2) + bias)
+    assert not torch.equal(late, linear(states, weight, bias, splits=2))
+
+
+def shifted(tensor, elements):
+    return tensor.new_empty(tensor.numel() + elements)[elements:].view_as(tensor).copy_(tensor)
+
+
+VIEWS = {
+    "last token": lambda x, w, b: (x[:, -1:], w, b),
+    "last token, flat": lambda x, w, b: (x[:, -1], w, b),
+    "two tokens": lambda x, w, b: (x[:, -2:], w, b),
+    "transposed": lambda x, w, b: (x.transpose(0, 1), w, b),
+    "expanded": lambda x, w, b: (x[:1, :1].expand(4, 1, -1), w, b),
+    "odd row stride": lambda x, w, b: (torch.cat([x[:, 0], x[:, 0, :1]], 1)[:, :-1], w, b),
+    "states off by 2 bytes": lambda x, w, b: (shifted(x, 1), w, b),
+    "states off by 16 bytes": lambda x, w, b: (shifted(x, 8), w, b),
+    "weight off by 8 bytes": lambda x, w, b: (x, shifted(w, 4), b),
+    "weight off by 32 bytes": lambda x, w, b: (x, shifted(w, 16), b),
+    "half of each weight row": lambda x, w, b: (x, w.repeat(1, 2)[:, : w.shape[1]], b),
+    "bias off by 2 bytes": lambda x, w, b: (x, w, b if b is None else shifted(b, 1)),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("trainable", [False, True])
+@torch.no_grad()
+def test_views_keep_cublas_bits(device, view, trainable):
+    for width, depth, biased in ((1024, 4096, True), (2048, 2048, True), (1024, 4096, False)):
+        whole = normal(device, 4, 3, depth), normal(device, width, depth)
+        states, weight, bias = VIEWS[view](*whole, normal(device, width) if biased else None)
+        weight = weight.detach().requires_grad_(trainable)
+        expected = torch.nn.functional.linear(states, weight, bias)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            assert_same_bits(linear(states, weight, bias), expected)
+            splits = find_splits(states, weight, bias)
+            assert_same_bits(linear(states, weight, bias, splits=splits), expected)
+        assert not (caught and view == "last token" and trainable), "a model's head runs our kernel"
+
+
+@pytest.mark.gpu
+def test_search_ignores_torchs_defaults_and_precedes_a_capture(device):
+    states, weight = normal(device, 5, 2048), normal(device, 1536, 2048)
+    with unusual_defaults():
+        assert find_splits(states, weight) is not None
+    graph, result = capture(lambda: linear(states, weight))
+    graph.replay()
+    assert_same_bits(result, torch.nn.functional.linear(states, weight))

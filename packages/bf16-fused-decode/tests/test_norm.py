@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bf16_fused_decode import add_rmsnorm, reference, rmsnorm
-from bf16_fused_decode.aten_orders import mean_order
-from bf16_fused_decode.norm import STYLES, norm_op
+from bf16_fused_decode._orders.aten import mean_order
+from bf16_fused_decode.norm import STYLES, Norm, norm_op
 from kernel_testing import assert_same_bits, sparse_view
 
 
@@ -68,5 +68,5 @@ def test_fp32_statistic_is_atens(device, rows, size):
     weight = torch.ones(size, device=device).bfloat16()
     for states in torch.randn(20, rows, size, device=device).bfloat16():
         unrounded = torch.empty(rows, size, device=device)
-        norm_op(states, None, weight, unrounded, None, 1e-6, "olmo")
+        norm_op.run(Norm(states=states, weight=weight, normed=unrounded, eps=1e-6, style="olmo"))
         assert_same_bits(unrounded, reference.rmsnorm(states.float(), weight, 1e-6, style="olmo"))

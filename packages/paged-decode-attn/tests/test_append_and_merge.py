@@ -91,15 +91,18 @@ def test_append_drops_bad_slots(device, bad):
 
 @pytest.mark.parametrize("shape", [(1, 4, 8), (3, 5, 4, 40), (9, 2, 3, 4, 512), (0, 2, 8)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_merge_states(device, shape, dtype):
+@pytest.mark.parametrize("empty_lse", [-torch.inf, torch.inf], ids=["ours", "FlashAttention-2's"])
+def test_merge_states(device, shape, dtype, empty_lse):
     outputs = (
         torch.randn(shape, device=device).to(dtype).transpose(0, -2).contiguous().transpose(0, -2)
     )
     lses = 30 * torch.randn(shape[:-1], device=device)
     empty = torch.rand(shape[:-1], device=device) < 0.4
-    outputs[empty], lses[empty] = torch.nan, -torch.inf
+    outputs[empty], lses[empty] = torch.nan, empty_lse
     merged, lse = merge_states(outputs, lses)
-    exact, exact_lse = reference.merge_states(outputs.double(), lses)
+    exact, exact_lse = reference.merge_states(outputs.double(), lses.masked_fill(empty, -torch.inf))
+    assert_same_bits(reference.merge_states(outputs.double(), lses)[0], exact)
+    assert merged.isfinite().all()
     assert_close_to_float64(merged, exact, ulps=0.5, atol=1e-5)
     assert_close_to_float64(lse, exact_lse, ulps=2, atol=1e-6)
 

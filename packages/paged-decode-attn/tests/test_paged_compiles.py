@@ -38,7 +38,7 @@ def test_compiles_for(arch):
     kernels = compile_without_gpu(widest_variants, arch)
     assert {k.name for k in kernels} == {
         "paged_attention",
-        "merge_pieces",
+        "combine_pieces",
         "append",
         "merge_states",
     }

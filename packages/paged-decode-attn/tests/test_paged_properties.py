@@ -7,6 +7,7 @@ from hypothesis import seed as hypothesis_seed
 from hypothesis import strategies as st
 
 from kernel_testing.inputs.paged import LAYOUTS, make_paged_inputs
+from paged_decode_attn._attention.choice import FAMILIES, forced
 
 
 @st.composite
@@ -45,8 +46,8 @@ def cases(draw):
     return lengths, shape, options, {name: n for name, n in tensors.items() if pick(False, True)}
 
 
-@pytest.mark.parametrize("batch", range(8))
-def test_options_combine(device, check, batch, pytestconfig):
+@pytest.mark.parametrize(("batch", "family"), enumerate([None] * 8 + 2 * list(FAMILIES)))
+def test_options_combine(device, check, batch, family, pytestconfig):
     seed = 100 * pytestconfig.getoption("--seed") + batch
 
     @hypothesis_seed(seed)
@@ -57,4 +58,5 @@ def test_options_combine(device, check, batch, pytestconfig):
         tensors = {name: torch.rand(size, device=device) / 2 + 0.25 for name, size in sizes.items()}
         check(make_paged_inputs(lengths, device, **shape), **options, **tensors, validate=True)
 
-    run()
+    with forced(family):
+        run()

@@ -9,6 +9,7 @@ from .linear import linear
 from .norm import add_rmsnorm, rmsnorm
 from .rotary import rotary_pair
 
+__version__ = "0.1.0"
 __all__ = [
     "Run",
     "Verdict",

@@ -1,14 +1,18 @@
 """`gated_activation`."""
 
+import dataclasses
 import math
 
 import torch
 
-from . import heuristics, reference
+from . import _heuristics, reference
 from ._runtime.arguments import require_choice, require_tensor
+from ._runtime.call import Call, T, Written
 from ._runtime.hardware import Hardware
 from ._runtime.integers import ceil_div
-from ._runtime.operator import Operator, Runner, do_nothing
+from ._runtime.launch import Kernel, Launch
+from ._runtime.operator import Operator
+from ._runtime.plan import Plan
 from ._runtime.spec import HALF_DTYPES, LEADING_AXES, Spec
 
 Tensor = torch.Tensor
@@ -20,42 +24,47 @@ def gated_activation(gate: Tensor, up: Tensor, *, activation: str = "silu") -> T
     """`r(r(f(gate)) * up)`, where `f` is "silu" or "gelu_tanh" and `r` rounds to the input dtype."""
     require_tensor("gate", gate, *range(1, LEADING_AXES + 2))
     require_choice("activation", activation, ACTIVATIONS)
-    out = gate.new_empty(gate.shape)
-    _activation_op(gate, up, out, activation)
+    out = gate.new_empty(size=gate.shape)
+    _activation.run(_Activation(gate=gate, up=up, out=out, activation=activation))
     return out
 
 
-def _prepare(card: Hardware | None, gate: Spec, up: Spec, out: Spec, activation: str) -> Runner:
+@dataclasses.dataclass(slots=True)
+class _Activation(Call[T]):
+    gate: T
+    up: T
+    out: Written[T]
+    activation: str
+
+
+def _plan(card: Hardware | None, call: _Activation[Spec]) -> Plan:
+    gate = call.gate
     gate.require_rows(HALF_DTYPES, gate.shape)
-    up.require_rows((gate.dtype,), gate.shape)
+    call.up.require_rows((gate.dtype,), gate.shape)
     if gate.empty:
-        return do_nothing
-
-    def run_reference(gate: Tensor, up: Tensor, out: Tensor) -> None:
-        out.copy_(reference.gated_activation(gate, up, activation=activation))
-
+        return Plan()
     if card is None:
-        return run_reference
-    from ._runtime.launch import Launch
-    from .kernels.activation import gated_activation as kernel
+        return Plan([_run_reference])
 
     *leading, size = gate.shape
-    sizes, strides = gate.leading(range(len(leading)))
-    return Launch(
-        kernel,
+    axes = range(len(leading))
+    launch = Launch(
+        _GATED_ACTIVATION,
         (math.prod(leading) * ceil_div(size, _BLOCK),),
         size=size,
-        **sizes,
-        gate_strides=strides,
-        up_strides=up.leading(range(len(leading)))[1],
-        ACTIVATION=activation,
+        **gate.leading_sizes(axes),
+        gate_strides=gate.leading_strides(axes),
+        up_strides=call.up.leading_strides(axes),
+        ACTIVATION=call.activation,
         BLOCK=_BLOCK,
-        **heuristics.launch_options(card, warps=4),
+        **_heuristics.launch_options(card, warps=4),
     )
+    return Plan([launch])
 
 
-_activation_op = Operator(
-    "bf16_fused_decode::gated_activation",
-    "Tensor gate, Tensor up, Tensor(a!) out, str activation",
-    _prepare,
-)
+def _run_reference(call: _Activation[Tensor]) -> None:
+    call.out.copy_(reference.gated_activation(call.gate, call.up, activation=call.activation))
+
+
+_GATED_ACTIVATION = Kernel("._kernels.activation", "gated_activation", __package__)
+_activation = Operator("bf16_fused_decode::gated_activation", _Activation, _plan)

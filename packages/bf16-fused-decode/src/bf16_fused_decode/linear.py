@@ -1,15 +1,18 @@
 """`linear`: `F.linear` for 1 to 16 rows."""
 
+import dataclasses
 import warnings
 
 import torch
 
-from ._linear_op import check_layer, joint_linear
+from ._joint_linear import check_layer, joint_linear
+from ._orders.cublas import LinearOrder, find_order
 from ._runtime.arguments import integer, require_tensor
+from ._runtime.call import Call, T, Written
 from ._runtime.hardware import Hardware
-from ._runtime.operator import Operator, Runner
+from ._runtime.operator import Operator
+from ._runtime.plan import Plan
 from ._runtime.spec import LEADING_AXES, Spec
-from .cublas_splits import find_splits
 
 Tensor = torch.Tensor
 
@@ -19,43 +22,45 @@ def linear(
 ) -> Tensor:
     """`states [..., K]`, 1 to 16 rows in all, times `weight [N, K]` transposed, plus `bias [N]`.
 
-    The sum is cut into `splits` chunks. By default the first call with a shape finds the number
-    that gives cuBLAS's bits, which syncs. If none does, cuBLAS itself runs, with a warning.
+    The sum is cut into `splits` chunks. By default the first call with a layout finds the order that
+    gives `F.linear`'s bits, which syncs. If none does, cuBLAS itself runs, with a warning.
     """
     require_tensor("states", states, *range(1, LEADING_AXES + 2))
     require_tensor("weight", weight, 2)
-    out = states.new_empty((*states.shape[:-1], weight.shape[0]))
-    _linear_op(states, weight, bias, out, None if splits is None else integer("splits", splits, 1))
+    out = states.new_empty(size=(*states.shape[:-1], weight.shape[0]))
+    splits = None if splits is None else integer("splits", splits, 1)
+    _linear.run(_Linear(states=states, weight=weight, bias=bias, out=out, splits=splits))
     return out
 
 
-def _prepare(
-    card: Hardware | None,
-    states: Spec,
-    weight: Spec,
-    bias: Spec | None,
-    out: Spec,
-    splits: int | None,
-) -> Runner:
-    check_layer(states, weight, bias)
-
-    def run(states: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-        chosen = splits or find_splits(states, weight, bias)
-        if chosen:
-            joint_linear(states, [weight], [bias], [chosen], out=out)
-            return
-        warnings.warn(
-            f"no order of summation gives cuBLAS's bits for states {list(states.shape)} and weight "
-            f"{list(weight.shape)}, so cuBLAS runs; pass `splits` to run the Triton kernel anyway",
-            stacklevel=5,
-        )
-        out.copy_(torch.nn.functional.linear(states, weight, bias))
-
-    return run
+@dataclasses.dataclass(slots=True)
+class _Linear(Call[T]):
+    states: T
+    weight: T
+    bias: T | None
+    out: Written[T]
+    splits: int | None
 
 
-_linear_op = Operator(
-    "bf16_fused_decode::linear",
-    "Tensor states, Tensor weight, Tensor? bias, Tensor(a!) out, int? splits",
-    _prepare,
-)
+def _plan(card: Hardware | None, call: _Linear[Spec]) -> Plan:
+    check_layer(call.states, call.weight, call.bias)
+    return Plan([_run])
+
+
+def _run(call: _Linear[Tensor]) -> None:
+    """The order is looked up at each call, since it follows cuBLAS's settings too."""
+    states, weight, bias = call.states, call.weight, call.bias
+    order = LinearOrder(call.splits) if call.splits else find_order(states, weight, bias)
+    if order:
+        joint_linear(states, [weight], [bias], [order.splits], None, call.out, order.late_bias)
+        return
+    warnings.warn(
+        f"no order of summation gives cuBLAS's bits for states {list(states.shape)} with strides "
+        f"{list(states.stride())} and weight {list(weight.shape)}, so cuBLAS runs; "
+        "pass `splits` to run the Triton kernel anyway",
+        stacklevel=6,
+    )
+    call.out.copy_(torch.nn.functional.linear(states, weight, bias))
+
+
+_linear = Operator("bf16_fused_decode::linear", _Linear, _plan)

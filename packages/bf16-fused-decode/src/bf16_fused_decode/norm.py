@@ -1,18 +1,22 @@
 """`rmsnorm` and `add_rmsnorm`."""
 
+import dataclasses
 import math
 import struct
-from typing import Any
 
 import torch
 
-from . import heuristics, reference
+from . import _heuristics, reference
+from ._orders.aten import mean_order
 from ._runtime.arguments import finite, require_choice, require_tensor
+from ._runtime.call import Call, T, Written
 from ._runtime.hardware import Hardware
 from ._runtime.integers import power_of_two_above
-from ._runtime.operator import Operator, Runner, do_nothing
+from ._runtime.launch import Kernel, Launch
+from ._runtime.operator import Operator
+from ._runtime.plan import Plan
 from ._runtime.spec import HALF_DTYPES, LEADING_AXES, Spec
-from .aten_orders import mean_order
+from ._runtime.symbolic import replayed
 
 Tensor = torch.Tensor
 STYLES = ("llama", "olmo", "gemma")
@@ -28,8 +32,9 @@ def rmsnorm(states: Tensor, weight: Tensor, eps: float, *, style: str = "llama")
     """
     require_tensor("states", states, *_RANKS)
     require_choice("style", style, STYLES)
-    normed = states.new_empty(states.shape)
-    norm_op(states, None, weight, normed, None, finite("eps", eps), style)
+    normed = states.new_empty(size=states.shape)
+    eps = finite("eps", eps)
+    norm_op.run(Norm(states=states, weight=weight, normed=normed, eps=eps, style=style))
     return normed
 
 
@@ -40,70 +45,74 @@ def add_rmsnorm(
     require_tensor("states", states, *_RANKS)
     require_tensor("residual", residual)
     require_choice("style", style, STYLES)
-    normed, summed = states.new_empty(states.shape), states.new_empty(states.shape)
-    norm_op(states, residual, weight, normed, summed, finite("eps", eps), style)
+    normed, summed = states.new_empty(size=states.shape), states.new_empty(size=states.shape)
+    norm_op.run(
+        Norm(
+            states=states, residual=residual, weight=weight, normed=normed, summed=summed,
+            eps=finite("eps", eps), style=style,
+        )
+    )  # fmt: skip
     return normed, summed
 
 
-def _fp32(number: float) -> float:
-    return float(struct.unpack("f", struct.pack("f", number))[0])
+@dataclasses.dataclass(slots=True)
+class Norm(Call[T]):
+    states: T
+    weight: T
+    normed: Written[T]  # in fp32 it skips the last rounding, which lets a check see the statistic
+    eps: float
+    style: str
+    residual: T | None = None
+    summed: Written[T] | None = None
 
 
-def _prepare(
-    card: Hardware | None,
-    states: Spec,
-    residual: Spec | None,
-    weight: Spec,
-    normed: Spec,
-    summed: Spec | None,
-    style: str,
-) -> Runner:
+@replayed
+def _mean_factor(rows: int, size: int) -> float:
+    """1 / size as ATen computes it, from two counts in fp32."""
+    outputs, inputs = struct.unpack("2f", struct.pack("2f", rows, rows * size))
+    return outputs / inputs
+
+
+def _plan(card: Hardware | None, call: Norm[Spec]) -> Plan:
+    states = call.states
     *leading, size = states.shape
     states.require_rows(HALF_DTYPES, states.shape)
-    weight.require_rows((states.dtype,), (size,))
-    if residual:
-        residual.require_rows((states.dtype,), states.shape)
+    call.weight.require_rows((states.dtype,), (size,))
+    if call.residual:
+        call.residual.require_rows((states.dtype,), states.shape)
     if size > LARGEST_SIZE:
         raise ValueError(f"states has {size} channels; expected at most {LARGEST_SIZE}")
     if states.empty:
-        return do_nothing
-
-    def run_reference(
-        states: Any, residual: Any, weight: Any, normed: Any, summed: Any, eps: float
-    ) -> None:
-        if residual is not None:
-            states = torch.add(states, residual, out=summed)
-        normed.copy_(reference.rmsnorm(states, weight, eps, style=style))
-
+        return Plan()
     if card is None:
-        return run_reference
-    from ._runtime.launch import Launch
-    from .kernels.norm import rms_norm
+        return Plan([_run_reference])
 
     rows, axes = math.prod(leading), range(len(leading))
-    sizes, strides = states.leading(axes)
     order = mean_order(rows, size)
-    return Launch(
-        rms_norm,
+    launch = Launch(
+        _RMS_NORM,
         (rows,),
-        mean_factor=_fp32(rows) / _fp32(rows * size),  # as ATen computes 1 / size
-        **sizes,
-        states_strides=strides,
-        residual_strides=(residual or states).leading(axes)[1],
+        mean_factor=_mean_factor(rows, size),
+        **states.leading_sizes(axes),
+        states_strides=states.leading_strides(axes),
+        residual_strides=(call.residual or states).leading_strides(axes),
         SIZE=size,
         BLOCK=power_of_two_above(size),
-        STYLE=style,
+        STYLE=call.style,
         WIDTH=order.width,
         HEIGHT=order.height,
         VECTORISED=order.vectorised,
-        **heuristics.launch_options(card, heuristics.norm_warps(size)),
+        **_heuristics.launch_options(card, _heuristics.norm_warps(size)),
     )
+    return Plan([launch])
 
 
-# An fp32 `normed` skips the last rounding, which lets a check see the row's statistic.
-norm_op = Operator(
-    "bf16_fused_decode::rmsnorm",
-    "Tensor states, Tensor? residual, Tensor weight, Tensor(a!) normed, Tensor(b!)? summed, "
-    "float eps, str style",
-    _prepare,
-)
+def _run_reference(call: Norm[Tensor]) -> None:
+    states = call.states
+    if call.residual is not None:
+        states = torch.add(states, call.residual, out=call.summed)
+    call.normed.copy_(reference.rmsnorm(states, call.weight, call.eps, style=call.style))
+
+
+_RMS_NORM = Kernel("._kernels.norm", "rms_norm", __package__)
+norm_op = Operator("bf16_fused_decode::rmsnorm", Norm, _plan)

@@ -1,15 +1,18 @@
 """`rotary_pair`."""
 
+import dataclasses
 import math
-from typing import Any
 
 import torch
 
-from . import heuristics, reference
+from . import _heuristics, reference
 from ._runtime.arguments import require_tensor
+from ._runtime.call import Call, T, Written
 from ._runtime.hardware import Hardware
 from ._runtime.integers import ceil_div, power_of_two_above
-from ._runtime.operator import Operator, Runner, do_nothing
+from ._runtime.launch import Kernel, Launch
+from ._runtime.operator import Operator
+from ._runtime.plan import Plan
 from ._runtime.spec import HALF_DTYPES, INDEX_DTYPES, Spec
 
 Tensor = torch.Tensor
@@ -40,23 +43,31 @@ def rotary_pair(
     key_out = None
     if key is not None:
         require_tensor("key", key, 4)
-        key_out = key.new_empty(key.shape)
-    query_out = query.new_empty(query.shape)
-    _rotary_op(query, key, position, cos, sin, query_out, key_out, bool(interleaved))
+        key_out = key.new_empty(size=key.shape)
+    query_out = query.new_empty(size=query.shape)
+    _rotary.run(
+        _Rotary(
+            query=query, key=key, position=position, cos=cos, sin=sin,
+            query_out=query_out, key_out=key_out, interleaved=bool(interleaved),
+        )
+    )  # fmt: skip
     return query_out, key_out
 
 
-def _prepare(
-    card: Hardware | None,
-    query: Spec,
-    key: Spec | None,
-    position: Spec,
-    cos: Spec,
-    sin: Spec,
-    query_out: Spec,
-    key_out: Spec | None,
-    interleaved: bool,
-) -> Runner:
+@dataclasses.dataclass(slots=True)
+class _Rotary(Call[T]):
+    query: T
+    key: T | None
+    position: T
+    cos: T
+    sin: T
+    query_out: Written[T]
+    key_out: Written[T] | None
+    interleaved: bool
+
+
+def _plan(card: Hardware | None, call: _Rotary[Spec]) -> Plan:
+    query, key, position, cos, sin = call.query, call.key, call.position, call.cos, call.sin
     rows, query_heads, tokens, dim = query.shape
     query.require_rows(HALF_DTYPES, query.shape)
     if key:
@@ -71,24 +82,15 @@ def _prepare(
     if rotated % 2 or rotated > dim:
         raise ValueError(f"cos has {rotated} columns; expected an even number up to {dim}")
     if query.empty and (key is None or key.empty):
-        return do_nothing
-
-    def run_reference(*tensors: Any) -> None:
-        results = reference.rotary_pair(*tensors[:5], interleaved=interleaved)
-        for out, result in zip(tensors[5:], results, strict=True):
-            if out is not None:
-                out.copy_(result)
-
+        return Plan()
     if card is None:
-        return run_reference
-    from ._runtime.launch import Launch
-    from .kernels.rotary import rotary
+        return Plan([_run_reference])
 
     key_heads = key.shape[1] if key else 0
     block = max(power_of_two_above(dim), 2)
     head_block = max(BLOCK_ELEMENTS // block, 1)
-    return Launch(
-        rotary,
+    launch = Launch(
+        _ROTARY,
         (rows * tokens, ceil_div(max(query_heads, key_heads), head_block)),
         tokens=tokens,
         positions=cos.shape[0],
@@ -104,14 +106,20 @@ def _prepare(
         DIM=dim,
         ROTATED=rotated,
         BLOCK=block,
-        INTERLEAVED=interleaved,
-        **heuristics.launch_options(card, warps=4),
+        INTERLEAVED=call.interleaved,
+        **_heuristics.launch_options(card, warps=4),
     )
+    return Plan([launch])
 
 
-_rotary_op = Operator(
-    "bf16_fused_decode::rotary_pair",
-    "Tensor query, Tensor? key, Tensor position, Tensor cos, Tensor sin, "
-    "Tensor(a!) query_out, Tensor(b!)? key_out, bool interleaved",
-    _prepare,
-)
+def _run_reference(call: _Rotary[Tensor]) -> None:
+    query, key = reference.rotary_pair(
+        call.query, call.key, call.position, call.cos, call.sin, interleaved=call.interleaved
+    )
+    call.query_out.copy_(query)
+    if call.key_out is not None and key is not None:
+        call.key_out.copy_(key)
+
+
+_ROTARY = Kernel("._kernels.rotary", "rotary", __package__)
+_rotary = Operator("bf16_fused_decode::rotary_pair", _Rotary, _plan)

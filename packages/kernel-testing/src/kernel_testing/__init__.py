@@ -2,11 +2,12 @@
 
 from .cards import CARDS, software_fp8, stand_in_card
 from .compare import assert_close_to_float64, assert_same_bits, share_differing
-from .compilation import CompiledKernel, compile_without_gpu, count_compiles
+from .compilation import CompiledKernel, compile_without_gpu, count_compiles, record_launches
 from .interpreter import use_interpreter
 from .memory import Guarded, every_value, poisoned, sparse_view
-from .serving import assert_serves, capture, compile_whole
+from .serving import assert_serves, capture, compile_whole, unusual_defaults
 
+__version__ = "0.1.0"
 __all__ = [
     "CARDS",
     "CompiledKernel",
@@ -20,9 +21,11 @@ __all__ = [
     "count_compiles",
     "every_value",
     "poisoned",
+    "record_launches",
     "share_differing",
     "software_fp8",
     "sparse_view",
     "stand_in_card",
+    "unusual_defaults",
     "use_interpreter",
 ]

@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from .cards import CARDS, stand_in_card
-from .compilation import CompiledKernel
+from .compilation import CompiledKernel, RecordedLaunch, launch_logs
 
 
 class AbsentDriver:
@@ -43,6 +43,8 @@ class AbsentDriver:
 
     def launcher_cls(self, source: Any, _: Any) -> Any:
         def launch(*arguments: Any) -> None:
+            for log in launch_logs:
+                log.append(RecordedLaunch(source.hash(), arguments[:3], arguments[9:]))
             given = len(arguments) - 9  # the grid, the stream, two handles and three hooks lead
             if given != len(source.signature):
                 raise TypeError(f"got {given} kernel arguments; expected {len(source.signature)}")

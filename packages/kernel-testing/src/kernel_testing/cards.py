@@ -15,9 +15,11 @@ class Card(NamedTuple):
 
 CARDS = {
     80: Card(80, 108, 163 * 1024),  # A100
+    86: Card(86, 82, 99 * 1024),  # RTX 3090
     89: Card(89, 142, 99 * 1024),  # L40S
     90: Card(90, 132, 227 * 1024),  # H100
     100: Card(100, 148, 227 * 1024),  # B200
+    120: Card(120, 170, 99 * 1024),  # RTX 5090
 }
 
 
@@ -27,7 +29,7 @@ def stand_in_card(card: Card | None) -> contextlib.AbstractContextManager[None]:
 
 
 def software_fp8(forced: bool = True) -> contextlib.AbstractContextManager[None]:
-    """Make the imported kernel packages convert FP8 as they do on sm_80 and sm_89."""
+    """Make the imported kernel packages convert FP8 as they do before sm_90."""
     return _setting("software_fp8", lambda _: forced)
 
 
@@ -35,7 +37,7 @@ def software_fp8(forced: bool = True) -> contextlib.AbstractContextManager[None]
 def _setting(name: str, value_for: Callable[[ModuleType], object]) -> Iterator[None]:
     def assign(hardware: ModuleType, value: object) -> None:
         setattr(hardware, name, value)
-        sys.modules[f"{hardware.__package__}.operator"].forget_prepared()
+        sys.modules[f"{hardware.__package__}.operator"].forget_plans()
 
     loaded = [m for path, m in list(sys.modules.items()) if path.endswith("._runtime.hardware")]
     with contextlib.ExitStack() as undo:

@@ -22,6 +22,25 @@ class CompiledKernel(NamedTuple):
     spilled_bytes: int
 
 
+class RecordedLaunch(NamedTuple):
+    variant: str  # differs between any two compiled forms of a kernel
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]
+
+
+launch_logs: list[list[RecordedLaunch]] = []
+
+
+@contextlib.contextmanager
+def record_launches() -> Iterator[list[RecordedLaunch]]:
+    """Collect what reaches the driver, inside a function that `compile_without_gpu` runs."""
+    launch_logs.append([])
+    try:
+        yield launch_logs[-1]
+    finally:
+        launch_logs.pop()
+
+
 def compile_without_gpu(calls: Callable[[], object], *archs: int) -> list[CompiledKernel]:
     """The kernels that `calls`, a module-level function using CPU tensors, compiles on each card.
 

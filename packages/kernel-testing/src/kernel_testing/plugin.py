@@ -25,6 +25,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         default="auto",
         help="where kernels run; cpu is Triton's interpreter",
     )
+    group.addoption(
+        "--default-device",
+        action="store_true",
+        help="make the kernels' device torch's default, as engines do",
+    )
     group.addoption("--seed", type=int, default=0, help="mixed into each test's random seed")
 
 
@@ -42,6 +47,8 @@ def pytest_configure(config: pytest.Config) -> None:
     if hasattr(config, "workerinput"):
         torch.set_num_threads(1)  # xdist's workers already fill the cores
     config.stash[_DEVICE] = torch.device(choice)
+    if config.getoption("--default-device"):
+        torch.set_default_device(choice)
 
     hypothesis.settings.register_profile(
         "kernels",

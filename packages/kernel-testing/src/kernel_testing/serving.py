@@ -1,6 +1,7 @@
 """Run a call the ways that an engine does: from a CUDA graph, and under `torch.compile`."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -21,9 +22,10 @@ def capture(call: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
 
 
 def assert_serves(call: Callable[[], Any], device: torch.device) -> None:
-    """`call` gives the same bits compiled and, on a GPU, unsynced, captured and from threads.
+    """`call` gives the same bits compiled, and whatever torch's default device and dtype are.
 
-    `call` returns a tensor or a tuple of them, and may be repeated.
+    On a GPU it does so unsynced, captured and from threads too. `call` returns a tensor or a
+    tuple of them, and may be repeated.
     """
     expected = [result.clone() for result in _tensors(call())]
 
@@ -32,6 +34,9 @@ def assert_serves(call: Callable[[], Any], device: torch.device) -> None:
             assert_same_bits(result, wanted)
 
     assert_expected(compile_whole(call, device)())
+    with unusual_defaults():
+        results = call()
+    assert_expected(results)
     if device.type != "cuda":
         return
     torch.cuda.set_sync_debug_mode("error")
@@ -45,6 +50,9 @@ def assert_serves(call: Callable[[], Any], device: torch.device) -> None:
     graph.replay()
     assert_expected(results)
 
+    with ThreadPoolExecutor(1) as new_thread:  # which has no CUDA context yet
+        assert_expected(new_thread.submit(call).result())
+
     def on_own_stream(_: int) -> None:
         with torch.cuda.stream(torch.cuda.Stream()):
             for results in [call() for _ in range(20)]:
@@ -53,6 +61,18 @@ def assert_serves(call: Callable[[], Any], device: torch.device) -> None:
     torch.cuda.synchronize()
     with ThreadPoolExecutor(3) as threads:
         list(threads.map(on_own_stream, range(3)))
+
+
+@contextlib.contextmanager
+def unusual_defaults() -> Iterator[None]:
+    """Break any code that makes a tensor without naming its device, or that expects fp32."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.device("meta"):
+            yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 def _tensors(results: Any) -> tuple[torch.Tensor, ...]:

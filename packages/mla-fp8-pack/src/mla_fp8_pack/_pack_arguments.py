@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from ._runtime.arguments import require_choice, require_scale
+from ._runtime.formats import Element, element_of
 from ._runtime.hardware import Hardware
 from ._runtime.integers import power_of_two_above
 from ._runtime.spec import FP8_DTYPES, Spec, last_stride
@@ -24,15 +25,14 @@ class PackedHead(NamedTuple):
     value_block: int
     k_scale_stride: int
     v_scale_stride: int
-    e5m2: bool
-    native_fp8: bool
+    element: Element
 
 
 def output(
     given: torch.Tensor | None, like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype
 ) -> torch.Tensor:
     require_choice("fp8_dtype", dtype, FP8_DTYPES)
-    return like.new_empty(shape, dtype=dtype) if given is None else given
+    return like.new_empty(size=shape, dtype=dtype) if given is None else given
 
 
 def check_packed(
@@ -42,26 +42,26 @@ def check_packed(
     v_out: Spec | None,
     k_scale: Spec | None,
     v_scale: Spec | None,
-    e5m2: bool,
+    fp8_dtype: torch.dtype,
 ) -> None:
     """`shape` is (tokens, heads, nope, Dv)."""
     tokens, heads, nope, value = shape
-    fp8 = (torch.float8_e5m2 if e5m2 else torch.float8_e4m3fn,)
     if max(nope, rope.shape[-1], value) > LARGEST_DIM:
         raise ValueError(
             f"the nope, rope and value sizes are {nope}, {rope.shape[-1]} and {value}; "
             f"expected at most {LARGEST_DIM} each"
         )
-    k_out.require_rows(fp8, (tokens, heads, nope + rope.shape[-1]))
+    k_out.require_rows((fp8_dtype,), (tokens, heads, nope + rope.shape[-1]))
     if v_out:
-        v_out.require_rows(fp8, (tokens, heads, value))
+        v_out.require_rows((fp8_dtype,), (tokens, heads, value))
     require_scale(k_scale, heads)
     require_scale(v_scale, heads)
 
 
-def require_shared_rope(k_pe: Spec, tokens: int, dtype: torch.dtype, e5m2: bool) -> None:
-    fp8 = torch.float8_e5m2 if e5m2 else torch.float8_e4m3fn
-    k_pe.require_rows((dtype, fp8), (tokens, "rope"), (tokens, 1, "rope"))
+def require_shared_rope(
+    k_pe: Spec, tokens: int, dtype: torch.dtype, fp8_dtype: torch.dtype
+) -> None:
+    k_pe.require_rows((dtype, fp8_dtype), (tokens, "rope"), (tokens, 1, "rope"))
 
 
 def packed_head(
@@ -74,10 +74,10 @@ def packed_head(
 ) -> PackedHead:
     _, heads, key = k_out.shape
     dims = (key - rope.shape[-1], rope.shape[-1], v_out.shape[2] if v_out else 0)
-    nope_block, rope_block, value_block = (dim and power_of_two_above(dim) for dim in dims)
+    nope_block, rope_block, value_block = [dim and power_of_two_above(dim) for dim in dims]
     return PackedHead(
         heads, *dims, nope_block, rope_block, value_block, last_stride(k_scale), last_stride(v_scale),
-        k_out.dtype == torch.float8_e5m2, card.exact_fp8_casts,
+        element_of(card, k_out.dtype),
     )  # fmt: skip
 
 

@@ -1,10 +1,13 @@
 """`write_latent_cache` and `gather_latent_cache`."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import NamedTuple
 
 import torch
 
-from . import heuristics, reference
+from . import reference
+from ._cache_checks import LAYOUTS, require_cache, validate_sequences
+from ._heuristics import cache_blocking
 from ._runtime.arguments import (
     Scale,
     integer,
@@ -14,13 +17,15 @@ from ._runtime.arguments import (
     require_tensor,
     split_scale,
 )
+from ._runtime.call import Call, T, Written
+from ._runtime.formats import TILED_LATENT, TILED_ROPE, cache_format, row_channels
 from ._runtime.hardware import Hardware
 from ._runtime.integers import ceil_div, power_of_two_above, power_of_two_below
-from ._runtime.operator import Operator, Runner, do_nothing, preceded_by
+from ._runtime.launch import Kernel, Launch
+from ._runtime.operator import Operator
+from ._runtime.plan import Plan, Step
 from ._runtime.slots import validate_slots
 from ._runtime.spec import HALF_DTYPES, INDEX_DTYPES, Spec
-from ._sequences import validate_sequences
-from .layouts import LAYOUTS, TILED_LATENT, TILED_ROPE, require_cache, row_values
 
 Tensor = torch.Tensor
 _GATHERED_DTYPES = (*HALF_DTYPES, torch.float32)
@@ -51,7 +56,12 @@ def write_latent_cache(
     require_choice("layout", layout, LAYOUTS)
     scales, factor = split_scale("scale", scale)
     scaled = layout == "tiled" and (scales is not None or factor != 1)
-    _write_op(latent, k_pe, cache, slots, scales, factor, layout, scaled, bool(validate))
+    _write.run(
+        _Write(
+            latent=latent, k_pe=k_pe, cache=cache, slots=slots, scale=scales, factor=factor,
+            layout=layout, scaled=scaled, validate=bool(validate),
+        )
+    )  # fmt: skip
 
 
 def gather_latent_cache(
@@ -87,47 +97,75 @@ def gather_latent_cache(
     tokens = integer("total_tokens", total_tokens, 0)
     scales, factor = split_scale("scale", scale)
     if out is None:
-        out = cache.new_empty((tokens, row_values(cache.shape[2], layout)), dtype=dtype)
+        width = row_channels(cache.shape[2], layout == "tiled")
+        out = cache.new_empty(size=(tokens, width), dtype=dtype)
     scaled = layout == "tiled" and (scales is not None or factor != 1)
-    _gather_op(
-        cache, block_table, cu_seqlens, starts, scales, out, factor,
-        tokens, dtype, layout, scaled, bool(validate),
+    _gather.run(
+        _Gather(
+            cache=cache, block_table=block_table, cu_seqlens=cu_seqlens, starts=starts, out=out,
+            scale=scales, factor=factor, tokens=tokens, dtype=dtype,
+            layout=layout, scaled=scaled, validate=bool(validate),
+        )
     )  # fmt: skip
     return out
 
 
-class _RowFormat(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class _Write(Call[T]):
+    latent: T
+    k_pe: T | None
+    cache: Written[T]
+    slots: T
+    scale: T | None
+    factor: float
+    layout: str
+    scaled: bool
+    validate: bool
+
+
+@dataclasses.dataclass(slots=True)
+class _Gather(Call[T]):
+    cache: T
+    block_table: T
+    cu_seqlens: T
+    starts: T | None
+    scale: T | None
+    out: Written[T]
+    factor: float
+    tokens: int
+    dtype: torch.dtype
+    layout: str
+    scaled: bool
+    validate: bool
+
+
+class _Parts(NamedTuple):
     """A row's values are moved as a main block and a tail."""
 
     main: int
     tail: int
     main_block: int
     tail_block: int
-    tiled: bool
-    e5m2: bool
-    native_fp8: bool
-    page_size: int
-    page_stride: int
-    row_stride: int
 
 
 def _launch(
-    kernel: Any, card: Hardware, cache: Spec, layout: str, parts: tuple[int, int], **fixed: int
-) -> Runner:
-    from ._runtime.launch import Launch
-
-    main, tail = parts
-    row = _RowFormat(
-        main, tail, power_of_two_above(main), tail and power_of_two_above(tail), layout == "tiled",
-        cache.dtype == torch.float8_e5m2, card.exact_fp8_casts,
-        cache.shape[1], cache.strides[0], cache.stride(1),
-    )  # fmt: skip
-    blocking = heuristics.cache_blocking(card, fixed["count"], row.main_block + row.tail_block)
+    kernel: Kernel,
+    card: Hardware,
+    call: _Write[Spec] | _Gather[Spec],
+    main: int,
+    tail: int,
+    count: int,
+    **fixed: int,
+) -> Launch:
+    parts = _Parts(main, tail, power_of_two_above(main), tail and power_of_two_above(tail))
+    blocking = cache_blocking(card, count, parts.main_block + parts.tail_block)
     return Launch(
         kernel,
-        (ceil_div(fixed["count"], blocking.rows),),
+        (ceil_div(count, blocking.rows),),
+        count=count,
         **fixed,
-        C=row,
+        F=cache_format(card, call.cache, call.scale, call.layout == "tiled"),
+        PARTS=parts,
         BLOCK=blocking.rows,
         DEPENDENT=card.dependent_launch,
         launch_pdl=card.dependent_launch,
@@ -135,24 +173,15 @@ def _launch(
     )
 
 
-def _prepare_write(
-    card: Hardware | None,
-    latent: Spec,
-    k_pe: Spec | None,
-    cache: Spec,
-    slots: Spec,
-    scale: Spec | None,
-    layout: str,
-    scaled: bool,
-    validate: bool,
-) -> Runner:
-    require_cache(cache, layout, scaled)
+def _plan_write(card: Hardware | None, call: _Write[Spec]) -> Plan:
+    latent, k_pe, cache, slots = call.latent, call.k_pe, call.cache, call.slots
+    require_cache(cache, call.layout, call.scaled)
     tokens, rank = latent.shape
-    latent.require_rows(HALF_DTYPES, (tokens, TILED_LATENT if layout == "tiled" else rank))
+    latent.require_rows(HALF_DTYPES, (tokens, TILED_LATENT if call.layout == "tiled" else rank))
     if k_pe:
         k_pe.require_rows((latent.dtype,), (tokens, "rope"), (tokens, 1, "rope"))
     rope = k_pe.shape[-1] if k_pe else 0
-    if layout == "flat":
+    if call.layout == "flat":
         cache.require_shape(("pages", "page_size", rank + rope))
     elif rope not in (0, TILED_ROPE):
         raise ValueError(
@@ -163,101 +192,76 @@ def _prepare_write(
         raise ValueError(
             f"slots has {slots.shape[0]} entries; expected at most latent's {tokens} rows"
         )
-    require_scale(scale)
+    require_scale(call.scale)
     if slots.empty:
-        return do_nothing
+        return Plan()
 
-    def run_reference(*arguments: Any) -> None:
-        reference.write_latent_cache(
-            *arguments[:4], layout=layout, scale=join_scale(*arguments[4:])
-        )
-
-    run: Runner = run_reference
+    write: Step = _write_reference
     if card is not None:
-        from .kernels.latent_cache import write_rows
-
-        run = _launch(
-            write_rows, card, cache, layout, (rank, rope),
-            count=slots.shape[0],
+        write = _launch(
+            _WRITE_ROWS, card, call, rank, rope, slots.shape[0],
             capacity=cache.shape[0] * cache.shape[1],
             latent_stride=latent.stride(0),
             rope_stride=k_pe.stride(0) if k_pe else 0,
         )  # fmt: skip
-    return preceded_by(lambda *given: validate_slots(given[3], given[2]), run) if validate else run
+    return Plan([_validate_write, write] if call.validate else [write])
 
 
-def _prepare_gather(
-    card: Hardware | None,
-    cache: Spec,
-    block_table: Spec,
-    cu_seqlens: Spec,
-    starts: Spec | None,
-    scale: Spec | None,
-    out: Spec,
-    tokens: int,
-    dtype: torch.dtype,
-    layout: str,
-    scaled: bool,
-    validate: bool,
-) -> Runner:
-    require_cache(cache, layout, scaled)
+def _validate_write(call: _Write[Tensor]) -> None:
+    validate_slots(call.slots, call.cache)
+
+
+def _write_reference(call: _Write[Tensor]) -> None:
+    scale = join_scale(call.scale, call.factor)
+    reference.write_latent_cache(
+        call.latent, call.k_pe, call.cache, call.slots, layout=call.layout, scale=scale
+    )
+
+
+def _plan_gather(card: Hardware | None, call: _Gather[Spec]) -> Plan:
+    cache, block_table = call.cache, call.block_table
+    require_cache(cache, call.layout, call.scaled)
     block_table.require_rows(INDEX_DTYPES, ("B", "width"))
-    sequences, width = block_table.shape[0], row_values(cache.shape[2], layout)
-    cu_seqlens.require_rows(INDEX_DTYPES, (sequences + 1,))
-    if starts:
-        starts.require_rows(INDEX_DTYPES, (sequences,))
-    require_scale(scale)
-    out.require_rows((dtype,), (tokens, width))
-    if tokens == 0:
-        return do_nothing
+    sequences, width = block_table.shape[0], row_channels(cache.shape[2], call.layout == "tiled")
+    call.cu_seqlens.require_rows(INDEX_DTYPES, (sequences + 1,))
+    if call.starts:
+        call.starts.require_rows(INDEX_DTYPES, (sequences,))
+    require_scale(call.scale)
+    call.out.require_rows((call.dtype,), (call.tokens, width))
+    if call.tokens == 0:
+        return Plan()
     if sequences == 0:
-        return lambda *given: given[5].zero_()
+        return Plan([lambda call: call.out.zero_()])
 
-    def run_reference(*arguments: Any) -> None:
-        cache, table, bounds, starts, scales, out, factor = arguments
-        reference.gather_latent_cache(
-            cache,
-            table,
-            bounds,
-            tokens,
-            layout=layout,
-            scale=join_scale(scales, factor),
-            starts=starts,
-            out=out,
-        )
-
-    run: Runner = run_reference
+    gather: Step = _gather_reference
     if card is not None:
-        from .kernels.latent_cache import gather_rows
-
         main, first_step = power_of_two_below(width), 1
         while first_step * 32 < sequences:
             first_step *= 32
-        run = _launch(
-            gather_rows, card, cache, layout, (main, width - main),
-            count=tokens,
+        gather = _launch(
+            _GATHER_ROWS, card, call, main, width - main, call.tokens,
             sequences=sequences,
             first_step=first_step,
             pages=cache.shape[0],
             table_stride=block_table.stride(0),
             table_width=block_table.shape[1],
-            out_stride=out.stride(0),
+            out_stride=call.out.stride(0),
         )  # fmt: skip
-    return (
-        preceded_by(lambda *given: validate_sequences(tokens, *given[:4]), run) if validate else run
-    )
+    return Plan([_validate_gather, gather] if call.validate else [gather])
 
 
-_write_op = Operator(
-    "mla_fp8_pack::write_latent_cache",
-    "Tensor latent, Tensor? k_pe, Tensor(a!) cache, Tensor slots, Tensor? scale, float factor, "
-    "str layout, bool scaled, bool validate",
-    _prepare_write,
-)
-_gather_op = Operator(
-    "mla_fp8_pack::gather_latent_cache",
-    "Tensor cache, Tensor block_table, Tensor cu_seqlens, Tensor? starts, Tensor? scale, "
-    "Tensor(a!) out, float factor, "
-    "SymInt tokens, ScalarType dtype, str layout, bool scaled, bool validate",
-    _prepare_gather,
-)
+def _validate_gather(call: _Gather[Tensor]) -> None:
+    validate_sequences(call.tokens, call.cache, call.block_table, call.cu_seqlens, call.starts)
+
+
+def _gather_reference(call: _Gather[Tensor]) -> None:
+    reference.gather_latent_cache(
+        call.cache, call.block_table, call.cu_seqlens, call.tokens, layout=call.layout,
+        scale=join_scale(call.scale, call.factor), starts=call.starts, out=call.out,
+    )  # fmt: skip
+
+
+_WRITE_ROWS = Kernel("._kernels.latent_cache", "write_rows", __package__)
+_GATHER_ROWS = Kernel("._kernels.latent_cache", "gather_rows", __package__)
+_write = Operator("mla_fp8_pack::write_latent_cache", _Write, _plan_write)
+_gather = Operator("mla_fp8_pack::gather_latent_cache", _Gather, _plan_gather)

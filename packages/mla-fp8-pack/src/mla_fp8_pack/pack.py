@@ -1,15 +1,26 @@
 """`mla_kv_pack_quantize_fp8` and `pack_query`."""
 
-from typing import Any
+import dataclasses
 
 import torch
 
-from . import heuristics, reference
-from ._pack_arguments import check_packed, output, packed_head, pair_strides, require_shared_rope
+from . import reference
+from ._heuristics import pack_blocking
+from ._pack_arguments import (
+    PackedHead,
+    check_packed,
+    output,
+    packed_head,
+    pair_strides,
+    require_shared_rope,
+)
 from ._runtime.arguments import Scale, finite, join_scale, require_tensor, split_scale
+from ._runtime.call import Call, T, Written
 from ._runtime.hardware import Hardware
 from ._runtime.integers import ceil_div
-from ._runtime.operator import Operator, Runner, do_nothing
+from ._runtime.launch import Argument, Kernel, Launch
+from ._runtime.operator import Operator
+from ._runtime.plan import Plan
 from ._runtime.spec import HALF_DTYPES, Spec
 
 Tensor = torch.Tensor
@@ -49,9 +60,12 @@ def mla_kv_pack_quantize_fp8(
     v_out = output(v_out, k_nope, v.shape, fp8_dtype)
     k_scales, k_factor = split_scale("k_scale_inv", k_scale_inv, finite)
     v_scales, v_factor = split_scale("v_scale_inv", v_scale_inv, finite)
-    _pack_kv_op(
-        k_nope, k_pe, v, k_out, v_out, k_scales, v_scales, k_factor, v_factor,
-        fp8_dtype == torch.float8_e5m2, enable_pdl is None or bool(enable_pdl),
+    _pack_kv.run(
+        _PackKeysAndValues(
+            k_nope=k_nope, k_pe=k_pe, v=v, k_out=k_out, v_out=v_out,
+            k_scale_inv=k_scales, v_scale_inv=v_scales, k_factor=k_factor, v_factor=v_factor,
+            fp8_dtype=fp8_dtype, dependent=enable_pdl is None or bool(enable_pdl),
+        )
     )  # fmt: skip
     return k_out, v_out
 
@@ -70,36 +84,71 @@ def pack_query(
     tokens, heads, nope = q_nope.shape
     out = output(out, q_nope, (tokens, heads, nope + q_pe.shape[2]), fp8_dtype)
     scales, factor = split_scale("scale_inv", scale_inv, finite)
-    _pack_query_op(q_nope, q_pe, out, scales, factor, fp8_dtype == torch.float8_e5m2)
+    _pack_query.run(
+        _PackQuery(
+            q_nope=q_nope,
+            q_pe=q_pe,
+            out=out,
+            scale_inv=scales,
+            k_factor=factor,
+            fp8_dtype=fp8_dtype,
+        )
+    )
     return out
+
+
+@dataclasses.dataclass(slots=True)
+class _PackKeysAndValues(Call[T]):
+    k_nope: T
+    k_pe: T
+    v: T
+    k_out: Written[T]
+    v_out: Written[T]
+    k_scale_inv: T | None
+    v_scale_inv: T | None
+    k_factor: float
+    v_factor: float
+    fp8_dtype: torch.dtype
+    dependent: bool
+
+
+@dataclasses.dataclass(slots=True)
+class _PackQuery(Call[T]):
+    q_nope: T
+    q_pe: T
+    out: Written[T]
+    scale_inv: T | None
+    k_factor: float  # the kernel packs a query as it does a key
+    fp8_dtype: torch.dtype
 
 
 def _launch(
     card: Hardware,
-    dependent: bool,
+    head: PackedHead,
     nope: Spec,
     rope: Spec,
     value: Spec | None,
     k_out: Spec,
     v_out: Spec | None,
-    k_scale: Spec | None,
-    v_scale: Spec | None,
-) -> Runner:
-    from ._runtime.launch import Launch
-    from .kernels.pack import pack
-
-    head = packed_head(card, rope, k_out, v_out, k_scale, v_scale)
+    dependent: bool,
+    **scales: object,
+) -> Launch:
     pairs = nope.shape[0] * head.heads
     if pairs >= 1 << 31:
         raise ValueError(
             f"{nope.name} has {pairs} (token, head) pairs; expected fewer than 2 ** 31"
         )
-    width = head.nope_block + head.rope_block + head.value_block
-    blocking = heuristics.pack_blocking(card, pairs, width)
+    blocking = pack_blocking(card, pairs, head.nope_block + head.rope_block + head.value_block)
     dependent = dependent and card.dependent_launch
     return Launch(
-        pack,
+        _PACK,
         (ceil_div(pairs, blocking.rows),),
+        nope=Argument(nope.name),
+        rope=Argument(rope.name),
+        value=value and Argument(value.name),
+        k_out=Argument(k_out.name),
+        v_out=v_out and Argument(v_out.name),
+        **scales,
         pairs=pairs,
         nope_strides=pair_strides(nope),
         rope_strides=pair_strides(rope),
@@ -114,69 +163,50 @@ def _launch(
     )
 
 
-def _prepare_kv(
-    card: Hardware | None,
-    k_nope: Spec,
-    k_pe: Spec,
-    v: Spec,
-    k_out: Spec,
-    v_out: Spec,
-    k_scale_inv: Spec | None,
-    v_scale_inv: Spec | None,
-    e5m2: bool,
-    dependent: bool,
-) -> Runner:
+def _plan_keys_and_values(card: Hardware | None, call: _PackKeysAndValues[Spec]) -> Plan:
+    k_nope, k_pe, v = call.k_nope, call.k_pe, call.v
     tokens, heads, nope = k_nope.shape
     k_nope.require_rows(HALF_DTYPES, k_nope.shape)
-    require_shared_rope(k_pe, tokens, k_nope.dtype, e5m2)
+    require_shared_rope(k_pe, tokens, k_nope.dtype, call.fp8_dtype)
     v.require_rows((k_nope.dtype,), (tokens, heads, "Dv"))
-    packed = (k_out, v_out, k_scale_inv, v_scale_inv)
-    check_packed((tokens, heads, nope, v.shape[2]), k_pe, *packed, e5m2)
-    if k_out.empty and v_out.empty:
-        return do_nothing
-    if card is not None:
-        return _launch(card, dependent, k_nope, k_pe, v, *packed)
-
-    def run_reference(*arguments: Any) -> None:
-        k_nope, k_pe, v, k_out, v_out, k_scales, v_scales, k_factor, v_factor = arguments
-        scales = join_scale(k_scales, k_factor), join_scale(v_scales, v_factor)
-        reference.mla_kv_pack_quantize_fp8(k_nope, k_pe, v, *scales, k_out, v_out, k_out.dtype)
-
-    return run_reference
+    packed = (call.k_out, call.v_out, call.k_scale_inv, call.v_scale_inv)
+    check_packed((tokens, heads, nope, v.shape[2]), k_pe, *packed, call.fp8_dtype)
+    if call.k_out.empty and call.v_out.empty:
+        return Plan()
+    if card is None:
+        return Plan([_reference_keys_and_values])
+    head = packed_head(card, k_pe, *packed)
+    return Plan([_launch(card, head, k_nope, k_pe, v, call.k_out, call.v_out, call.dependent)])
 
 
-def _prepare_query(
-    card: Hardware | None, q_nope: Spec, q_pe: Spec, out: Spec, scale_inv: Spec | None, e5m2: bool
-) -> Runner:
+def _reference_keys_and_values(call: _PackKeysAndValues[Tensor]) -> None:
+    reference.mla_kv_pack_quantize_fp8(
+        call.k_nope, call.k_pe, call.v, k_out=call.k_out, v_out=call.v_out, fp8_dtype=call.fp8_dtype,
+        k_scale_inv=join_scale(call.k_scale_inv, call.k_factor),
+        v_scale_inv=join_scale(call.v_scale_inv, call.v_factor),
+    )  # fmt: skip
+
+
+def _plan_query(card: Hardware | None, call: _PackQuery[Spec]) -> Plan:
+    q_nope, q_pe, out = call.q_nope, call.q_pe, call.out
     tokens, heads, nope = q_nope.shape
     q_nope.require_rows(HALF_DTYPES, q_nope.shape)
     q_pe.require_rows((q_nope.dtype,), (tokens, heads, "rope"))
-    check_packed((tokens, heads, nope, 0), q_pe, out, None, scale_inv, None, e5m2)
+    check_packed((tokens, heads, nope, 0), q_pe, out, None, call.scale_inv, None, call.fp8_dtype)
     if out.empty:
-        return do_nothing
-    launch = card and _launch(card, True, q_nope, q_pe, None, out, None, scale_inv, None)
-
-    def run(
-        q_nope: Tensor, q_pe: Tensor, out: Tensor, scales: Tensor | None, factor: float
-    ) -> None:
-        if launch:
-            launch(q_nope, q_pe, None, out, None, scales, None, factor, 1.0)
-        else:
-            scale = join_scale(scales, factor)
-            reference.pack_query(q_nope, q_pe, scale, out=out, fp8_dtype=out.dtype)
-
-    return run
+        return Plan()
+    if card is None:
+        return Plan([_reference_query])
+    head = packed_head(card, q_pe, out, None, call.scale_inv, None)
+    scales = {"k_scale_inv": Argument("scale_inv"), "v_scale_inv": None, "v_factor": 1.0}
+    return Plan([_launch(card, head, q_nope, q_pe, None, out, None, True, **scales)])
 
 
-_pack_kv_op = Operator(
-    "mla_fp8_pack::pack_kv",
-    "Tensor k_nope, Tensor k_pe, Tensor v, Tensor(a!) k_out, Tensor(b!) v_out, "
-    "Tensor? k_scale_inv, Tensor? v_scale_inv, float k_factor, float v_factor, "
-    "bool e5m2, bool dependent",
-    _prepare_kv,
-)
-_pack_query_op = Operator(
-    "mla_fp8_pack::pack_query",
-    "Tensor q_nope, Tensor q_pe, Tensor(a!) out, Tensor? scale_inv, float factor, bool e5m2",
-    _prepare_query,
-)
+def _reference_query(call: _PackQuery[Tensor]) -> None:
+    scale = join_scale(call.scale_inv, call.k_factor)
+    reference.pack_query(call.q_nope, call.q_pe, scale, out=call.out, fp8_dtype=call.fp8_dtype)
+
+
+_PACK = Kernel("._kernels.pack", "pack", __package__)
+_pack_kv = Operator("mla_fp8_pack::pack_kv", _PackKeysAndValues, _plan_keys_and_values)
+_pack_query = Operator("mla_fp8_pack::pack_query", _PackQuery, _plan_query)

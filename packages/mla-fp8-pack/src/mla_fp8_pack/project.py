@@ -1,15 +1,19 @@
 """`project_pack_fp8`."""
 
-from typing import Any
+import dataclasses
 
 import torch
 
-from . import heuristics, reference
+from . import reference
+from ._heuristics import projection_tiling
 from ._pack_arguments import check_packed, output, packed_head, pair_strides, require_shared_rope
 from ._runtime.arguments import Scale, finite, integer, join_scale, require_tensor, split_scale
+from ._runtime.call import Call, T, Written
 from ._runtime.hardware import Hardware
 from ._runtime.integers import ceil_div
-from ._runtime.operator import Operator, Runner, do_nothing
+from ._runtime.launch import Descriptor, Kernel, Launch
+from ._runtime.operator import Operator
+from ._runtime.plan import Plan
 from ._runtime.spec import HALF_DTYPES, Spec
 
 Tensor = torch.Tensor
@@ -47,66 +51,64 @@ def project_pack_fp8(
     v_out = output(v_out, latent, (tokens, heads, columns // heads - nope), fp8_dtype)
     k_scales, k_factor = split_scale("k_scale_inv", k_scale_inv, finite)
     v_scales, v_factor = split_scale("v_scale_inv", v_scale_inv, finite)
-    _project_op(
-        latent, kv_b_weight, k_pe, k_out, v_out, k_scales, v_scales, k_factor, v_factor,
-        heads, nope, fp8_dtype == torch.float8_e5m2,
+    _project.run(
+        _Project(
+            latent=latent, kv_b_weight=kv_b_weight, k_pe=k_pe, k_out=k_out, v_out=v_out,
+            k_scale_inv=k_scales, v_scale_inv=v_scales, k_factor=k_factor, v_factor=v_factor,
+            heads=heads, nope=nope, fp8_dtype=fp8_dtype,
+        )
     )  # fmt: skip
     return k_out, v_out
 
 
-def _prepare(
-    card: Hardware | None,
-    latent: Spec,
-    kv_b_weight: Spec,
-    k_pe: Spec,
-    k_out: Spec,
-    v_out: Spec,
-    k_scale_inv: Spec | None,
-    v_scale_inv: Spec | None,
-    heads: int,
-    nope: int,
-    e5m2: bool,
-) -> Runner:
-    (tokens, rank), columns = latent.shape, kv_b_weight.shape[0]
+@dataclasses.dataclass(slots=True)
+class _Project(Call[T]):
+    latent: T
+    kv_b_weight: T
+    k_pe: T
+    k_out: Written[T]
+    v_out: Written[T]
+    k_scale_inv: T | None
+    v_scale_inv: T | None
+    k_factor: float
+    v_factor: float
+    heads: int
+    nope: int
+    fp8_dtype: torch.dtype
+
+
+def _plan(card: Hardware | None, call: _Project[Spec]) -> Plan:
+    latent, weight, k_pe = call.latent, call.kv_b_weight, call.k_pe
+    (tokens, rank), columns = latent.shape, weight.shape[0]
     latent.require_rows(HALF_DTYPES, latent.shape)
     if rank == 0:
         raise ValueError(f"latent has shape {list(latent.shape)}; expected 1 or more channels")
-    kv_b_weight.require_rows((latent.dtype,), (columns, rank))
-    require_shared_rope(k_pe, tokens, latent.dtype, e5m2)
-    packed = (k_out, v_out, k_scale_inv, v_scale_inv)
-    check_packed((tokens, heads, nope, columns // heads - nope), k_pe, *packed, e5m2)
+    weight.require_rows((latent.dtype,), (columns, rank))
+    require_shared_rope(k_pe, tokens, latent.dtype, call.fp8_dtype)
+    packed = (call.k_out, call.v_out, call.k_scale_inv, call.v_scale_inv)
+    value_dim = columns // call.heads - call.nope
+    check_packed((tokens, call.heads, call.nope, value_dim), k_pe, *packed, call.fp8_dtype)
     if tokens == 0:
-        return do_nothing
-
-    def run_reference(*arguments: Any) -> None:
-        *inputs, k_out, v_out, k_scales, v_scales, k_factor, v_factor = arguments
-        reference.project_pack_fp8(
-            *inputs, num_heads=heads, nope_dim=nope, k_out=k_out, v_out=v_out, fp8_dtype=k_out.dtype,
-            k_scale_inv=join_scale(k_scales, k_factor), v_scale_inv=join_scale(v_scales, v_factor),
-        )  # fmt: skip
-
+        return Plan()
     if card is None:
-        return run_reference
-    import triton.language as tl
-    from triton.tools.tensor_descriptor import TensorDescriptor
+        return Plan([_run_reference])
 
-    from ._runtime.launch import Launch
-    from .kernels.project import project_pack
-
-    aligned = all(spec.rows_aligned(16) and spec.stride(0) for spec in (latent, kv_b_weight))
-    tiling = heuristics.projection_tiling(card, tokens, columns, aligned)
+    aligned = all(spec.rows_aligned(16) and spec.stride(0) for spec in (latent, weight))
+    tiling = projection_tiling(card, tokens, columns, aligned)
     tiles = ceil_div(tokens, tiling.tokens) * ceil_div(columns, tiling.columns)
+    blocks = {"latent": tiling.tokens, "kv_b_weight": tiling.columns} if tiling.descriptors else {}
     launch = Launch(
-        project_pack,
+        _PROJECT_PACK,
         (min(tiles, card.multiprocessors * tiling.programs_per_sm),),
+        **{name: Descriptor(name, (rows, tiling.depth)) for name, rows in blocks.items()},
         token_count=tokens,
         latent_stride=latent.stride(0),
-        weight_stride=kv_b_weight.stride(0),
+        weight_stride=weight.stride(0),
         rope_stride=k_pe.stride(0),
-        k_strides=pair_strides(k_out),
-        v_strides=pair_strides(v_out),
+        k_strides=pair_strides(call.k_out),
+        v_strides=pair_strides(call.v_out),
         LATENT=rank,
-        DTYPE=tl.bfloat16 if latent.dtype == torch.bfloat16 else tl.float16,
+        BF16=latent.dtype == torch.bfloat16,
         H=packed_head(card, k_pe, *packed),
         T=tiling,
         DEPENDENT=card.dependent_launch,
@@ -114,21 +116,17 @@ def _prepare(
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
-
-    def run_with_descriptors(latent: Tensor, weight: Tensor, *rest: Any) -> None:
-        launch(
-            TensorDescriptor.from_tensor(latent, [tiling.tokens, tiling.depth]),
-            TensorDescriptor.from_tensor(weight, [tiling.columns, tiling.depth]),
-            *rest,
-        )
-
-    return run_with_descriptors if tiling.descriptors else launch
+    return Plan([launch])
 
 
-_project_op = Operator(
-    "mla_fp8_pack::project_pack",
-    "Tensor latent, Tensor kv_b_weight, Tensor k_pe, Tensor(a!) k_out, Tensor(b!) v_out, "
-    "Tensor? k_scale_inv, Tensor? v_scale_inv, float k_factor, float v_factor, "
-    "int heads, int nope, bool e5m2",
-    _prepare,
-)
+def _run_reference(call: _Project[Tensor]) -> None:
+    reference.project_pack_fp8(
+        call.latent, call.kv_b_weight, call.k_pe, num_heads=call.heads, nope_dim=call.nope,
+        k_out=call.k_out, v_out=call.v_out, fp8_dtype=call.fp8_dtype,
+        k_scale_inv=join_scale(call.k_scale_inv, call.k_factor),
+        v_scale_inv=join_scale(call.v_scale_inv, call.v_factor),
+    )  # fmt: skip
+
+
+_PROJECT_PACK = Kernel("._kernels.project", "project_pack", __package__)
+_project = Operator("mla_fp8_pack::project_pack", _Project, _plan)

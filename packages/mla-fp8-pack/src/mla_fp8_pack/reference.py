@@ -3,11 +3,11 @@
 import torch
 from torch.nn import functional
 
-from . import layouts
+from ._cache_checks import validate_sequences
+from ._runtime import formats
 from ._runtime.arguments import Scale
 from ._runtime.fp8_reference import round_to_fp8, scale_by_head
 from ._runtime.slots import validate_slots, write_slots
-from ._sequences import validate_sequences
 
 Tensor = torch.Tensor
 _E4M3 = torch.float8_e4m3fn
@@ -76,16 +76,16 @@ def write_latent_cache(
     rope = latent[:, :0] if k_pe is None else k_pe.flatten(1)
     if layout == "flat":
         stored = torch.cat((latent, rope), 1).float() / scale_by_head(scale, latent.device)
-        write_slots(cache, slots, round_to_fp8(stored, layouts.stored_dtype(cache.dtype)))
+        write_slots(cache, slots, round_to_fp8(stored, formats.stored_dtype(cache.dtype)))
         return
-    tiles = latent.float().unflatten(1, (-1, layouts.TILE))
+    tiles = latent.float().unflatten(1, (-1, formats.TILE))
     largest = tiles.abs().masked_fill(tiles.isnan(), 0).amax(-1)
-    wanted = (largest.double() / torch.finfo(_E4M3).max).clamp(min=layouts.SMALLEST_TILE_SCALE)
+    wanted = (largest.double() / torch.finfo(_E4M3).max).clamp(min=formats.SMALLEST_TILE_SCALE)
     # frexp is exact, where log2 may not be at a power of two.
     mantissa, _ = torch.frexp(wanted)
     scales = torch.where((mantissa == 0.5) | wanted.isinf(), wanted, wanted / mantissa).float()
     encoded = round_to_fp8(tiles / scales[..., None], _E4M3).flatten(1)
-    rope = functional.pad(rope.bfloat16(), (0, layouts.TILED_ROPE - rope.shape[1]))
+    rope = functional.pad(rope.bfloat16(), (0, formats.TILED_ROPE - rope.shape[1]))
     fields = [field.contiguous().view(torch.uint8) for field in (encoded, scales, rope)]
     write_slots(cache, slots, torch.cat(fields, 1))
 
@@ -108,8 +108,10 @@ def gather_latent_cache(
     pages, page_size, row_bytes = cache.shape
     bounds, tokens = cu_seqlens.long(), torch.arange(total_tokens, device=cache.device)
     owned = (bounds[0] <= tokens) & (tokens < bounds[-1])
-    result = torch.where(owned, torch.nan, 0.0)[:, None].repeat(
-        1, layouts.row_values(row_bytes, layout)
+    result = (
+        torch.where(owned, torch.nan, 0.0)
+        .float()[:, None]
+        .repeat(1, formats.row_channels(row_bytes, layout == "tiled"))
     )
     if block_table.numel() and pages:
         sequence = (torch.searchsorted(bounds, tokens, right=True) - 1).clamp(
@@ -121,7 +123,7 @@ def gather_latent_cache(
         known = owned & (bounds[sequence] >= 0) & (column == position // page_size)
         known &= (page >= 0) & (page < pages)
         rows = cache.view(torch.uint8)[page.clamp(0, pages - 1), position % page_size]
-        values = _decode_rows(rows, layouts.stored_dtype(cache.dtype), layout, scale)
+        values = _decode_rows(rows, formats.stored_dtype(cache.dtype), layout, scale)
         result = torch.where(known[:, None], values, result)
     return result.to(dtype) if out is None else out.copy_(result)
 
@@ -129,8 +131,8 @@ def gather_latent_cache(
 def _decode_rows(rows: Tensor, fp8_dtype: torch.dtype, layout: str, scale: Scale) -> Tensor:
     if layout == "flat":
         return rows.view(fp8_dtype).float() * scale_by_head(scale, rows.device)
-    encoded, scales, rope = rows.tensor_split((layouts.SCALES_OFFSET, layouts.ROPE_OFFSET), 1)
-    tiles = encoded.view(_E4M3).float().unflatten(1, (-1, layouts.TILE))
+    encoded, scales, rope = rows.tensor_split((formats.SCALES_OFFSET, formats.ROPE_OFFSET), 1)
+    tiles = encoded.view(_E4M3).float().unflatten(1, (-1, formats.TILE))
     latent = (tiles * scales.view(torch.float32)[..., None]).flatten(1)
     return torch.cat((latent, rope.view(torch.bfloat16).float()), 1)
 

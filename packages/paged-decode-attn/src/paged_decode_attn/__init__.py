@@ -7,6 +7,7 @@ from .fish import fish_decode_kvcache_attn_triton, is_available, load_error
 from .flash import flash_attn_with_kvcache
 from .merge import merge_states
 
+__version__ = "0.1.0"
 __all__ = [
     "append_kv",
     "fish_decode_kvcache_attn_triton",

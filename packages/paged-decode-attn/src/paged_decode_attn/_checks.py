@@ -3,8 +3,8 @@
 import torch
 
 from ._runtime.spec import FP8_DTYPES, Spec
-from .heuristics import LONGEST_ROW
 
+LONGEST_ROW = 1 << 29  # so that sums of a position, a window and a tile fit 32 bits
 MLA_DIMS = ((576, 512), (320, 256))
 
 

@@ -1,18 +1,22 @@
 """`append_kv`: write new tokens into a paged cache."""
 
+import dataclasses
 import math
-from typing import Any, NamedTuple
 
 import torch
 
 from . import reference
 from ._checks import require_caches
 from ._runtime.arguments import Scale, join_scale, require_scale, require_tensor, split_scale
+from ._runtime.call import Call, T, Written
+from ._runtime.formats import cache_format
 from ._runtime.hardware import Hardware
 from ._runtime.integers import ceil_div, power_of_two_above
-from ._runtime.operator import Operator, Runner, do_nothing, preceded_by
+from ._runtime.launch import Kernel, Launch
+from ._runtime.operator import Operator
+from ._runtime.plan import Plan, Step
 from ._runtime.slots import validate_slots
-from ._runtime.spec import HALF_DTYPES, INDEX_DTYPES, Spec, last_stride
+from ._runtime.spec import HALF_DTYPES, INDEX_DTYPES, Spec
 
 Tensor = torch.Tensor
 _BLOCK_ELEMENTS = 2048  # four warps, with 16 values for each thread
@@ -43,97 +47,89 @@ def append_kv(
         validate: Sync, and raise for a slot past the cache's end.
     """
     require_tensor("key", key, 3, 4)
-    k_scales, k_factor = split_scale("k_scale", k_scale)
-    v_scales, v_factor = split_scale("v_scale", v_scale)
-    scaled = k_scale is not None or v_scale is not None
-    _append_op(
-        key, value, key_cache, value_cache, slots, k_scales, v_scales, k_factor, v_factor,
-        scaled, bool(validate),
+    call = _Append(key=key, value=value, key_cache=key_cache, value_cache=value_cache, slots=slots)
+    if k_scale is not None or v_scale is not None:
+        call.k_scale, call.k_factor = split_scale("k_scale", k_scale)
+        call.v_scale, call.v_factor = split_scale("v_scale", v_scale)
+        call.scaled = True
+    call.validate = bool(validate)
+    _append.run(call)
+
+
+@dataclasses.dataclass(slots=True)
+class _Append(Call[T]):
+    key: T
+    value: T
+    key_cache: Written[T]
+    value_cache: Written[T]
+    slots: T
+    k_scale: T | None = None
+    v_scale: T | None = None
+    k_factor: float = 1.0
+    v_factor: float = 1.0
+    scaled: bool = False
+    validate: bool = False
+
+
+def _plan(card: Hardware | None, call: _Append[Spec]) -> Plan:
+    key = call.key
+    key.require_dtype(*HALF_DTYPES)
+    require_caches(call.key_cache, call.value_cache, key.dtype)
+    _, _, heads, head_dim = call.key_cache.shape
+    key.require_rows(HALF_DTYPES, ("tokens", heads, head_dim), ("B", "T", heads, head_dim))
+    leading = key.shape[:-2]
+    call.value.require_rows((key.dtype,), (*leading, heads, call.value_cache.shape[3]))
+    call.slots.require_rows(INDEX_DTYPES, leading)
+    require_scale(call.k_scale, heads)
+    require_scale(call.v_scale, heads)
+    if key.empty:
+        return Plan()
+    write: Step = _run_reference if card is None else _launch(card, call)
+    return Plan([_validate, write] if call.validate else [write])
+
+
+def _launch(card: Hardware, call: _Append[Spec]) -> Launch:
+    pages, page_size, heads, _ = call.key_cache.shape
+    batched = len(call.slots.shape) == 2
+
+    def strides(new: Spec) -> tuple[int, int, int]:
+        return new.stride(0) if batched else 0, new.stride(-3), new.stride(-2)
+
+    count = math.prod(call.slots.shape) * heads
+    key_block, value_block = (power_of_two_above(new.shape[-1]) for new in (call.key, call.value))
+    block = max(_BLOCK_ELEMENTS // max(key_block, value_block), 1)
+    return Launch(
+        _APPEND,
+        (ceil_div(count, block),),
+        count=count,
+        tokens=call.slots.shape[-1],
+        capacity=pages * page_size,
+        slots_row_stride=call.slots.stride(0) if batched else 0,
+        key_strides=strides(call.key),
+        value_strides=strides(call.value),
+        KEYS=cache_format(card, call.key_cache, call.k_scale),
+        VALUES=cache_format(card, call.value_cache, call.v_scale),
+        KEY_BLOCK=key_block,
+        VALUE_BLOCK=value_block,
+        SCALED=call.scaled,
+        HEADS=heads,
+        BLOCK=block,
+        DEPENDENT=card.dependent_launch,
+        launch_pdl=card.dependent_launch,
+    )
+
+
+def _validate(call: _Append[Tensor]) -> None:
+    validate_slots(call.slots, call.key_cache)
+
+
+def _run_reference(call: _Append[Tensor]) -> None:
+    reference.append_kv(
+        call.key, call.value, call.key_cache, call.value_cache, call.slots,
+        k_scale=join_scale(call.k_scale, call.k_factor),
+        v_scale=join_scale(call.v_scale, call.v_factor),
     )  # fmt: skip
 
 
-class _CacheLayout(NamedTuple):
-    dim: int
-    block: int
-    page_size: int
-    page_stride: int
-    token_stride: int
-    head_stride: int
-    scaled: bool
-    scale_stride: int
-    e5m2: bool
-    native_fp8: bool
-
-
-def _run_reference(*arguments: Any) -> None:
-    *tensors, k_scales, v_scales, k_factor, v_factor = arguments
-    k_scale, v_scale = join_scale(k_scales, k_factor), join_scale(v_scales, v_factor)
-    reference.append_kv(*tensors, k_scale=k_scale, v_scale=v_scale)
-
-
-def _prepare(
-    card: Hardware | None,
-    key: Spec,
-    value: Spec,
-    key_cache: Spec,
-    value_cache: Spec,
-    slots: Spec,
-    k_scale: Spec | None,
-    v_scale: Spec | None,
-    scaled: bool,
-    validate: bool,
-) -> Runner:
-    key.require_dtype(*HALF_DTYPES)
-    require_caches(key_cache, value_cache, key.dtype)
-    pages, page_size, heads, head_dim = key_cache.shape
-    key.require_rows(HALF_DTYPES, ("tokens", heads, head_dim), ("B", "T", heads, head_dim))
-    leading = key.shape[:-2]
-    value.require_rows((key.dtype,), (*leading, heads, value_cache.shape[3]))
-    slots.require_rows(INDEX_DTYPES, leading)
-    require_scale(k_scale, heads)
-    require_scale(v_scale, heads)
-    if key.empty:
-        return do_nothing
-
-    run: Runner = _run_reference
-    if card is not None:
-        from ._runtime.launch import Launch
-        from .kernels.append import append
-
-        def layout(cache: Spec, scale: Spec | None) -> _CacheLayout:
-            return _CacheLayout(
-                cache.shape[3], power_of_two_above(cache.shape[3]), page_size,
-                cache.strides[0], cache.stride(1), cache.stride(2),
-                scaled, last_stride(scale), cache.dtype == torch.float8_e5m2, card.exact_fp8_casts,
-            )  # fmt: skip
-
-        def strides(new: Spec) -> tuple[int, int, int]:
-            return new.stride(0) if len(leading) == 2 else 0, new.stride(-3), new.stride(-2)
-
-        count = math.prod(leading) * heads
-        block = max(_BLOCK_ELEMENTS // power_of_two_above(max(head_dim, value.shape[-1])), 1)
-        run = Launch(
-            append,
-            (ceil_div(count, block),),
-            count=count,
-            tokens=leading[-1],
-            capacity=pages * page_size,
-            slots_row_stride=slots.stride(0) if len(leading) == 2 else 0,
-            key_strides=strides(key),
-            value_strides=strides(value),
-            KEYS=layout(key_cache, k_scale),
-            VALUES=layout(value_cache, v_scale),
-            HEADS=heads,
-            BLOCK=block,
-            DEPENDENT=card.dependent_launch,
-            launch_pdl=card.dependent_launch,
-        )
-    return preceded_by(lambda *given: validate_slots(given[4], given[2]), run) if validate else run
-
-
-_append_op = Operator(
-    "paged_decode_attn::append_kv",
-    "Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor slots, "
-    "Tensor? k_scale, Tensor? v_scale, float k_factor, float v_factor, bool scaled, bool validate",
-    _prepare,
-)
+_APPEND = Kernel("._kernels.append", "append", __package__)
+_append = Operator("paged_decode_attn::append_kv", _Append, _plan)

@@ -4,9 +4,10 @@ from typing import Any, Literal, overload
 
 import torch
 
-from ._attention_op import attention_op
+from ._attention.call import Attention
+from ._attention.operator import attention_op
+from ._checks import LONGEST_ROW
 from ._runtime.arguments import Scale, finite, integer, positive, require_tensor, split_scale
-from .heuristics import LONGEST_ROW
 
 Tensor = torch.Tensor
 
@@ -100,24 +101,35 @@ def paged_decode_attention(  # type: ignore[misc]  # the overloads abbreviate th
     """
     require_tensor("query", query, 3, 4)
     require_tensor("value_cache", value_cache, 4)
-    *leading, head_dim = query.shape
-    k_scales, k_factor = split_scale("k_scale", k_scale)
-    v_scales, v_factor = split_scale("v_scale", v_scale)
+    shape = query.shape
     if out is None:
-        out = query.new_empty((*leading, value_cache.shape[3]))
-    lse = query.new_empty(leading, dtype=torch.float32) if return_lse else None
-    attention_op(
-        query, key_cache, value_cache, block_table, seq_lens, cu_seqlens_q, page_indptr,
-        alibi_slopes, k_scales, out, lse, sinks, v_scales,
-        v_factor,
-        k_factor,
-        (head_dim or 1) ** -0.5 if scale is None else finite("scale", scale),
-        0.0 if softcap is None else positive("softcap", softcap),
-        softcap is not None,
-        0 if window is None else min(integer("window", window, 1), LONGEST_ROW),
-        min(integer("lookahead", lookahead, 0), LONGEST_ROW),
-        bool(new_tokens_cached),
-        bool(batch_invariant),
-        bool(validate),
-    )  # fmt: skip
-    return out if lse is None else (out, lse)
+        out = query.new_empty(size=(*shape[:-1], value_cache.shape[3]))
+    call = Attention(
+        query=query,
+        key_cache=key_cache,
+        value_cache=value_cache,
+        block_table=block_table,
+        seq_lens=seq_lens,
+        out=out,
+        scale=(shape[-1] or 1) ** -0.5 if scale is None else finite("scale", scale),
+        cu_seqlens_q=cu_seqlens_q,
+        page_indptr=page_indptr,
+        sinks=sinks,
+        alibi_slopes=alibi_slopes,
+        lookahead=min(integer("lookahead", lookahead, 0), LONGEST_ROW),
+        new_tokens_cached=bool(new_tokens_cached),
+        batch_invariant=bool(batch_invariant),
+        validate=bool(validate),
+    )
+    if k_scale is not None:
+        call.k_scale, call.k_factor = split_scale("k_scale", k_scale)
+    if v_scale is not None:
+        call.v_scale, call.v_factor = split_scale("v_scale", v_scale)
+    if softcap is not None:
+        call.softcap, call.capped = positive("softcap", softcap), True
+    if window is not None:
+        call.window = min(integer("window", window, 1), LONGEST_ROW)
+    if return_lse:
+        call.lse = query.new_empty(size=shape[:-1], dtype=torch.float32)
+    attention_op.run(call)
+    return out if call.lse is None else (out, call.lse)

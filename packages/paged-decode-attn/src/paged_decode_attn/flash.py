@@ -2,10 +2,10 @@
 
 import torch
 
+from ._checks import LONGEST_ROW
 from ._runtime.arguments import finite, integer, require_tensor
 from .append import append_kv
 from .attention import paged_decode_attention
-from .heuristics import LONGEST_ROW
 
 Tensor = torch.Tensor
 # These tune FlashAttention's kernels and do not change what is computed.

@@ -126,6 +126,7 @@ def append_kv(
 
 
 def merge_states(outputs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    lses = lses.masked_fill(lses.isinf(), -torch.inf)
     lse = lses.double().logsumexp(0)
     shares = (lses.double() - lse).exp()[..., None] * outputs.double()
     merged = shares.masked_fill(lses.isneginf()[..., None], 0).sum(0)

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from .._orders.cublas import blas_settings
 from .._runtime.hardware import hardware_for
 from .._runtime.integers import ceil_div, power_of_two_below
-from ..cublas_splits import blas_settings
-from .decoder import Decoder, eager_attention, tables_branch
-from .families import family_of
-from .loop import stepping_with
-from .support import call_obstacle, model_obstacle
+from .._step.decoder import Decoder, eager_attention, tables_branch
+from .._step.families import family_of
+from .._transformers.loop import stepping_with
+from .._transformers.support import call_obstacle, model_obstacle
 
 Model = TypeVar("Model")
 _ATTRIBUTE = "_fused_decode"
@@ -181,7 +181,8 @@ class _Accelerator:
         rotary = model.model.rotary_emb
         fixed_buffers = [] if tables_branch(model) else list(rotary.buffers())
         tensors = [*model.parameters(), *model.model.embed_tokens.buffers(), *fixed_buffers]
-        fingerprint = ([(t.data_ptr(), t.shape, t.dtype) for t in tensors], blas_settings())
+        settings = [blas_settings(dtype) for dtype in (model.dtype, torch.float32)]
+        fingerprint = ([(t.data_ptr(), t.shape, t.dtype) for t in tensors], settings)
         if fingerprint != self._fingerprint:
             self.decoders.clear()
             self._fingerprint = fingerprint

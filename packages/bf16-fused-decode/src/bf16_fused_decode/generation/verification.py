@@ -9,10 +9,10 @@ import torch
 
 from .._runtime.arguments import integer
 from .._runtime.hardware import hardware_for
+from .._step.decoder import Decoder, eager_attention
+from .._step.families import family_of
+from .._transformers.support import model_obstacle
 from .acceleration import rounded_length
-from .decoder import Decoder, eager_attention
-from .families import family_of
-from .support import model_obstacle
 
 Tensor = torch.Tensor
 Trace = dict[tuple[Any, str], Tensor]
@@ -47,9 +47,8 @@ def verify(model: Any, input_ids: Tensor | None = None, *, steps: int = 8) -> Ve
     if obstacle := model_obstacle(model):
         raise ValueError(f"cannot verify this model: {obstacle}")
     if input_ids is None:
-        input_ids = torch.randint(
-            model.config.vocab_size, (1, 16), generator=torch.Generator().manual_seed(0)
-        )
+        seeded = torch.Generator().manual_seed(0)
+        input_ids = torch.randint(model.config.vocab_size, (1, 16), generator=seeded, device="cpu")
     rows, length = input_ids.shape
     theirs = StaticCache(model.config, rounded_length(length + steps))
     on_its_card = (
@@ -61,7 +60,7 @@ def verify(model: Any, input_ids: Tensor | None = None, *, steps: int = 8) -> Ve
         logits = model(input_ids.to(model.device), past_key_values=theirs, logits_to_keep=1).logits
         ours = copy.deepcopy(theirs)
         decoder.lend_to(ours)
-        decoder.start(ours, None, torch.full((rows, 1), length))
+        decoder.start(ours, None, torch.full((rows, 1), length, device=model.device))
         for step in range(steps):
             tokens, fused = logits.argmax(-1), Trace()
             positions = torch.full_like(tokens, length + step)

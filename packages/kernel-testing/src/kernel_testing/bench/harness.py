@@ -5,7 +5,7 @@ import dataclasses
 import importlib.metadata
 import json
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,11 +58,22 @@ def environment() -> dict[str, str]:
     return found
 
 
+def _time(
+    name: str, contender: Contender, inputs: list[Any], check: Callable[[str, Any, Any], float]
+) -> tuple[float, float, float]:
+    """Device time, host time and error. A plan that its own use spoils shows in the second check."""
+    calls = [contender(one_set) for one_set in inputs]
+    check(name, inputs[0], calls[0]())
+    return graph_time_us(calls), host_time_us(calls[0]), check(name, inputs[0], calls[0]())
+
+
 class Benchmark:
     """Prints each row as it finishes and rewrites `output`, so an interrupted run keeps its rows."""
 
-    def __init__(self, output: Path | None) -> None:
-        print(", ".join(f"{name} {value}" for name, value in environment().items()), flush=True)
+    def __init__(self, output: Path | None, **versions: str) -> None:
+        """`versions` are those of peers that are no Python packages."""
+        self._conditions = {**environment(), **versions}
+        print(", ".join(f"{name} {value}" for name, value in self._conditions.items()), flush=True)
         self.rows: list[Row] = []
         self._output = output
 
@@ -72,24 +83,24 @@ class Benchmark:
         label: str,
         size: int,
         make_inputs: Callable[[], Any],
-        contenders: Mapping[str, Contender],
+        contenders: Mapping[str, Contender | Sequence[Contender]],
         check: Callable[[str, Any, Any], float],
     ) -> Row:
         """`check(name, inputs, result)` returns the error to record, or raises if it is too large.
 
-        A peer that fails or gives a wrong result gets no time. If "ours" does, the run ends.
+        A contender may come in several settings, of which the quickest counts. A peer that fails or
+        gives a wrong result gets no time. If "ours" does, the run ends.
         """
         if not self.rows or self.rows[-1].table != table:
             print(f"\n{table} (microseconds a call)", flush=True)
         torch.manual_seed(0)
         row = Row(table, label, size, floor_us(size))
         inputs = [make_inputs() for _ in range(input_sets(size))]
-        for name, contender in contenders.items():
+        for name, given in contenders.items():
             try:
-                calls = [contender(one_set) for one_set in inputs]
-                row.errors[name] = check(name, inputs[0], calls[0]())
-                row.device_us[name] = graph_time_us(calls)
-                row.host_us[name] = host_time_us(calls[0])
+                settings = given if isinstance(given, Sequence) else [given]
+                trials = [_time(name, contender, inputs, check) for contender in settings]
+                row.device_us[name], row.host_us[name], row.errors[name] = min(trials)
             except Exception as error:
                 if name == "ours":
                     raise
@@ -98,5 +109,5 @@ class Benchmark:
         print(row, flush=True)
         if self._output:
             rows = [dataclasses.asdict(row) for row in self.rows]
-            self._output.write_text(json.dumps({**environment(), "rows": rows}, indent=1) + "\n")
+            self._output.write_text(json.dumps({**self._conditions, "rows": rows}, indent=1) + "\n")
         return row

@@ -1,0 +1,1 @@
+"""Device code that the packages share. Importing any of it imports Triton."""

@@ -1,0 +1,71 @@
+"""How a paged cache holds its rows. These are stored formats, which no release may change.
+
+`device/formats.py` has a format's load and store.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from .hardware import Hardware
+from .spec import Spec, last_stride
+
+# A tiled row: e4m3 values in tiles, an fp32 scale for each tile, and the rope in bf16.
+TILED_LATENT = 512
+TILED_ROPE = 64
+TILE = 128
+SCALES_OFFSET = TILED_LATENT
+ROPE_OFFSET = SCALES_OFFSET + 4 * (TILED_LATENT // TILE)
+TILED_ROW_BYTES = ROPE_OFFSET + 2 * TILED_ROPE
+SMALLEST_TILE_SCALE = 1e-4
+
+
+class Element(NamedTuple):
+    """The type of one stored value."""
+
+    bytes: int
+    e5m2: bool
+    native: bool  # the card's own FP8 conversions are exact
+
+
+class CacheFormat(NamedTuple):
+    """A cache of `[pages, page_size, heads, row]`, or of the same without heads."""
+
+    element: Element
+    tiled: bool
+    channels: int  # the values in a row
+    scale_stride: int  # between the heads' scales; real = stored x scale
+    page_size: int
+    page_stride: int
+    token_stride: int
+    head_stride: int
+    even_rows: bool  # each row starts at an even address
+
+
+def stored_dtype(cache_dtype: torch.dtype) -> torch.dtype:
+    """A cache of plain bytes holds e4m3, as in vLLM."""
+    return torch.float8_e4m3fn if cache_dtype == torch.uint8 else cache_dtype
+
+
+def row_channels(row_elements: int, tiled: bool) -> int:
+    return TILED_LATENT + TILED_ROPE if tiled else row_elements
+
+
+def element_of(card: Hardware, dtype: torch.dtype) -> Element:
+    return Element(dtype.itemsize, dtype == torch.float8_e5m2, card.exact_fp8_casts)
+
+
+def cache_format(
+    card: Hardware, cache: Spec, scale: Spec | None, tiled: bool = False
+) -> CacheFormat:
+    return CacheFormat(
+        element=element_of(card, cache.dtype),
+        tiled=tiled,
+        channels=row_channels(cache.shape[-1], tiled),
+        scale_stride=last_stride(scale),
+        page_size=cache.shape[1],
+        page_stride=cache.strides[0],
+        token_stride=cache.stride(1),
+        head_stride=cache.stride(2) if len(cache.shape) == 4 else 0,
+        even_rows=cache.rows_aligned(2),
+    )

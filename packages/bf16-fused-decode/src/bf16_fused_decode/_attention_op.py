@@ -1,0 +1,185 @@
+"""The operator behind `decode_attention`."""
+
+import dataclasses
+from typing import NamedTuple
+
+import torch
+
+from . import _heuristics, reference
+from ._runtime.call import Call, T, Written
+from ._runtime.hardware import Hardware
+from ._runtime.integers import ceil_div, power_of_two_above
+from ._runtime.launch import SCRATCH, Kernel, Launch
+from ._runtime.operator import Operator
+from ._runtime.plan import Plan, Scratch
+from ._runtime.spec import HALF_DTYPES, Spec
+from ._softmax_op import softmax_launch
+
+Tensor = torch.Tensor
+LARGEST_HEAD = 256
+_ATTEND_SHORT_ROWS = Kernel("._kernels.attention", "attend_short_rows", __package__)
+_SCORE_KEYS = Kernel("._kernels.attention", "score_keys", __package__)
+_MIX_VALUES = Kernel("._kernels.attention", "mix_values", __package__)
+
+
+@dataclasses.dataclass(slots=True)
+class Attention(Call[T]):
+    query: T
+    keys: T
+    values: T
+    allowed: T | None
+    sink: T | None
+    out: Written[T]
+    scale: float
+    softcap: float
+    softcap_inverse: float
+    capped: bool
+    round_shifted: bool
+    value_scale: float = 1.0
+    scaled_values: bool = False
+    rotation: T | None = None  # for the fused step, whose sliding layers keep their cache as a ring
+
+
+class _Variant(NamedTuple):
+    kv_heads: int
+    group: int
+    head_block: int
+    head_dim: int
+    key_block: int
+    value_dim: int
+    additive_mask: bool
+    lowest: float
+    softcap: bool
+    scaled_values: bool
+    round_shifted: bool
+
+
+def _check(query: Spec, keys: Spec, values: Spec, allowed: Spec | None, sink: Spec | None) -> None:
+    query.require_rows(HALF_DTYPES, ("B", "Hq", 1, "D"))
+    rows, heads, _, head_dim = query.shape
+    keys.require_rows((query.dtype,), (rows, "Hkv", "L", head_dim))
+    _, kv_heads, length, _ = keys.shape
+    values.require_rows((query.dtype,), (rows, kv_heads, length, "Dv"))
+    if kv_heads == 0 or heads % kv_heads:
+        raise ValueError(f"query has {heads} heads; expected a multiple of the {kv_heads} in keys")
+    for spec in (keys, values):
+        if not 1 <= spec.shape[3] <= LARGEST_HEAD:
+            raise ValueError(
+                f"{spec.name} has a head size of {spec.shape[3]}; expected 1 to {LARGEST_HEAD}"
+            )
+    if allowed:
+        forms = [
+            (n, *ones, length) for n in ((rows, 1) if rows != 1 else (1,)) for ones in ((), (1, 1))
+        ]
+        allowed.require_rows((torch.bool, query.dtype), (length,), *forms)
+    if sink:
+        sink.require_rows((query.dtype, torch.float32), (heads,))
+
+
+def _plan(card: Hardware | None, call: Attention[Spec]) -> Plan:
+    query, keys, values, allowed, sink = call.query, call.keys, call.values, call.allowed, call.sink
+    _check(query, keys, values, allowed, sink)
+    if call.out.empty:
+        return Plan()
+    if keys.empty:
+        return Plan([lambda call: call.out.zero_()])
+    if card is None:
+        return Plan([_run_reference])
+
+    (rows, kv_heads, length, head_dim), heads, value_dim = (
+        keys.shape,
+        query.shape[1],
+        values.shape[3],
+    )
+    group = heads // kv_heads
+    # An fp32 sink promotes the whole row, so that nothing is rounded.
+    round_shifted = call.round_shifted and not (sink and sink.dtype == torch.float32)
+    odd_weights = round_shifted and sink is not None
+    tiling = _heuristics.attention_tiling(
+        card, rows * kv_heads, group, None if odd_weights else length, head_dim, value_dim
+    )
+    variant = _Variant(
+        kv_heads, group, tiling.heads, head_dim, max(power_of_two_above(head_dim), 16), value_dim,
+        allowed is not None and allowed.dtype != torch.bool, torch.finfo(query.dtype).min,
+        call.capped, call.scaled_values, round_shifted,
+    )  # fmt: skip
+    places = rows * kv_heads * ceil_div(group, tiling.heads)
+    channel_blocks = ceil_div(value_dim, tiling.mix_channels)
+    scoring = {
+        "allowed_stride": allowed.stride(0) if allowed and len(allowed.shape) > 1 else 0,
+        "query_strides": (query.stride(0), query.stride(1)),
+        "key_strides": tuple(map(keys.stride, range(3))),
+    }
+    mixing = {"value_strides": tuple(map(values.stride, range(3))), "CHANNELS": tiling.mix_channels}
+    shared = {"length": length, "V": variant}
+
+    if tiling.single_launch_keys:
+        attend = Launch(
+            _ATTEND_SHORT_ROWS,
+            (places, channel_blocks),
+            **scoring,
+            **mixing,
+            **shared,
+            KEYS=tiling.single_launch_keys,
+            **_heuristics.launch_options(card, tiling.single_launch_warps),
+        )
+        return Plan([attend])
+
+    tiles = ceil_div(length, tiling.score_keys)
+    shared["padded_length"] = padded_length = tiles * tiling.score_keys
+    score = Launch(
+        _SCORE_KEYS,
+        (places * tiles,),
+        scores=SCRATCH,
+        **scoring,
+        **shared,
+        KEYS=tiling.score_keys,
+        **_heuristics.launch_options(card, warps=4),
+    )
+    softmax = softmax_launch(
+        card, rows, heads, length, padded_length, query.dtype, sink.dtype if sink else None,
+        round_shifted, scores=SCRATCH, weights=SCRATCH,
+    )  # fmt: skip
+    mix = Launch(
+        _MIX_VALUES,
+        (places * channel_blocks,),
+        weights=SCRATCH,
+        **mixing,
+        **shared,
+        KEYS=tiling.mix_keys,
+        **_heuristics.launch_options(card, tiling.mix_warps, tiling.mix_stages),
+    )
+    scratch = Scratch(rows * heads * padded_length, query.dtype)
+    return Plan([score, softmax, _mix_with_cublas if odd_weights else mix], scratch)
+
+
+def _mix_with_cublas(call: Attention[Tensor]) -> None:
+    """After a 16-bit softmax, dropping the sink leaves eager's weights with an odd stride.
+
+    cuBLAS then sums in an order that no dot reproduces, so here it gets the same operands.
+    """
+    values = call.values * call.value_scale if call.scaled_values else call.values
+    (rows, heads, _, _), length = call.out.shape, values.shape[2]
+    weights = values.new_empty(rows, heads, 1, length + 1)[..., :length]
+    weights.copy_(call.scratch.view(rows, heads, 1, -1)[..., :length])
+    if call.rotation is not None:
+        values = values[:, :, (torch.arange(length, device=values.device) + call.rotation) % length]
+    call.out.copy_(weights @ reference.repeat_heads(values, heads))
+
+
+def _run_reference(call: Attention[Tensor]) -> None:
+    result = reference.decode_attention(
+        call.query,
+        call.keys,
+        call.values,
+        call.allowed,
+        call.sink,
+        value_scale=call.value_scale if call.scaled_values else None,
+        scale=call.scale,
+        softcap=call.softcap if call.capped else None,
+        round_shifted_scores=call.round_shifted,
+    )
+    call.out.copy_(result)
+
+
+attention_op = Operator("bf16_fused_decode::decode_attention", Attention, _plan)

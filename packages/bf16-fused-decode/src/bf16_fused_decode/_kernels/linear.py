@@ -1,0 +1,136 @@
+"""Linear layers for a few rows, with cuBLAS's order of summation."""
+
+import triton
+import triton.language as tl
+
+from .._runtime.device.dependent_launch import let_next_start, prefetch, wait_for_previous
+from .._runtime.device.strided import row_offset
+from .activation import gated
+from .exact import rounded
+
+
+@triton.jit
+def _prefetch_weights(rows, depth: tl.tensor, T: tl.constexpr) -> None:
+    if T.prefetched_depth:
+        columns = tl.arange(0, T.prefetched_depth // 64)[None, :] * 64  # one for each 128-byte line
+        prefetch(rows + columns, tl.broadcast_to(columns < depth, rows.shape[0], columns.shape[1]))
+
+
+@triton.jit
+def _products(
+    inputs, live: tl.tensor, first, second, chunk: tl.tensor, depth: tl.tensor, T: tl.constexpr
+) -> tl.tuple:
+    """`[outputs, rows]` sums for one block of weight rows, or two.
+
+    Each `chunk` of the depth is summed in order from zero, and then the chunks are, in order.
+    """
+    steps = tl.cdiv(chunk * 64, T.depth)
+    zeros = tl.zeros((first.shape[0], inputs.shape[0]), tl.float32)
+    first_total, first_part, second_total, second_part = zeros, zeros, zeros, zeros
+    start, within = 0, 0
+    for _ in range(tl.cdiv(depth, chunk * 64) * steps):
+        columns = start * 64 + within * T.depth + tl.arange(0, T.depth)[None, :]
+        inside = columns < tl.minimum((start + chunk) * 64, depth)
+        states = tl.trans(tl.load(inputs + columns, live & inside, other=0))
+        ends_chunk = within == steps - 1
+        start, within = (
+            tl.where(ends_chunk, start + chunk, start),
+            tl.where(ends_chunk, 0, within + 1),
+        )
+        first_part = tl.dot(tl.load(first + columns, inside, other=0), states, first_part)
+        first_total += tl.where(ends_chunk, first_part, 0.0)
+        first_part = tl.where(ends_chunk, 0.0, first_part)
+        if second is not None:
+            second_part = tl.dot(tl.load(second + columns, inside, other=0), states, second_part)
+            second_total += tl.where(ends_chunk, second_part, 0.0)
+            second_part = tl.where(ends_chunk, 0.0, second_part)
+    return first_total, second_total
+
+
+@triton.jit
+def _of_part(part: tl.tensor, first: tl.tensor, second, third) -> tl.tensor:
+    chosen = first
+    if second is not None:
+        chosen = tl.where(part == 1, second, chosen)
+    if third is not None:
+        chosen = tl.where(part == 2, third, chosen)
+    return chosen
+
+
+@triton.jit(
+    do_not_specialize=[
+        "rows",
+        "size_1",
+        "size_2",
+        "size_3",
+        "chunk_0",
+        "chunk_1",
+        "chunk_2",
+        "width_0",
+        "width_1",
+        "width_2",
+    ]
+)
+def linear(
+    states,
+    weight_0,
+    weight_1,
+    weight_2,
+    bias_0,
+    bias_1,
+    bias_2,
+    out,
+    rows: int,
+    size_1: int,
+    size_2: int,
+    size_3: int,
+    chunk_0: int,
+    chunk_1: int,
+    chunk_2: int,
+    state_strides: tl.tuple,
+    weight_stride: tl.tensor,
+    width_0: int,
+    width_1: int,
+    width_2: int,
+    depth: int,
+    ACTIVATION: tl.constexpr,
+    LATE_BIAS: tl.constexpr,
+    T: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """Up to three layers side by side or, with an `ACTIVATION`, two as gate and up.
+
+    Chunks count 64 columns. `T` is a `_heuristics.LinearTiling`.
+    """
+    blocks_0, blocks_1 = tl.cdiv(width_0, T.outputs), tl.cdiv(width_1, T.outputs)
+    out_width = width_0 + width_1 + width_2 if ACTIVATION is None else width_0
+    block = tl.program_id(0)
+    part = (block >= blocks_0).to(tl.int32) + (block >= blocks_0 + blocks_1).to(tl.int32)
+    block -= _of_part(part, 0, blocks_0, blocks_0 + blocks_1)
+    width = _of_part(part, width_0, width_1, width_2)
+    outputs = block * T.outputs + tl.arange(0, T.outputs)[:, None]
+    existing = tl.minimum(outputs, width - 1)
+    offsets = existing.to(tl.int64) * weight_stride
+    first = _of_part(part, weight_0, weight_1, weight_2) + offsets
+    second = None if ACTIVATION is None else weight_1 + offsets
+    row_numbers = tl.arange(0, T.rows).to(tl.int64)
+    inputs = states + row_offset(row_numbers, (size_1, size_2, size_3), state_strides)[:, None]
+
+    _prefetch_weights(first, depth, T)
+    if second is not None:
+        _prefetch_weights(second, depth, T)
+    wait_for_previous(DEPENDENT)
+    let_next_start(DEPENDENT)
+    chunk = _of_part(part, chunk_0, chunk_1, chunk_2)
+    result, up = _products(inputs, (row_numbers < rows)[:, None], first, second, chunk, depth, T)
+    if LATE_BIAS:
+        result = rounded(result, out.dtype.element_ty)
+    if bias_0 is not None:
+        result += tl.load(_of_part(part, bias_0, bias_1, bias_2) + existing).to(tl.float32)
+    if second is not None:
+        if bias_1 is not None:
+            up += tl.load(bias_1 + existing).to(tl.float32)
+        result = gated(result.to(out.dtype.element_ty), up.to(out.dtype.element_ty), ACTIVATION)
+    columns = _of_part(part, 0, width_0, width_0 + width_1) + outputs
+    mask = (outputs < width) & (row_numbers < rows)[None, :]
+    tl.store(out + row_numbers[None, :] * out_width + columns, result, mask)

@@ -1,0 +1,123 @@
+"""Softmax with ATen's order of summation; see `_orders.aten.SoftmaxOrder`."""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from .._runtime.device.dependent_launch import let_next_start, wait_for_previous
+from .exact import add_in_order, fold_by_halves, rounded
+
+MINUS_INFINITY = tl.constexpr(float("-inf"))
+
+
+@triton.jit
+def exponential(scores: tl.tensor, maximum: tl.tensor, SHIFTED: tl.constexpr) -> tl.tensor:
+    """`SHIFTED` is the dtype in which the model holds `score - max`."""
+    return libdevice.exp(rounded(scores - maximum, SHIFTED))
+
+
+@triton.jit
+def softmax_in_registers(
+    scores: tl.tensor, sinks, length: tl.tensor, SHIFTED: tl.constexpr
+) -> tl.tensor:
+    """For `[heads, keys]` scores that are -inf past `length`, and `[heads]` sinks or None."""
+    HEADS: tl.constexpr = scores.shape[0]
+    ROUNDS: tl.constexpr = scores.shape[1] // 32
+    maximum = tl.max(scores, 1)
+    if sinks is not None:
+        maximum = tl.maximum(maximum, sinks)
+    weights = exponential(scores, maximum[:, None], SHIFTED)
+    by_lane = weights.reshape(HEADS, ROUNDS, 32).permute(0, 2, 1).reshape(HEADS * 32, ROUNDS)
+    sums = add_in_order(tl.zeros([HEADS * 32], tl.float32), by_lane).reshape(HEADS, 32)
+    if sinks is not None:
+        sink_weights = exponential(sinks, maximum, SHIFTED)[:, None]
+        sums += tl.where(tl.arange(0, 32)[None, :] == length % 32, sink_weights, 0.0)
+    return tl.div_rn(weights, fold_by_halves(sums)[:, None])
+
+
+@triton.jit
+def _load_scores(scores, sink, columns: tl.tensor, length: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """The row with its sink as one more element, and -inf from `end` on."""
+    live = (columns >= 0) & (columns < tl.minimum(length, end))
+    values = tl.load(scores + columns, live, other=MINUS_INFINITY).to(tl.float32)
+    if sink is not None:
+        values = tl.where((columns == length) & (length < end), sink, values)
+    return values
+
+
+@triton.jit
+def _lane_sums(
+    scores,
+    sink,
+    maximum: tl.tensor,
+    length: tl.tensor,
+    row: tl.tensor,
+    LANES: tl.constexpr,
+    VECTOR: tl.constexpr,
+    SCALAR_TAIL: tl.constexpr,
+    SHIFTED: tl.constexpr,
+) -> tl.tensor:
+    size = length if sink is None else length + 1
+    lanes = tl.arange(0, LANES)
+    sums = tl.zeros([LANES], tl.float32)
+    start = 0
+    if VECTOR > 1:
+        # A row that starts between two vectors has its first round taken one by one.
+        misalignment = (row * size % VECTOR).to(tl.int32)
+        if misalignment > 0:
+            first_round = _load_scores(scores, sink, lanes - misalignment, length, size)
+            sums += exponential(first_round, maximum, SHIFTED)
+            start = LANES - misalignment
+        end = size - (size - start) % (VECTOR * LANES) if SCALAR_TAIL else size
+        for first in range(start, end, VECTOR * LANES):
+            for element in tl.static_range(VECTOR):
+                values = _load_scores(scores, sink, first + lanes * VECTOR + element, length, end)
+                sums += exponential(values, maximum, SHIFTED)
+        start = end
+    UNROLLED: tl.constexpr = 8 if LANES == 32 else 2
+    for first in range(start, size, UNROLLED * LANES):
+        for step in tl.static_range(UNROLLED):
+            values = _load_scores(scores, sink, first + step * LANES + lanes, length, size)
+            sums += exponential(values, maximum, SHIFTED)
+    return sums
+
+
+@triton.jit(do_not_specialize=["length"])
+def softmax_rows(
+    scores,
+    sink,
+    weights,
+    length: int,
+    padded_length: int,
+    HEADS: tl.constexpr,
+    LANES: tl.constexpr,
+    VECTOR: tl.constexpr,
+    SCALAR_TAIL: tl.constexpr,
+    ROUND_SHIFTED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """One row a program. Scores must be -inf up to `padded_length`; weights become 0 there."""
+    SHIFTED: tl.constexpr = scores.dtype.element_ty if ROUND_SHIFTED else tl.float32
+    row = tl.program_id(0).to(tl.int64)
+    scores += row * padded_length
+    let_next_start(DEPENDENT)
+    wait_for_previous(DEPENDENT)
+    logit = None if sink is None else tl.load(sink + row % HEADS).to(tl.float32)
+    maxima = tl.full([BLOCK], MINUS_INFINITY, tl.float32)
+    for first in range(0, padded_length, BLOCK):
+        columns = first + tl.arange(0, BLOCK)
+        values = tl.load(scores + columns, columns < padded_length, other=MINUS_INFINITY)
+        maxima = tl.maximum(maxima, values.to(tl.float32))
+    maximum = tl.max(maxima)
+    if sink is not None:
+        maximum = tl.maximum(maximum, logit)
+
+    sums = _lane_sums(scores, logit, maximum, length, row, LANES, VECTOR, SCALAR_TAIL, SHIFTED)
+    total = fold_by_halves(fold_by_halves(sums.reshape(LANES // 32, 32))[None, :])
+    tl.debug_barrier()  # the weights may overwrite scores that another warp is still summing
+    for first in range(0, padded_length, BLOCK):
+        columns = first + tl.arange(0, BLOCK)
+        values = tl.load(scores + columns, columns < padded_length).to(tl.float32)
+        result = tl.div_rn(exponential(values, maximum, SHIFTED), total)
+        tl.store(weights + row * padded_length + columns, result, columns < padded_length)

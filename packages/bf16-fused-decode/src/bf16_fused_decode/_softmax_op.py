@@ -1,0 +1,76 @@
+"""The softmax between attention's two products, and the same alone, for checks of its order."""
+
+import dataclasses
+
+import torch
+
+from . import _heuristics
+from ._orders.aten import softmax_order
+from ._runtime.call import Call, T, Written
+from ._runtime.hardware import Hardware
+from ._runtime.launch import Argument, Kernel, Launch
+from ._runtime.operator import Operator
+from ._runtime.plan import Plan
+from ._runtime.spec import Spec
+
+_SOFTMAX_ROWS = Kernel("._kernels.softmax", "softmax_rows", __package__)
+
+
+def softmax_launch(
+    card: Hardware,
+    rows: int,
+    heads: int,
+    length: int,
+    padded_length: int,
+    dtype: torch.dtype,
+    sink_dtype: torch.dtype | None,
+    round_shifted: bool,
+    **sources: Argument,
+) -> Launch:
+    # Asked for an fp32 softmax, ATen widens bf16 first but reads fp16 as it is.
+    widening = dtype == torch.float16 and not round_shifted and sink_dtype != torch.float32
+    size = length + (sink_dtype is not None)
+    order = softmax_order(size, 2 if round_shifted or widening else 4, widening)
+    warps = 4 if order.lanes == 32 else 32
+    return Launch(
+        _SOFTMAX_ROWS,
+        (rows * heads,),
+        **sources,
+        length=length,
+        padded_length=padded_length,
+        HEADS=heads,
+        LANES=order.lanes,
+        VECTOR=order.vector,
+        SCALAR_TAIL=order.scalar_tail,
+        ROUND_SHIFTED=round_shifted,
+        BLOCK=256 * warps,
+        **_heuristics.launch_options(card, warps),
+    )
+
+
+@dataclasses.dataclass(slots=True)
+class Softmax(Call[T]):
+    """Contiguous `[rows, heads, padded length]` scores, which are -inf from `length` on."""
+
+    scores: T
+    sink: T | None
+    weights: Written[T]
+    length: int
+    round_shifted: bool
+
+
+def _plan(card: Hardware | None, call: Softmax[Spec]) -> Plan:
+    if card is None:
+        raise ValueError("scores is on the CPU; expected a card, whose kernel is to be checked")
+    (rows, heads, padded), dtype = call.scores.shape, call.scores.dtype
+    sink_dtype = call.sink.dtype if call.sink else None
+    return Plan(
+        [
+            softmax_launch(
+                card, rows, heads, call.length, padded, dtype, sink_dtype, call.round_shifted
+            )
+        ]
+    )
+
+
+softmax_op = Operator("bf16_fused_decode::softmax", Softmax, _plan)

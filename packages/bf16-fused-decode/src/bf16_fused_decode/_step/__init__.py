@@ -1,0 +1,1 @@
+"""The fused decode step: its ops, their checks, and its graph."""

@@ -1,0 +1,1 @@
+"""Where the step meets the `generate` of transformers."""

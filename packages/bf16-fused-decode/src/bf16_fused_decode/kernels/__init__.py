@@ -1,1 +1,0 @@
-"""Device code. Only these modules and `_runtime.launch` need Triton."""

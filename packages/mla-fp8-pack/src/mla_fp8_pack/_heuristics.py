@@ -1,0 +1,54 @@
+"""Block sizes and grids, from the card and the amount of work."""
+
+from typing import NamedTuple
+
+from ._runtime.hardware import Hardware
+from ._runtime.integers import power_of_two_below
+
+_THIN_ELEMENTS = 1024
+_THIN_PROGRAMS_PER_SM = 4
+_FULL_ELEMENTS = 4096
+
+
+class Blocking(NamedTuple):
+    rows: int
+    warps: int
+
+
+def pack_blocking(card: Hardware, pairs: int, width: int) -> Blocking:
+    """`pairs` counts tokens times heads; `width` is the padded channels of one pair."""
+    return _blocking(card, pairs, width, warps=4)
+
+
+def cache_blocking(card: Hardware, tokens: int, width: int) -> Blocking:
+    """One warp takes a whole row, so that a row's search and maxima need no barrier."""
+    return _blocking(card, tokens, width, warps=1)
+
+
+def _blocking(card: Hardware, rows: int, width: int, warps: int) -> Blocking:
+    """Little work is bound by latency, so it is spread thinly. Much is bound by the rate at which
+    programs start, about one in 0.6 ns, so each must move some kilobytes."""
+    thin = Blocking(power_of_two_below(_THIN_ELEMENTS // width), 1)
+    if rows <= thin.rows * card.multiprocessors * _THIN_PROGRAMS_PER_SM:
+        return thin
+    return Blocking(power_of_two_below(_FULL_ELEMENTS // width), warps)
+
+
+class ProjectionTiling(NamedTuple):
+    tokens: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    programs_per_sm: int
+    descriptors: bool  # load through the tensor memory accelerator
+
+
+def projection_tiling(card: Hardware, tokens: int, columns: int, aligned: bool) -> ProjectionTiling:
+    """Large tiles ask less of the L2, once there is one for every multiprocessor."""
+    large = ProjectionTiling(128, 256, 64, 8, 3, 1, aligned)
+    fits = 2 * (large.tokens + large.columns) * large.depth * large.stages <= card.shared_memory
+    enough = tokens * columns >= card.multiprocessors * large.tokens * large.columns
+    if card.arch >= 90 and fits and enough:
+        return large
+    return ProjectionTiling(64, 128, 64, 4, 3, 2, False)

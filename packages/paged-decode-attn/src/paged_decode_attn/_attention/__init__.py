@@ -1,0 +1,1 @@
+"""Paged attention: a call becomes a `Problem`, which `choice` gives to kernel families."""

@@ -1,0 +1,61 @@
+"""The launch that joins the pieces of split rows, whichever family left them."""
+
+from typing import NamedTuple
+
+from .._runtime.integers import ceil_div
+from .._runtime.launch import Kernel, Launch
+from .family import Work
+from .problem import Problem
+from .schedule import Sizes, SplitSchedule
+
+_COMBINE = Kernel(".kernels.combine", "combine_pieces", __package__)
+
+
+class _Block(NamedTuple):
+    """What a program reads at a time."""
+
+    pieces: int
+    queries: int
+    channels: int
+    warps: int
+
+
+# Programs are few and small, so that all of them can wait beside the attention kernel's.
+_INVARIANT = _Block(16, 1, 128, 1)
+_MANY_QUERIES = _Block(4, 4, 128, 1)
+_FEW_PIECES = _Block(8, 1, 128, 1)
+_SOME_PIECES = _Block(32, 1, 32, 1)
+_MANY_PIECES = _Block(256, 1, 16, 4)
+
+
+def combine_launch(
+    problem: Problem, work: Work, sizes: Sizes, schedule: SplitSchedule, shared: dict[str, int]
+) -> Launch:
+    """`shared` holds the integers that the attention launch before it got too."""
+    heads, workers = problem.heads, schedule.workers
+    block = _block(problem, work, ceil_div(workers, sizes.rows))
+    channels = min(block.channels, heads.value_block)
+    usual_tokens = ceil_div(sizes.tokens, sizes.rows) if problem.ragged else sizes.tokens
+    queries = min(min(usual_tokens, work.most_tokens) * heads.group, work.tiling.queries)
+    by_row = problem.batch_invariant or sizes.rows <= workers
+    grid = (
+        ceil_div(queries, block.queries) * heads.value_block // channels,
+        heads.kv_heads * schedule.query_tiles,
+        shared["end_row"] - shared["first_row"] if by_row else workers,
+    )
+    return Launch(
+        _COMBINE, grid, **shared, workers=workers, P=problem, W=work,
+        BY_ROW=by_row, PIECES=block.pieces, QUERIES=block.queries, CHANNELS=channels,
+        num_warps=block.warps, num_stages=1, launch_pdl=work.dependent_launch,
+        enable_fp_fusion=not problem.batch_invariant,
+    )  # fmt: skip
+
+
+def _block(problem: Problem, work: Work, usual_pieces: int) -> _Block:
+    if problem.batch_invariant:
+        return _INVARIANT
+    if usual_pieces < 4 and work.tiling.queries > 8:
+        return _MANY_QUERIES
+    if usual_pieces <= 8:
+        return _FEW_PIECES
+    return _SOME_PIECES if usual_pieces <= 64 else _MANY_PIECES

@@ -1,0 +1,1 @@
+"""The families in plain Triton, which serve every card and the interpreter."""

@@ -1,0 +1,1 @@
+"""Their device code. `P` is a `Problem`, and `W` a `family.Work`."""

@@ -1,0 +1,119 @@
+"""The online softmax over a span of keys, which every option and both families share."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...._kernels.softmax import MINUS_INFINITY, finite_or_zero
+from ...._runtime.device.formats import load
+from ...kernels.masks import Scoring, Span, in_span, logits_of
+from .pages import Pool, load_parts, tile_ids, tile_rows
+
+
+class Queries(NamedTuple):
+    main: tl.tensor
+    tail: tl.tensor  # the channels past the largest power of two
+    scoring: Scoring
+
+
+@triton.jit
+def _score(queries: tl.tensor, keys: tl.tensor, scores: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    if W.tiling.keys_first:
+        scores = tl.dot(keys, tl.trans(queries), scores)
+    else:
+        scores = tl.dot(queries, tl.trans(keys), scores)
+    return scores
+
+
+@triton.jit
+def _add_values(
+    sums: tl.tuple,
+    decay: tl.tensor,
+    weights: tl.tensor,
+    values: tl.tuple,
+    P: tl.constexpr,
+    W: tl.constexpr,
+) -> tl.tuple:
+    updated = ()
+    for part in tl.static_range(len(sums)):
+        tile, decayed = values[part], sums[part] * decay
+        if W.tiling.keys_first:
+            tile = tl.trans(tile) if P.heads.values_in_keys else tile
+            updated += (tl.dot(tile, weights.to(tile.dtype), decayed),)
+        else:
+            updated += (tl.dot(weights.to(tile.dtype), tile, decayed),)
+    return updated
+
+
+@triton.jit
+def attend(
+    queries: Queries, pool: Pool, table, ids: tl.tuple, span: Span, P: tl.constexpr, W: tl.constexpr
+) -> tl.tuple:
+    """Each query's `(sum of p * v, max logit, sum of p)`, with `p = 2 ** (logit - max logit)`.
+
+    `ids` are the first tile's. A page id outside the pool makes the sum of p NaN.
+    """
+    H: tl.constexpr = P.heads
+    KEY_FORMAT: tl.constexpr = P.key_format
+    VALUE_FORMAT: tl.constexpr = P.value_format
+    QUERIES: tl.constexpr = W.tiling.queries
+    KEYS: tl.constexpr = W.tiling.keys
+    PARTS: tl.constexpr = W.tiling.parts
+    CHANNELS: tl.constexpr = H.value_block // PARTS
+    KEY_AXIS: tl.constexpr = 0 if W.tiling.keys_first else 1
+    # With few queries, threads and warps share a query's keys, and a sum in each step is costly.
+    SUM_LATE: tl.constexpr = QUERIES <= 16
+    if W.tiling.keys_first:
+        weighted = tl.zeros([CHANNELS, QUERIES], tl.float32)
+        zeros = tl.zeros([KEYS, QUERIES], tl.float32)
+    else:
+        weighted = tl.zeros([QUERIES, CHANNELS], tl.float32)
+        zeros = tl.zeros([QUERIES, KEYS], tl.float32)
+    query_parts, sums = (queries.main,), (weighted,) * PARTS
+    if PARTS == 2:
+        query_parts = tl.split(tl.reshape(queries.main, [QUERIES, H.main_block // 2, 2]))
+    maximum = tl.full([QUERIES], MINUS_INFINITY, tl.float32)
+    totals = zeros if SUM_LATE else tl.zeros([QUERIES], tl.float32)
+    largest_ids = tl.zeros_like(ids[0])
+
+    for first in range(span.first, span.end, KEYS):
+        key_rows = tile_rows(pool.key_cache, pool, ids, first, KEY_FORMAT, W)
+        value_rows = tile_rows(pool.value_cache, pool, ids, first, VALUE_FORMAT, W)
+        for run in tl.static_range(len(ids)):
+            largest_ids = tl.maximum(largest_ids, ids[run])
+        # Carried by hand, the ids stay in registers and cost the pipeline no stage.
+        ids = tile_ids(table, first + KEYS, span.end, P, W)
+        live = in_span(span, first, tl.arange(0, KEYS), P)
+        keys = load_parts(key_rows, live, H.main_block, 0, KEY_FORMAT, W)
+        scores = zeros
+        for part in tl.static_range(PARTS):
+            scores = _score(query_parts[part], keys[part], scores, W)
+        if H.tail_block:
+            tail = load(key_rows[:, None], live[:, None], H.main_block, H.tail_block, KEY_FORMAT)
+            scores = _score(queries.tail, tail, scores, W)
+        logits = logits_of(scores, queries.scoring, span, first, tl.arange(0, KEYS), KEY_AXIS, P)
+
+        previous = maximum
+        maximum = tl.maximum(previous, tl.max(logits, KEY_AXIS))
+        shift = finite_or_zero(maximum)
+        decay = tl.exp2(previous - shift)
+        weights = tl.exp2(logits - tl.expand_dims(shift, KEY_AXIS))
+        if SUM_LATE:
+            totals = totals * tl.expand_dims(decay, KEY_AXIS) + weights
+        else:
+            totals = totals * decay + tl.sum(weights, KEY_AXIS)
+
+        if H.values_in_keys:
+            values = keys
+        else:
+            values = load_parts(value_rows, live, H.value_block, 1 - KEY_AXIS, VALUE_FORMAT, W)
+        sums = _add_values(sums, tl.expand_dims(decay, KEY_AXIS), weights, values, P, W)
+
+    total = tl.sum(totals, KEY_AXIS) if SUM_LATE else totals
+    largest_id = tl.max(largest_ids) if W.run == 1 else largest_ids
+    total = tl.where(largest_id >= pool.pages.to(largest_id.dtype), float("nan"), total)
+    weighted = tl.trans(sums[0]) if W.tiling.keys_first else sums[0]
+    if PARTS == 2:
+        weighted = tl.interleave(weighted, tl.trans(sums[1]) if W.tiling.keys_first else sums[1])
+    return weighted, maximum, total

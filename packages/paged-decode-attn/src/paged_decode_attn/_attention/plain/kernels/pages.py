@@ -1,0 +1,118 @@
+"""Reading tiles of keys and values through the block table.
+
+A tile is made of runs: neighbouring keys that cannot straddle a page. With few runs, each has one
+scalar page id, and the compiler turns a thread's addresses into constant offsets from a few bases.
+With small or odd pages, each key has its own id. Either way a tile's ids are a tuple.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...._runtime.device.dependent_launch import prefetch
+from ...._runtime.device.formats import load, load_even_and_odd, row_offsets
+
+_LINE_BYTES = tl.constexpr(128)
+
+
+class Pool(NamedTuple):
+    """One KV head of the caches."""
+
+    key_cache: tl.tensor
+    value_cache: tl.tensor
+    table: tl.tensor
+    pages: tl.tensor
+
+
+@triton.jit
+def _page_ids(
+    table, keys: tl.tensor, end: tl.tensor, P: tl.constexpr, CACHE: tl.constexpr
+) -> tl.tensor:
+    """Unsigned, so that one comparison finds any bad id. Keys past the end give 0."""
+    ids = tl.load(
+        table + tl.cast(keys, tl.uint32) // P.key_format.page_size,
+        keys < end,
+        other=0,
+        cache_modifier=CACHE,
+    )
+    return ids.to(tl.uint64 if ids.dtype == tl.int64 else tl.uint32)
+
+
+@triton.jit
+def _run_start(first: tl.tensor, RUN: tl.constexpr, W: tl.constexpr) -> tl.tensor:
+    return first + (tl.arange(0, W.tiling.keys) if W.run == 1 else RUN * W.run)
+
+
+@triton.jit
+def tile_ids(table, first: tl.tensor, end: tl.tensor, P: tl.constexpr, W: tl.constexpr) -> tl.tuple:
+    """The page ids of the tile that starts at key `first`."""
+    ids = ()
+    for run in tl.static_range(1 if W.run == 1 else W.tiling.keys // W.run):
+        ids += (_page_ids(table, _run_start(first, run, W), end, P, ""),)
+    return ids
+
+
+@triton.jit
+def _offsets(pool: Pool, ids: tl.tensor, keys: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """A bad id reads the pool's last page in its place."""
+    pages = tl.minimum(ids, (pool.pages - 1).to(ids.dtype)).to(tl.uint32)
+    return row_offsets(pages, tl.cast(keys, tl.uint32) % F.page_size, F)
+
+
+@triton.jit
+def tile_rows(
+    cache, pool: Pool, ids: tl.tuple, first: tl.tensor, F: tl.constexpr, W: tl.constexpr
+) -> tl.tensor:
+    """Pointers to a tile's rows in one cache."""
+    rows = tl.arange(0, W.tiling.keys)
+    if W.run == F.page_size:
+        first = 0  # every run starts a page
+    offsets = _offsets(pool, ids[0], _run_start(first, 0, W), F)
+    for run in tl.static_range(1, len(ids)):
+        start = _offsets(pool, ids[run], _run_start(first, run, W), F)
+        offsets = tl.where(rows // W.run == run, start, offsets)
+    # Some Triton versions lose track of the alignment here, and would load element by element.
+    STRIDE_BITS: tl.constexpr = F.page_stride | F.token_stride | 16
+    offsets += (rows % W.run).to(tl.int64) * F.token_stride
+    return cache + tl.multiple_of(offsets, STRIDE_BITS & -STRIDE_BITS)
+
+
+@triton.jit
+def load_parts(
+    rows,
+    live: tl.tensor,
+    BLOCK: tl.constexpr,
+    KEY_AXIS: tl.constexpr,
+    F: tl.constexpr,
+    W: tl.constexpr,
+) -> tl.tuple:
+    """The first `BLOCK` channels as one tile or, in two parts, the even and the odd ones."""
+    rows, live = tl.expand_dims(rows, 1 - KEY_AXIS), tl.expand_dims(live, 1 - KEY_AXIS)
+    if W.tiling.parts == 1:
+        parts = (load(rows, live, 0, BLOCK, F, KEY_AXIS),)
+    else:
+        parts = load_even_and_odd(rows, live, BLOCK, F, KEY_AXIS)
+    return parts
+
+
+@triton.jit
+def _prefetch_rows(rows, live: tl.tensor, F: tl.constexpr) -> None:
+    CHANNELS: tl.constexpr = F.channels
+    for channel in tl.static_range(0, CHANNELS, _LINE_BYTES // F.element.bytes):
+        prefetch(rows + channel, live)
+
+
+@triton.jit
+def prefetch_keys(
+    pool: Pool, table, begin: tl.tensor, end: tl.tensor, P: tl.constexpr, W: tl.constexpr
+) -> None:
+    KEY_FORMAT: tl.constexpr = P.key_format
+    VALUE_FORMAT: tl.constexpr = P.value_format
+    keys = begin + tl.arange(0, W.tiling.prefetched_keys)
+    ids = _page_ids(table, keys, end, P, ".cg")
+    key_rows = pool.key_cache + _offsets(pool, ids, keys, KEY_FORMAT)
+    _prefetch_rows(key_rows, keys < end, KEY_FORMAT)
+    if not P.heads.values_in_keys:
+        value_rows = pool.value_cache + _offsets(pool, ids, keys, VALUE_FORMAT)
+        _prefetch_rows(value_rows, keys < end, VALUE_FORMAT)

@@ -1,0 +1,47 @@
+"""Tile sizes. They follow from the card and the problem, never the data."""
+
+from ..._runtime.hardware import Hardware
+from ..._runtime.integers import power_of_two_above, power_of_two_below
+from ..family import Tiling
+from ..problem import Problem
+
+WIDEST_QUERIES = 64
+_USUAL_TOKENS = 4  # a decode row seldom has more, even with speculation
+
+
+def tiling_for(card: Hardware, problem: Problem, queries: int) -> Tiling:
+    """For rows of `queries`, their tokens times the group."""
+    heads, element_bytes = problem.heads, problem.key_format.element.bytes
+    fp8 = element_bytes == 1
+    # Shared memory for one key and its value.
+    channels = (
+        heads.main_block + heads.tail_block + (0 if heads.values_in_keys else heads.value_block)
+    )
+    key_bytes = channels * element_bytes
+
+    widest = WIDEST_QUERIES if heads.value_block <= 256 else 16
+    tile = max(power_of_two_above(min(queries, widest)), 8)
+    # A dot of 64 queries takes its keys from shared memory, where pairs of bytes gain nothing.
+    parts = 2 if fp8 and tile < 64 and min(heads.main_block, heads.value_block) >= 32 else 1
+    # A key costs more instructions in FP8, so its steps are longer where the registers allow.
+    most_keys = 128 if parts == 2 and tile == 8 and key_bytes >= 256 else 64
+    # Two programs of up to three buffers each share a multiprocessor, so that one's loads cover
+    # the other's barriers.
+    keys = max(16, min(most_keys, power_of_two_below(card.shared_memory // 6 // key_bytes)))
+    prefetched = max(keys, 64) if card.dependent_launch else 0
+    if heads.value_block > 256 and heads.values_in_keys and card.arch >= 90:
+        # MLA's partial results are large, so one program with a deeper pipeline beats two.
+        return Tiling(16, keys, 4, 4, 1, False, prefetched, parts)
+    # Small tiles need a third program to keep as many bytes in flight.
+    small = key_bytes <= 256 and keys <= 64 and tile <= (16 if fp8 else 8)
+    return Tiling(tile, keys, 4, 3, 3 if small else 2, tile == 8, prefetched, parts)
+
+
+def row_independent_tiling(card: Hardware, problem: Problem) -> Tiling:
+    """For rows whose tokens the host does not know, or must not let matter."""
+    group = problem.heads.group
+    if problem.batch_invariant:
+        return tiling_for(card, problem, max(group, 16))
+    # A wide tile's padding hides behind 16-bit loads, but not behind half as many bytes.
+    fp8 = problem.key_format.element.bytes == 1
+    return tiling_for(card, problem, max(_USUAL_TOKENS * group, 16) if fp8 else WIDEST_QUERIES)

@@ -1,0 +1,1 @@
+"""Device code. Importing any of it imports Triton."""
