@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from .spec import FP8_DTYPES
 from .symbolic import pinned
 
 _POINTER = inspect.Parameter.empty.__name__  # pointers have no annotation
+_thread = threading.local()
 
 
 class Kernel:
@@ -45,13 +47,19 @@ class Descriptor(NamedTuple):
     block: tuple[int, ...]
 
     def build(self, call: Any) -> Any:
-        from triton.tools.tensor_descriptor import TensorDescriptor
-
         tensor = getattr(call, self.name)
-        if tensor.is_cuda:
+        if not hasattr(_thread, "has_context") and tensor.is_cuda:
             # The driver encodes it in the thread's context, which a new thread does not have yet.
             torch.cuda.set_device(tensor.device)
-        return TensorDescriptor.from_tensor(tensor, list(self.block))
+            _thread.has_context = True
+        return _descriptor_type().from_tensor(tensor, list(self.block))
+
+
+@functools.cache
+def _descriptor_type() -> Any:
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    return TensorDescriptor
 
 
 SCRATCH, STREAM = Argument("scratch"), Argument("stream")
@@ -112,8 +120,8 @@ class BoundLaunch:
 
     def directly(self, call: Any, live: tuple[Any, ...], sized: tuple[Any, ...]) -> None:
         values = live + sized + self._trailing
-        for descriptor in self._descriptors:
-            values += (descriptor.build(call),)
+        if self._descriptors:
+            values += tuple([descriptor.build(call) for descriptor in self._descriptors])
         self._run(*self._arrange(values))
 
     def _arrangement(self, handles: int) -> Getter:

@@ -12,10 +12,10 @@ from torch.compiler import is_dynamo_compiling
 
 from . import internals
 from .call import Call, Declaration, Parameter, attributes, gradient_error
-from .planning import MOST_LAYOUTS, Layout, Planner, forget_layouts, layout_for
+from .planning import MOST_LAYOUTS, Kind, Layout, Planner, kind_for, layout_for
+from .readers import PLAIN_TYPES
 
 CallType = TypeVar("CallType", bound=Call[Tensor])
-_PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 _all_latest: list[OrderedDict[Any, Layout]] = []
 
 
@@ -54,65 +54,64 @@ class Operator(Generic[CallType]):
             return
         options = self._options_of(call)
         layout = self._latest.get(options)
-        if layout is None or not (live := layout.recognise(call, layout.has_layouts)):
-            if not (found := self._look_up(call, options, dispatched)):
-                self._dispatch(call)
-                return
-            layout, live = found
+        live = layout and layout.has_layouts and layout.kind.recognise(call, layout.has_layouts)
+        if not (layout and live):
+            # Usually only the sizes have changed.
+            kind = layout and layout.kind
+            if not (kind and (live := kind.recognise(call, kind.has_traits))):
+                if not (found := self._find_kind(call, options, dispatched)):
+                    self._dispatch(call)
+                    return
+                kind, live = found
+            layout = self._find_layout(call, options, kind)
 
         for output, other, before, after in layout.neighbours:
             if before < live[other] - live[output] < after:
                 layout.require_apart(output, other, live[other] - live[output])
-        cuda_index = layout.cuda_index
+        cuda_index = layout.kind.cuda_index
         if cuda_index is None or cuda_index == internals.current_cuda_index():
             layout.runner.run(call, live, layout.sized)
         else:
             with torch.cuda.device(cuda_index):
                 layout.runner.run(call, live, layout.sized)
-        internals.bump_versions(layout.written_of(call))
+        internals.bump_versions(layout.kind.written_of(call))
 
-    def _look_up(
+    def _find_kind(
         self, call: CallType, options: tuple[Any, ...], dispatched: bool
-    ) -> tuple[Layout, tuple[Any, ...]] | None:
-        """The layout, with the addresses and floats; or None if a tensor must be unwrapped first."""
+    ) -> tuple[Kind, tuple[Any, ...]] | None:
+        """The kind, with the addresses and floats; or None if a tensor must be unwrapped first."""
         traits: list[tuple[Any, ...] | None] = []
-        numbers: list[tuple[int, ...]] = []
-        addresses, tensors, parameters = [], self._tensors_of(call), self._declaration.tensors
-        for place, t in enumerate(tensors):
-            if t is None and parameters[place].optional:
+        addresses = []
+        for parameter, t in zip(self._declaration.tensors, self._tensors_of(call), strict=True):
+            if t is None and parameter.optional:
                 traits.append(None)
                 continue
-            if type(t) not in _PLAIN_TYPES:
-                _require_tensor(parameters[place], t)
+            if type(t) not in PLAIN_TYPES:
+                _require_tensor(parameter, t)
                 if not dispatched and type(t).__torch_dispatch__ is not Tensor.__torch_dispatch__:
                     return None
             try:
                 address = t.data_ptr()
             except RuntimeError:
-                raise _memory_error(parameters[place], t) from None
+                raise _memory_error(parameter, t) from None
             if not (address or t.is_meta or t.numel() == 0):  # meta is refused as a device
-                raise _memory_error(parameters[place], t)
+                raise _memory_error(parameter, t)
             addresses.append(address)
-            strides, origin = t.stride(), addresses.index(address)
-            traits.append((t.dtype, t.device, t.requires_grad, len(strides), address & 15, origin))
-            numbers += t.shape, strides
+            origin = addresses.index(address)
+            traits.append((t.dtype, t.device, t.requires_grad, t.ndim, address & 15, origin))
+        marked = tuple([int if type(option) is int else option for option in options])
+        kind = kind_for(self._declaration, self._planner, is_grad_enabled(), marked, tuple(traits))
+        return kind, (*addresses, *self._floats_of(call))
 
-        layout = layout_for(
-            self._declaration,
-            self._planner,
-            is_grad_enabled(),
-            options,
-            tuple(traits),
-            tuple(numbers),
-        )
+    def _find_layout(self, call: CallType, options: tuple[Any, ...], kind: Kind) -> Layout:
+        layout = self._latest[options] = layout_for(kind, kind.numbers_of(call), options)
+        if len(self._latest) > MOST_LAYOUTS:
+            self._latest.popitem(last=False)
         layout.calls += 1
         if layout.calls == 2:  # many layouts come once, and do not repay a quicker test
-            layout.has_layouts = internals.layout_test([t for t in tensors if t is not None])
-        if layout.has_layouts:
-            self._latest[options] = layout
-            if len(self._latest) > MOST_LAYOUTS:
-                self._latest.popitem(last=False)
-        return layout, (*addresses, *self._floats_of(call))
+            given = [tensor for tensor in self._tensors_of(call) if tensor is not None]
+            layout.has_layouts = internals.layout_test(given)
+        return layout
 
     def _dispatch(self, call: CallType) -> None:
         """`torch.compile` traces this, and a tensor subclass unwraps itself or refuses in it."""
@@ -128,7 +127,8 @@ class Operator(Generic[CallType]):
 def forget_plans() -> None:
     for latest in _all_latest:
         latest.clear()
-    forget_layouts()
+    kind_for.cache_clear()
+    layout_for.cache_clear()
 
 
 def _require_tensor(parameter: Parameter, value: object) -> None:

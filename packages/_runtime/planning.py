@@ -6,14 +6,15 @@ import itertools
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from .call import Declaration, attributes, gradient_error, items
+from .call import Declaration, gradient_error, items
 from .hardware import Hardware, hardware_for
 from .overlap import overlaps_itself, views_overlap
 from .plan import Plan, Runner
+from .readers import Traits, readers_for
 from .spec import Spec
 from .symbolic import Recording
 
@@ -23,21 +24,11 @@ _MOST_KINDS = 512
 _MOST_RECORDINGS = 64
 
 
-class Traits(NamedTuple):
-    """A tensor apart from its sizes and strides. Calls give these as plain tuples, which is quicker."""
-
-    dtype: torch.dtype
-    device: torch.device
-    requires_grad: bool
-    rank: int
-    misalignment: int  # Triton specialises on 16-byte alignment
-    origin: int  # which of the given tensors is the first to start at its address
-
-
 class Kind:
     """The calls of an op that differ only in their numbers: integer options, sizes and strides.
 
-    `options` has the type `int` in place of each integer. Numbers that have varied are planned as
+    `options` has the type `int` in place of each integer, and `traits` the fields of each tensor's
+    `Traits`, or None. Numbers that have varied are planned as
     `symbolic` sizes, so that a few recordings serve them all.
     """
 
@@ -66,8 +57,10 @@ class Kind:
                 )
         # The card to make current for a launch, where another could be.
         self.cuda_index = self.device.index if torch.cuda.device_count() > 1 else None
-        self.recognise = _recogniser(declaration, self._given)
-        self.written_of = attributes([p.name for p in self._given if p.written])
+        self.recognise, self.has_traits, self.numbers_of, self.written_of = readers_for(
+            declaration, self._given
+        )
+        self.integers_of = items([place for place, option in enumerate(options) if option is int])
         self._lock = threading.Lock()
         self._first: Sequence[int] = ()
         self._varying: set[int] = set()
@@ -99,7 +92,7 @@ class Kind:
         """`numbers` gives each tensor's sizes and then its strides."""
         specs = []
         for parameter, tensor in self._given.items():
-            shape, strides = (tuple(itertools.islice(numbers, tensor.rank)) for _ in range(2))
+            shape, strides = (tuple(itertools.islice(numbers, tensor.ndim)) for _ in range(2))
             place = (tensor.misalignment, self._names[tensor.origin])
             specs.append(Spec(parameter.name, shape, strides, tensor.dtype, *place))
         return specs
@@ -138,71 +131,30 @@ class Layout:
     """The plan for one kind of call with one set of numbers."""
 
     __slots__ = (
-        *("_kind", "_numbers", "_specs", "calls", "cuda_index", "has_layouts"),
-        *("neighbours", "recognise", "runner", "sized", "written_of"),
+        "_numbers",
+        "_specs",
+        "calls",
+        "has_layouts",
+        "kind",
+        "neighbours",
+        "runner",
+        "sized",
     )
 
-    def __init__(
-        self,
-        declaration: Declaration,
-        planner: Planner,
-        autograd: bool,
-        options: tuple[Any, ...],
-        traits: tuple[tuple[Any, ...] | None, ...],
-        shapes_and_strides: tuple[tuple[int, ...], ...],
-    ) -> None:
-        integers = [option for option in options if type(option) is int]
-        numbers = tuple(itertools.chain(*shapes_and_strides, integers))
-        options = tuple([int if type(option) is int else option for option in options])
-        kind = self._kind = _kind(declaration, planner, autograd, options, traits)
-        self.runner, (self.sized, self.neighbours) = kind.plan(numbers)
-        self.recognise, self.written_of = kind.recognise, kind.written_of
-        self.cuda_index, self.calls = kind.cuda_index, 0
+    def __init__(self, kind: Kind, numbers: tuple[int, ...], options: tuple[Any, ...]) -> None:
+        self._numbers = numbers + kind.integers_of(options)
+        self.runner, (self.sized, self.neighbours) = kind.plan(self._numbers)
+        self.kind, self.calls = kind, 0
         self.has_layouts: Callable[..., bool] | None = None
-        self._numbers = numbers
-        self._specs: list[Spec] = []
+        self._specs: list[Spec] | None = None
 
     def require_apart(self, output: int, other: int, distance: int) -> None:
-        specs = self._specs = self._specs or self._kind.specs(iter(self._numbers))
+        specs = self._specs = self._specs or self.kind.specs(iter(self._numbers))
         if views_overlap(specs[output], specs[other], distance):
             raise ValueError(
                 f"{specs[output].name} overlaps {specs[other].name}; expected separate memory"
             )
 
 
-_kind = functools.lru_cache(_MOST_KINDS)(Kind)
+kind_for = functools.lru_cache(_MOST_KINDS)(Kind)
 layout_for = functools.lru_cache(MOST_LAYOUTS)(Layout)
-
-
-def forget_layouts() -> None:
-    _kind.cache_clear()
-    layout_for.cache_clear()
-
-
-def _recogniser(declaration: Declaration, given: dict[Any, Traits]) -> Callable[..., Any]:
-    """`recognise(call, has_layouts)` gives the addresses and floats of a call of this kind, or None.
-
-    It is written out for the kind, since loops over the tensors would double a repeated call's cost.
-    """
-    tensors = [f"call.{parameter.name}" for parameter in given]
-    wanted = [f"call.{p.name} is None" for p in declaration.tensors if p not in given]
-    # The planner refused these while autograd was on.
-    wanted += ["not is_grad_enabled()"] if any(t.requires_grad for t in given.values()) else []
-    addresses = [f"a{place}" for place in range(len(given))]
-    placed = [
-        f"len({{0, {', '.join(addresses)}}}) == {len({t.origin for t in given.values()}) + 1}"
-    ]
-    for place, tensor in enumerate(given.values()):
-        placed.append(f"a{place} & 15 == {tensor.misalignment}")
-        placed += [f"a{place} == a{tensor.origin}"] if tensor.origin != place else []
-    live = [*addresses, *(f"call.{name}" for name in declaration.floats)]
-    scope: dict[str, Any] = {"is_grad_enabled": torch.is_grad_enabled}
-    exec(
-        f"""def recognise(call, has_layouts):
-    if {" and ".join([*wanted, f"has_layouts({', '.join(tensors)})"])}:
-        {"; ".join(f"{a} = {t}.data_ptr()" for a, t in zip(addresses, tensors, strict=True))}
-        if {" and ".join(placed)}:
-            return ({", ".join(live)},)""",
-        scope,
-    )
-    return scope["recognise"]

@@ -40,6 +40,7 @@ def test_compiles_for(arch):
     assert len({kernel.name for kernel in kernels}) == 8
     for kernel in kernels:
         assert ("griddepcontrol.wait" in kernel.ptx) == (arch >= 90)
+        assert kernel.spilled_bytes <= (0 if arch == 90 else 16), kernel.name
         widths = set(re.findall(r"kWidth = (\d+)", kernel.ttgir))
         assert widths <= {"2"}, f"{kernel.name}: a wider operand layout reorders the dot's sum"
         if kernel.name in ("rms_norm", "rotary"):

@@ -47,20 +47,17 @@ def watch(seen):
 def assert_promise(model, tokens, **options):
     torch.manual_seed(1)
     ours = generate_with_logits(model, tokens, **options)
-    torch.manual_seed(1)
-    length = last_run(model).cache_length
-    eager_options = {name: x for name, x in options.items() if name != "cache_implementation"}
-    theirs = generate_eagerly(model, tokens, length, **eager_options)
-    assert_same_bits(torch.stack(ours.logits), torch.stack(theirs.logits))
-    assert torch.equal(ours.sequences, theirs.sequences)
     # A call that returns no cache launches each step ahead, so its scores come from a processor.
-    our_scores, their_scores = [], []
-    mask = (tokens != 0).long()
+    our_scores, their_scores, mask = [], [], (tokens != 0).long()
     torch.manual_seed(1)
     model.generate(tokens, attention_mask=mask, logits_processor=watch(our_scores), **options)
+    options.pop("cache_implementation", None)
+    options["logits_processor"] = watch(their_scores)
     torch.manual_seed(1)
-    generate_eagerly(model, tokens, length, logits_processor=watch(their_scores), **eager_options)
+    theirs = generate_eagerly(model, tokens, last_run(model).cache_length, **options)
+    assert_same_bits(torch.stack(ours.logits), torch.stack(theirs.logits))
     assert_same_bits(torch.stack(our_scores), torch.stack(their_scores))
+    assert torch.equal(ours.sequences, theirs.sequences)
     return ours, theirs
 
 

@@ -35,6 +35,7 @@ def test_compiles_for(arch):
     }
     for kernel in kernels:
         assert ("griddepcontrol.wait" in kernel.ptx) == (arch >= 90)
+        assert kernel.spilled_bytes == 0, kernel.name
         assert ("e4m3x2" in kernel.ptx) == (arch >= 90), "older cards convert in software"
     assert "ld.global.v4" in kernels[0].ptx
 

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -81,3 +83,15 @@ def test_chunk_of_131072_tokens_with_128_heads(device):
         expected = reference.project_pack_fp8(latent[chunk], weight, k_pe[chunk], **options)
         for actual, wanted in zip(packed, expected, strict=True):
             assert_same_bits(actual[chunk], wanted)
+
+
+@pytest.mark.gpu
+def test_descriptors_as_a_threads_first_cuda_call(device):
+    dims = MODELS["DeepSeek V3"]._replace(heads=16)
+    inputs, options = make(4096, dims, device), {"num_heads": 16, "nope_dim": dims.nope}
+    expected = project_pack_fp8(*inputs, **options)
+    k_out, v_out = map(torch.empty_like, expected)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(project_pack_fp8, *inputs, **options, k_out=k_out, v_out=v_out).result()
+    assert_same_bits(k_out, expected[0])
+    assert_same_bits(v_out, expected[1])

@@ -44,6 +44,13 @@ def test_compiles_for(arch):
     }
     assert all(("griddepcontrol.wait" in k.ptx) == (arch >= 90) for k in kernels)
     assert "cp.async.cg" in kernels[0].ptx
+    assert_few_spills(kernels, arch)
+
+
+def assert_few_spills(kernels, arch):
+    """None for the usual heads, which come first. The widest ones use every register."""
+    assert kernels[0].spilled_bytes == 0
+    assert max(kernel.spilled_bytes for kernel in kernels) <= (256 if arch <= 90 else 768)
 
 
 def fp8_caches():
@@ -55,6 +62,7 @@ def fp8_caches():
 def test_fp8_tiles_are_pipelined_and_never_read_by_the_byte(arch):
     kernels = [k for k in compile_without_gpu(fp8_caches, arch) if k.name == "paged_attention"]
     assert len(kernels) == 2
+    assert_few_spills(kernels, arch)
     for kernel in kernels:
         assert "cp.async.cg" in kernel.ptx
         assert not re.search(r"ld\.(shared|global)\S*\.[bu]8", kernel.ptx)

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import torch
 
-from ._runtime.arguments import require_choice, require_scale
+from ._runtime.arguments import require_scale
 from ._runtime.formats import Element, element_of
 from ._runtime.hardware import Hardware
 from ._runtime.integers import power_of_two_above
-from ._runtime.spec import FP8_DTYPES, Spec, last_stride
+from ._runtime.spec import Spec, last_stride
 
 LARGEST_DIM = 4096
 
@@ -26,13 +26,6 @@ class PackedHead(NamedTuple):
     k_scale_stride: int
     v_scale_stride: int
     element: Element
-
-
-def output(
-    given: torch.Tensor | None, like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype
-) -> torch.Tensor:
-    require_choice("fp8_dtype", dtype, FP8_DTYPES)
-    return like.new_empty(size=shape, dtype=dtype) if given is None else given
 
 
 def check_packed(

@@ -54,14 +54,11 @@ def write_latent_cache(
     """
     require_tensor("latent", latent, 2)
     require_choice("layout", layout, LAYOUTS)
-    scales, factor = split_scale("scale", scale)
-    scaled = layout == "tiled" and (scales is not None or factor != 1)
-    _write.run(
-        _Write(
-            latent=latent, k_pe=k_pe, cache=cache, slots=slots, scale=scales, factor=factor,
-            layout=layout, scaled=scaled, validate=bool(validate),
-        )
-    )  # fmt: skip
+    call = _Write(latent=latent, k_pe=k_pe, cache=cache, slots=slots, layout=layout)
+    call.scale, call.factor = split_scale("scale", scale)
+    call.scaled = layout == "tiled" and (call.scale is not None or call.factor != 1)
+    call.validate = bool(validate)
+    _write.run(call)
 
 
 def gather_latent_cache(
@@ -95,18 +92,17 @@ def gather_latent_cache(
     require_choice("layout", layout, LAYOUTS)
     require_choice("dtype", dtype, _GATHERED_DTYPES)
     tokens = integer("total_tokens", total_tokens, 0)
-    scales, factor = split_scale("scale", scale)
     if out is None:
         width = row_channels(cache.shape[2], layout == "tiled")
         out = cache.new_empty(size=(tokens, width), dtype=dtype)
-    scaled = layout == "tiled" and (scales is not None or factor != 1)
-    _gather.run(
-        _Gather(
-            cache=cache, block_table=block_table, cu_seqlens=cu_seqlens, starts=starts, out=out,
-            scale=scales, factor=factor, tokens=tokens, dtype=dtype,
-            layout=layout, scaled=scaled, validate=bool(validate),
-        )
+    call = _Gather(
+        cache=cache, block_table=block_table, cu_seqlens=cu_seqlens, starts=starts, out=out,
+        tokens=tokens, dtype=dtype, layout=layout,
     )  # fmt: skip
+    call.scale, call.factor = split_scale("scale", scale)
+    call.scaled = layout == "tiled" and (call.scale is not None or call.factor != 1)
+    call.validate = bool(validate)
+    _gather.run(call)
     return out
 
 
@@ -116,11 +112,11 @@ class _Write(Call[T]):
     k_pe: T | None
     cache: Written[T]
     slots: T
-    scale: T | None
-    factor: float
     layout: str
-    scaled: bool
-    validate: bool
+    scale: T | None = None
+    factor: float = 1.0
+    scaled: bool = False
+    validate: bool = False
 
 
 @dataclasses.dataclass(slots=True)
@@ -129,14 +125,14 @@ class _Gather(Call[T]):
     block_table: T
     cu_seqlens: T
     starts: T | None
-    scale: T | None
     out: Written[T]
-    factor: float
     tokens: int
     dtype: torch.dtype
     layout: str
-    scaled: bool
-    validate: bool
+    scale: T | None = None
+    factor: float = 1.0
+    scaled: bool = False
+    validate: bool = False
 
 
 class _Parts(NamedTuple):

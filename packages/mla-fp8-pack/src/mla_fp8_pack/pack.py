@@ -9,19 +9,25 @@ from ._heuristics import pack_blocking
 from ._pack_arguments import (
     PackedHead,
     check_packed,
-    output,
     packed_head,
     pair_strides,
     require_shared_rope,
 )
-from ._runtime.arguments import Scale, finite, join_scale, require_tensor, split_scale
+from ._runtime.arguments import (
+    Scale,
+    finite,
+    join_scale,
+    require_choice,
+    require_tensor,
+    split_scale,
+)
 from ._runtime.call import Call, T, Written
 from ._runtime.hardware import Hardware
 from ._runtime.integers import ceil_div
 from ._runtime.launch import Argument, Kernel, Launch
 from ._runtime.operator import Operator
 from ._runtime.plan import Plan
-from ._runtime.spec import HALF_DTYPES, Spec
+from ._runtime.spec import FP8_DTYPES, HALF_DTYPES, Spec
 
 Tensor = torch.Tensor
 
@@ -55,9 +61,11 @@ def mla_kv_pack_quantize_fp8(
     require_tensor("k_nope", k_nope, 3)
     require_tensor("k_pe", k_pe, 2, 3)
     require_tensor("v", v, 3)
-    tokens, heads, nope = k_nope.shape
-    k_out = output(k_out, k_nope, (tokens, heads, nope + k_pe.shape[-1]), fp8_dtype)
-    v_out = output(v_out, k_nope, v.shape, fp8_dtype)
+    require_choice("fp8_dtype", fp8_dtype, FP8_DTYPES)
+    if k_out is None:
+        k_out = _joined(k_nope, k_pe, fp8_dtype)
+    if v_out is None:
+        v_out = k_nope.new_empty(size=v.shape, dtype=fp8_dtype)
     k_scales, k_factor = split_scale("k_scale_inv", k_scale_inv, finite)
     v_scales, v_factor = split_scale("v_scale_inv", v_scale_inv, finite)
     _pack_kv.run(
@@ -81,8 +89,9 @@ def pack_query(
     """`q_nope [s, H, nope]` and `q_pe [s, H, rope]` side by side in FP8, rounded as the keys are."""
     require_tensor("q_nope", q_nope, 3)
     require_tensor("q_pe", q_pe, 3)
-    tokens, heads, nope = q_nope.shape
-    out = output(out, q_nope, (tokens, heads, nope + q_pe.shape[2]), fp8_dtype)
+    require_choice("fp8_dtype", fp8_dtype, FP8_DTYPES)
+    if out is None:
+        out = _joined(q_nope, q_pe, fp8_dtype)
     scales, factor = split_scale("scale_inv", scale_inv, finite)
     _pack_query.run(
         _PackQuery(
@@ -95,6 +104,11 @@ def pack_query(
         )
     )
     return out
+
+
+def _joined(nope: Tensor, rope: Tensor, fp8_dtype: torch.dtype) -> Tensor:
+    tokens, heads, channels = nope.shape
+    return nope.new_empty(size=(tokens, heads, channels + rope.shape[-1]), dtype=fp8_dtype)
 
 
 @dataclasses.dataclass(slots=True)

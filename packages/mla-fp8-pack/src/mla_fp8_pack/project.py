@@ -6,15 +6,23 @@ import torch
 
 from . import reference
 from ._heuristics import projection_tiling
-from ._pack_arguments import check_packed, output, packed_head, pair_strides, require_shared_rope
-from ._runtime.arguments import Scale, finite, integer, join_scale, require_tensor, split_scale
+from ._pack_arguments import check_packed, packed_head, pair_strides, require_shared_rope
+from ._runtime.arguments import (
+    Scale,
+    finite,
+    integer,
+    join_scale,
+    require_choice,
+    require_tensor,
+    split_scale,
+)
 from ._runtime.call import Call, T, Written
 from ._runtime.hardware import Hardware
 from ._runtime.integers import ceil_div
 from ._runtime.launch import Descriptor, Kernel, Launch
 from ._runtime.operator import Operator
 from ._runtime.plan import Plan
-from ._runtime.spec import HALF_DTYPES, Spec
+from ._runtime.spec import FP8_DTYPES, HALF_DTYPES, Spec
 
 Tensor = torch.Tensor
 
@@ -47,8 +55,11 @@ def project_pack_fp8(
             f"kv_b_weight has {columns} rows; expected num_heads * (nope_dim + Dv) "
             f"= {heads} * ({nope} + Dv), with Dv of 1 or more"
         )
-    k_out = output(k_out, latent, (tokens, heads, nope + k_pe.shape[-1]), fp8_dtype)
-    v_out = output(v_out, latent, (tokens, heads, columns // heads - nope), fp8_dtype)
+    require_choice("fp8_dtype", fp8_dtype, FP8_DTYPES)
+    if k_out is None:
+        k_out = latent.new_empty(size=(tokens, heads, nope + k_pe.shape[-1]), dtype=fp8_dtype)
+    if v_out is None:
+        v_out = latent.new_empty(size=(tokens, heads, columns // heads - nope), dtype=fp8_dtype)
     k_scales, k_factor = split_scale("k_scale_inv", k_scale_inv, finite)
     v_scales, v_factor = split_scale("v_scale_inv", v_scale_inv, finite)
     _project.run(
