@@ -7,7 +7,6 @@ file under `packages/*/benchmarks/results/`.
 import argparse
 import functools
 import json
-import math
 import re
 import statistics
 import sys
@@ -17,8 +16,8 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 BLOCK = re.compile(r"(<!-- figures: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
-SKEWED = "1 x 65536 with 63 x 256"
-VERSIONS = ("torch", "triton", "transformers", "flashinfer")
+PEERS = {"fa3": "FlashAttention-3", "xqa": "FlashInfer XQA", "fa2": "FlashInfer fa2"}
+VERSIONS = ("torch", "triton", "transformers", "flashinfer", "vllm")
 
 
 @functools.cache
@@ -120,21 +119,36 @@ def generate_table() -> str:
     )
 
 
-def gains_over_flashinfer(table: str) -> dict[str, float]:
-    times = {row["label"]: row["device_us"] for row in rows_of("paged", table)}
-    return {
-        label: min(t.get("fa2", math.inf), t.get("xqa", math.inf)) / t["ours"]
-        for label, t in times.items()
-    }
+def best_peer(row: Any) -> tuple[float, str]:
+    return min((time, name) for name, time in row["device_us"].items() if name != "ours")
+
+
+def gains(*tables: str) -> list[float]:
+    """Over the quickest peer of each row."""
+    rows = [row for table in tables for row in rows_of("paged", table)]
+    return [best_peer(row)[0] / row["device_us"]["ours"] for row in rows]
+
+
+def sweep_table() -> str:
+    cells: dict[str, dict[str, str]] = {}
+    for row in rows_of("mla", "pack-sweep"):
+        heads, tokens = row["label"].split(" x ")
+        times = row["device_us"]
+        cells.setdefault(heads, {})[f"{tokens} tokens"] = (
+            f"**{times['ours']:.1f}** / {times['copy']:.1f}"
+        )
+    header = ["heads", *next(iter(cells.values()))]
+    return markdown(header, ([heads, *row.values()] for heads, row in cells.items()))
 
 
 def headlines() -> dict[str, str]:
-    gains = gains_over_flashinfer("decode")
-    skewed = gains.pop(SKEWED)
+    decode, prompts, latent = gains("decode"), gains("prefill", "chunks"), gains("mla")
     largest = max(rows_of("mla", "pack"), key=lambda row: row["size"])
     return {
-        "paged": f"{statistics.geometric_mean(gains.values()):.2f}x FlashInfer's better back end "
-        f"(geometric mean of {len(gains)} batches), and {skewed:.1f}x with one long row among short ones",
+        "paged": f"decode runs at {statistics.geometric_mean(decode):.2f}x the best of FlashAttention-3 "
+        f"and FlashInfer (geometric mean of {len(decode)} batches, from {min(decode):.2f}x to "
+        f"{max(decode):.2f}x); prompts and chunks at {min(prompts):.2f}x to {max(prompts):.2f}x of the "
+        f"best peer, and MLA at {min(latent):.2f}x to {max(latent):.2f}x",
         "generate": "; ".join(
             f"{row['ours']:.0f} tokens/s on Llama's {row['shape']} shape "
             f"(eager {row['eager']:.0f}, compiled {row['compiled']:.0f})"
@@ -164,6 +178,14 @@ def block(request: str) -> str:
             return conditions(name)
         case ["paged", "options"]:
             return options_table()
+        case ["mla", "pack-sweep"]:
+            return sweep_table()
+        case ["host"]:
+            lines = (
+                [row["label"], number(row["repeated"], 0), number(row["new"], 0)]
+                for row in recorded("host")["rows"]
+            )
+            return markdown(["call", "repeated", "new size"], lines)
         case ["generate"]:
             return generate_table()
         case ["batching"]:
@@ -177,10 +199,13 @@ def block(request: str) -> str:
 def plot(path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(11, 4.2), layout="constrained")
+    figure = Figure(figsize=(12, 4.2), layout="constrained")
     left, right = figure.subplots(1, 2, width_ratios=[3, 2])
     paged = {
-        row["label"]: {name: row["size"] / time / 1e6 for name, time in row["device_us"].items()}
+        f"{row['label']} ({PEERS[best_peer(row)[1]]})": {
+            "ours": row["size"] / row["device_us"]["ours"] / 1e6,
+            "peer": row["size"] / best_peer(row)[0] / 1e6,
+        }
         for row in rows_of("paged", "decode")
     }
     models = {f"Llama {row['shape']} shape": row for row in batch_1_rows()}
@@ -188,8 +213,8 @@ def plot(path: Path) -> None:
         (
             left,
             paged,
-            {"ours": "ours", "xqa": "FlashInfer XQA", "fa2": "FlashInfer fa2"},
-            "Paged attention (rows x keys), TB/s",
+            {"ours": "ours", "peer": "the row's best peer"},
+            "Paged decode (rows x keys), TB/s",
         ),
         (
             right,
@@ -200,9 +225,11 @@ def plot(path: Path) -> None:
     ]
     for axes, groups, names, title in panels:
         for place, ((name, label), colour) in enumerate(
-            zip(names.items(), ("#0b62c4", "#777777", "#c0c0c0"), strict=True)
+            zip(names.items(), ("#0b62c4", "#777777", "#c0c0c0"), strict=False)
         ):
-            heights = [index + (place - 1) * 0.28 for index in range(len(groups))]
+            heights = [
+                index + (place - (len(names) - 1) / 2) * 0.28 for index in range(len(groups))
+            ]
             axes.barh(
                 heights, [group[name] for group in groups.values()], 0.28, label=label, color=colour
             )

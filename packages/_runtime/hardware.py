@@ -26,7 +26,7 @@ class Hardware(NamedTuple):
 
     @property
     def exact_fp8_casts(self) -> bool:
-        """sm_80 has no FP8 casts, and Triton before 3.9 rounds twice on sm_89."""
+        """sm_80 and sm_86 have no FP8 casts, and Triton before 3.9 rounds twice on sm_89."""
         return self.arch >= 90 and not self.software_fp8
 
 

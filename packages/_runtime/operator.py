@@ -81,7 +81,7 @@ class Operator(Generic[CallType]):
     ) -> tuple[Kind, tuple[Any, ...]] | None:
         """The kind, with the addresses and floats; or None if a tensor must be unwrapped first."""
         traits: list[tuple[Any, ...] | None] = []
-        addresses = []
+        addresses, views = [], []
         for parameter, t in zip(self._declaration.tensors, self._tensors_of(call), strict=True):
             if t is None and parameter.optional:
                 traits.append(None)
@@ -97,7 +97,8 @@ class Operator(Generic[CallType]):
             if not (address or t.is_meta or t.numel() == 0):  # meta is refused as a device
                 raise _memory_error(parameter, t)
             addresses.append(address)
-            origin = addresses.index(address)
+            views.append((address, t.dtype, t.ndim))
+            origin = views.index(views[-1])
             traits.append((t.dtype, t.device, t.requires_grad, t.ndim, address & 15, origin))
         marked = tuple([int if type(option) is int else option for option in options])
         kind = kind_for(self._declaration, self._planner, is_grad_enabled(), marked, tuple(traits))

@@ -21,7 +21,7 @@ class Traits(NamedTuple):
     requires_grad: bool
     ndim: int
     misalignment: int  # Triton specialises on 16-byte alignment
-    origin: int  # which of the given tensors is the first to start at its address
+    origin: int  # which of the given tensors is the first of its dtype and rank at its address
 
 
 class Readers(NamedTuple):
@@ -57,13 +57,14 @@ def readers_for(declaration: Declaration, given: dict[Parameter, Traits]) -> Rea
     absent = [f"call.{p.name} is None" for p in declaration.tensors if p not in given]
     if any(tensor.requires_grad for tensor in traits):
         absent.append("not is_grad_enabled()")
-    # No address is null, and two are equal just where the kind's are.
-    placed = [f"len({{0, {', '.join(addresses)}}}) == {len({t.origin for t in traits}) + 1}"]
+    placed = list(addresses)  # none is null
     scope: dict[str, Any] = {"is_grad_enabled": torch.is_grad_enabled, "plain": PLAIN_TYPES}
     tests = []
     for n, tensor in enumerate(traits):
         placed.append(f"a{n} & 15 == {tensor.misalignment}")
-        placed += [f"a{n} == a{tensor.origin}"] if tensor.origin != n else []
+        for earlier, other in enumerate(traits[:n]):
+            if (other.dtype, other.ndim) == (tensor.dtype, tensor.ndim):
+                placed.append(f"a{n} {'==' if other.origin == tensor.origin else '!='} a{earlier}")
         scope[f"dtype{n}"], scope[f"device{n}"] = tensor.dtype, tensor.device
         tests += [f"type(t{n}) in plain", f"t{n}.dtype is dtype{n}", f"t{n}.device == device{n}"]
         tests += [f"t{n}.requires_grad is {tensor.requires_grad}", f"t{n}.ndim == {tensor.ndim}"]

@@ -16,7 +16,7 @@ class Spec(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
     misalignment: int = 0  # bytes past a multiple of 16
-    origin: str | None = None  # the call's first tensor that starts where this one does
+    origin: str | None = None  # the call's first tensor of this dtype and rank at this address
 
     @property
     def empty(self) -> bool:

@@ -14,6 +14,7 @@ from mla_fp8_pack import reference
 
 DEEPSEEK = MODELS["DeepSeek V3"]
 PACK = [(16, 64), (16, 1024), (16, 8192), (128, 16), (128, 256), (128, 16384)]
+SWEEP = [(heads, tokens) for heads in (5, 12, 20, 40, 128) for tokens in (100, 500, 3000, 20000)]
 PAGE_SIZE = 64
 Call = Callable[[Any, Any], Any]  # of a module of ops and a set of inputs
 
@@ -68,7 +69,9 @@ def compiled(call: Call) -> Contender:
     return lambda inputs: functools.partial(function, reference, inputs)
 
 
-def pack(benchmark: Benchmark, label: str, tokens: int, dims: MlaDims, with_compiled: bool) -> None:
+def pack(
+    benchmark: Benchmark, table: str, label: str, tokens: int, dims: MlaDims, with_compiled: bool
+) -> None:
     def call(ops: Any, inputs: Any) -> Any:
         return ops.mla_kv_pack_quantize_fp8(
             *inputs[0], 0.5, 2.0, **(inputs[1] if ops is ours else {})
@@ -80,7 +83,7 @@ def pack(benchmark: Benchmark, label: str, tokens: int, dims: MlaDims, with_comp
     size = tokens * (dims.heads * (3 * (dims.nope + dims.value) + dims.rope) + 2 * dims.rope)
     measure(
         benchmark,
-        "pack",
+        table,
         label,
         size,
         make,
@@ -157,7 +160,7 @@ def project(benchmark: Benchmark, tokens: int, dims: MlaDims) -> None:
 
 
 def main() -> None:
-    parser = argument_parser(__doc__, ["pack", "write", "gather", "project"])
+    parser = argument_parser(__doc__, ["pack", "pack-sweep", "write", "gather", "project"])
     parser.add_argument(
         "--no-compile", action="store_true", help="leave out torch.compile, which is slow to start"
     )
@@ -167,6 +170,7 @@ def main() -> None:
         for heads, tokens in PACK:
             pack(
                 benchmark,
+                "pack",
                 f"{heads} x {tokens}",
                 tokens,
                 DEEPSEEK._replace(heads=heads),
@@ -174,7 +178,12 @@ def main() -> None:
             )
         for model in ("GLM-4.7-Flash", "GLM-5", "GLM-5.3-Flash"):
             tokens = 2**20 // MODELS[model].heads
-            pack(benchmark, f"{model} x {tokens}", tokens, MODELS[model], with_compiled=False)
+            pack(
+                benchmark, "pack", f"{model} x {tokens}", tokens, MODELS[model], with_compiled=False
+            )
+    for heads, tokens in SWEEP if "pack-sweep" in options.tables else ():
+        dims = DEEPSEEK._replace(heads=heads)
+        pack(benchmark, "pack-sweep", f"{heads} x {tokens}", tokens, dims, with_compiled=False)
     for table in ("write", "gather"):
         for layout in ("flat", "tiled") if table in options.tables else ():
             for tokens in (64, 65536, 524288):

@@ -46,7 +46,7 @@ def cases(draw):
     return lengths, shape, options, {name: n for name, n in tensors.items() if pick(False, True)}
 
 
-@pytest.mark.parametrize(("batch", "family"), enumerate([None] * 8 + 2 * list(FAMILIES)))
+@pytest.mark.parametrize(("batch", "family"), [*enumerate([None] * 8 + 2 * list(FAMILIES))])
 def test_options_combine(device, check, batch, family, pytestconfig):
     seed = 100 * pytestconfig.getoption("--seed") + batch
 

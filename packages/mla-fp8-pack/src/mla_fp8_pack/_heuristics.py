@@ -6,7 +6,6 @@ from ._runtime.hardware import Hardware
 from ._runtime.integers import power_of_two_below
 
 _THIN_ELEMENTS = 1024
-_THIN_PROGRAMS_PER_SM = 4
 _FULL_ELEMENTS = 4096
 
 
@@ -17,20 +16,29 @@ class Blocking(NamedTuple):
 
 def pack_blocking(card: Hardware, pairs: int, width: int) -> Blocking:
     """`pairs` counts tokens times heads; `width` is the padded channels of one pair."""
-    return _blocking(card, pairs, width, warps=4)
+    return (
+        _thin(card, pairs, width, _THIN_ELEMENTS, programs_per_sm=8)
+        # In a single wave, small programs leave the multiprocessors more nearly equal shares.
+        or _thin(card, pairs, width, 2 * _THIN_ELEMENTS, programs_per_sm=16)
+        or _full(width, warps=4)
+    )
 
 
 def cache_blocking(card: Hardware, tokens: int, width: int) -> Blocking:
     """One warp takes a whole row, so that a row's search and maxima need no barrier."""
-    return _blocking(card, tokens, width, warps=1)
+    return _thin(card, tokens, width, _THIN_ELEMENTS, programs_per_sm=4) or _full(width, warps=1)
 
 
-def _blocking(card: Hardware, rows: int, width: int, warps: int) -> Blocking:
-    """Little work is bound by latency, so it is spread thinly. Much is bound by the rate at which
-    programs start, about one in 0.6 ns, so each must move some kilobytes."""
-    thin = Blocking(power_of_two_below(_THIN_ELEMENTS // width), 1)
-    if rows <= thin.rows * card.multiprocessors * _THIN_PROGRAMS_PER_SM:
-        return thin
+def _thin(
+    card: Hardware, rows: int, width: int, elements: int, programs_per_sm: int
+) -> Blocking | None:
+    """Little work is bound by latency, so it is spread over single warps, if few of them hold it."""
+    block = power_of_two_below(elements // width)
+    return Blocking(block, 1) if rows <= block * card.multiprocessors * programs_per_sm else None
+
+
+def _full(width: int, warps: int) -> Blocking:
+    """Much is bound by the rate at which programs start, about one in 0.6 ns."""
     return Blocking(power_of_two_below(_FULL_ELEMENTS // width), warps)
 
 

@@ -7,7 +7,7 @@ import torch
 
 from . import reference
 from ._checks import require_caches
-from ._runtime.arguments import Scale, join_scale, require_scale, require_tensor, split_scale
+from ._runtime.arguments import Scale, join_scale, require_scale, split_scale
 from ._runtime.call import Call, T, Written
 from ._runtime.formats import cache_format
 from ._runtime.hardware import Hardware
@@ -46,7 +46,6 @@ def append_kv(
         v_scale: The same for values.
         validate: Sync, and raise for a slot past the cache's end.
     """
-    require_tensor("key", key, 3, 4)
     call = _Append(key=key, value=value, key_cache=key_cache, value_cache=value_cache, slots=slots)
     if k_scale is not None or v_scale is not None:
         call.k_scale, call.k_factor = split_scale("k_scale", k_scale)

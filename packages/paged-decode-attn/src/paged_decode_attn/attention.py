@@ -100,9 +100,9 @@ def paged_decode_attention(  # type: ignore[misc]  # the overloads abbreviate th
             tokens, whose own part is then for `merge_states` to add.
     """
     require_tensor("query", query, 3, 4)
-    require_tensor("value_cache", value_cache, 4)
     shape = query.shape
     if out is None:
+        require_tensor("value_cache", value_cache, 4)
         out = query.new_empty(size=(*shape[:-1], value_cache.shape[3]))
     call = Attention(
         query=query,
@@ -112,15 +112,14 @@ def paged_decode_attention(  # type: ignore[misc]  # the overloads abbreviate th
         seq_lens=seq_lens,
         out=out,
         scale=(shape[-1] or 1) ** -0.5 if scale is None else finite("scale", scale),
-        cu_seqlens_q=cu_seqlens_q,
-        page_indptr=page_indptr,
-        sinks=sinks,
-        alibi_slopes=alibi_slopes,
-        lookahead=min(integer("lookahead", lookahead, 0), LONGEST_ROW),
-        new_tokens_cached=bool(new_tokens_cached),
-        batch_invariant=bool(batch_invariant),
-        validate=bool(validate),
     )
+    # Each keyword above costs several times as much host time as an assignment.
+    call.cu_seqlens_q, call.page_indptr = cu_seqlens_q, page_indptr
+    call.sinks, call.alibi_slopes = sinks, alibi_slopes
+    call.new_tokens_cached, call.batch_invariant = bool(new_tokens_cached), bool(batch_invariant)
+    call.validate = bool(validate)
+    if type(lookahead) is not int or lookahead:
+        call.lookahead = min(integer("lookahead", lookahead, 0), LONGEST_ROW)
     if k_scale is not None:
         call.k_scale, call.k_factor = split_scale("k_scale", k_scale)
     if v_scale is not None:

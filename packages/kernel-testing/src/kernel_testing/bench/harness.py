@@ -62,6 +62,7 @@ def _time(
     name: str, contender: Contender, inputs: list[Any], check: Callable[[str, Any, Any], float]
 ) -> tuple[float, float, float]:
     """Device time, host time and error. A plan that its own use spoils shows in the second check."""
+    torch.cuda.empty_cache()  # a capture cannot take back the pools of earlier graphs
     calls = [contender(one_set) for one_set in inputs]
     check(name, inputs[0], calls[0]())
     return graph_time_us(calls), host_time_us(calls[0]), check(name, inputs[0], calls[0]())
