@@ -34,6 +34,7 @@ def write_rows(
     let_next_start(DEPENDENT)
     slot = tl.load(slots + tokens, live, other=-1).to(tl.int64)
     latents = load_rows(latent + tokens * latent_stride, live, PARTS.main, PARTS.main_block)
+    latents = latents.to(tl.float32)
     if PARTS.tail:
         ropes = load_rows(k_pe + tokens * rope_stride, live, PARTS.tail, PARTS.tail_block)
     elif F.tiled:
@@ -105,14 +106,13 @@ def gather_rows(
     rows = cache + formats.row_offsets(page, position % F.page_size, F)
     missing = tl.where(owned, float("nan"), 0.0)
 
+    # The tail comes first, so that its load does not wait behind a tiled latent's scaling.
+    if PARTS.tail:
+        tail = formats.load(rows, known, PARTS.main, PARTS.tail_block, F)
     main = formats.load(rows, known, 0, PARTS.main_block, F).to(tl.float32)
-    tail = main
-    if PARTS.tail:
-        tail = formats.load(rows, known, PARTS.main, PARTS.tail_block, F).to(tl.float32)
-    if not F.tiled:
-        multiplier = load_scale(scale, count, 0, factor)
-        main, tail = main * multiplier, tail * multiplier
+    multiplier = 1.0 if F.tiled else load_scale(scale, count, 0, factor)
     targets = out + tokens.to(tl.int64) * out_stride
-    store_rows(targets, tl.where(known, main, missing), live, PARTS.main)
+    store_rows(targets, tl.where(known, main * multiplier, missing), live, PARTS.main)
     if PARTS.tail:
+        tail = tail.to(tl.float32) * multiplier
         store_rows(targets + PARTS.main, tl.where(known, tail, missing), live, PARTS.tail)
