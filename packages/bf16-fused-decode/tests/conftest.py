@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from bf16_fused_decode._step import checked_ops, ops
 from kernel_testing import assert_close_to_float64, assert_same_bits, share_differing
 
 
@@ -25,3 +26,10 @@ def assert_like_eager(device):
         assert share_differing(actual, expected) < 0.1
 
     return compare
+
+
+@pytest.fixture
+def _exact_ops(device, monkeypatch):
+    """The interpreter's sums are numpy's, so tests of the loop run the step's eager twin there."""
+    if device.type == "cpu":
+        monkeypatch.setattr(checked_ops, "FusedOps", ops.EagerOps)

@@ -11,13 +11,14 @@ import pytest
 import torch
 
 from bf16_fused_decode import accelerate, last_run, restore
-from bf16_fused_decode._step import checked_ops, decoder, ops
+from bf16_fused_decode._step import decoder
 from kernel_testing import assert_same_bits
 
 transformers = pytest.importorskip("transformers")
 from kernel_testing.inputs.models import (  # noqa: E402
     LLAMA_SHAPES,
     SMALL_MODELS,
+    cache_of,
     generate_eagerly,
     generate_with_logits,
     random_model,
@@ -25,12 +26,6 @@ from kernel_testing.inputs.models import (  # noqa: E402
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:these ops run eagerly")
-
-
-@pytest.fixture
-def _exact_ops(device, monkeypatch):
-    if device.type == "cpu":
-        monkeypatch.setattr(checked_ops, "FusedOps", ops.EagerOps)
 
 
 def prompt(device, rows=2, length=12):
@@ -62,10 +57,18 @@ def assert_promise(model, tokens, **options):
 
 
 def assert_same_caches(ours, theirs):
-    assert int(ours.get_seq_length()) == int(theirs.get_seq_length())
+    """`theirs` is static. A dynamic layer holds the latest of its keys."""
+    tokens = int(theirs.get_seq_length())
+    assert int(ours.get_seq_length()) == tokens
     for our_layer, their_layer in zip(ours.layers, theirs.layers, strict=True):
-        assert_same_bits(our_layer.keys, their_layer.keys)
-        assert_same_bits(our_layer.values, their_layer.values)
+        live = slice(None)
+        if type(ours) is transformers.DynamicCache:
+            end = min(tokens, their_layer.max_cache_len)
+            live = slice(
+                max(end + 1 - our_layer.sliding_window, 0) if our_layer.is_sliding else 0, end
+            )
+        assert_same_bits(our_layer.keys, their_layer.keys[:, :, live])
+        assert_same_bits(our_layer.values, their_layer.values[:, :, live])
 
 
 @pytest.mark.usefixtures("_exact_ops")
@@ -74,7 +77,7 @@ def test_families_give_equal_logits_past_their_windows(device, family):
     model = accelerate(small_model(family, device))
     for length in (12, 21):
         ours, theirs = assert_promise(model, prompt(device, length=length), max_new_tokens=24)
-        assert_same_caches(ours.past_key_values, theirs.past_key_values)
+        assert_same_caches(cache_of(ours), cache_of(theirs))
     run = last_run(model)
     assert run.cache_length == (16 if family == "mistral" else 256)  # its layers all slide
     assert run.graphed == (device.type == "cuda" and family not in ("gpt_oss", "mimo_v2_flash"))
@@ -91,15 +94,18 @@ def test_families_run_our_kernels(device, family):
 
 @pytest.mark.gpu
 def test_steps_are_launched_ahead_unless_the_cache_is_kept(device, monkeypatch):
-    join, joined = decoder.Decoder.join, []
-    monkeypatch.setattr(
-        decoder.Decoder, "join", lambda self: (joined.append(join(self)), joined[-1])[1]
-    )
+    launch_ahead, launched = decoder.Decoder.launch_ahead, []
+
+    def counted(self, tokens):
+        launch_ahead(self, tokens)
+        launched.append(self._launched_ahead)
+
+    monkeypatch.setattr(decoder.Decoder, "launch_ahead", counted)
     model = accelerate(small_model("llama", device))
     model.generate(prompt(device), max_new_tokens=10, return_dict_in_generate=True)
-    assert sum(joined) == 0
+    assert sum(launched) == 0
     model.generate(prompt(device), max_new_tokens=10)
-    assert sum(joined) == 8  # all but the prefill and the first step
+    assert sum(launched) == 9  # all but the prefill
 
 
 @pytest.mark.parametrize("family", SMALL_MODELS)

@@ -6,7 +6,8 @@ import torch
 from bf16_fused_decode import accelerate, last_run, restore, verify
 from bf16_fused_decode.__main__ import main
 from bf16_fused_decode._orders.cancelling import cancel_along
-from bf16_fused_decode._step import checked_ops, decoder, ops
+from bf16_fused_decode._step import checked_ops, ops
+from bf16_fused_decode._transformers import compat
 from kernel_testing import assert_same_bits, stand_in_card, unusual_defaults
 
 transformers = pytest.importorskip("transformers")
@@ -100,8 +101,7 @@ def assert_equal_to_eager(model):
 
 @pytest.fixture
 def _checked_anywhere(monkeypatch):
-    for module in (checked_ops, decoder):
-        monkeypatch.setattr(module, "checks_orders", lambda _: True)
+    monkeypatch.setattr(checked_ops, "checks_orders", lambda _: True)
 
 
 @pytest.mark.usefixtures("_checked_anywhere")
@@ -212,8 +212,35 @@ def test_command_on_a_folder(tmp_path, capsys):
     assert "absent" in capsys.readouterr().err
 
 
-def test_other_transformers_versions_are_refused(device, monkeypatch):
-    model = small_model("llama", device)
-    monkeypatch.setattr("transformers.__version__", "5.27.1")
-    with pytest.raises(RuntimeError, match=r"transformers is 5\.27\.1"):
-        accelerate(model)
+def test_verify_of_a_cpu_model_checks_nothing_but_knows_what_is_served():
+    model = small_model("llama", "cpu")
+    with stand_in_card(None):
+        verdict = verify(model)
+        with pytest.raises(ValueError, match=r"dtype is torch\.float32"):
+            verify(model.float())
+    assert not verdict
+    assert str(verdict).startswith("nothing was checked")
+
+
+@pytest.mark.usefixtures("_checked_anywhere")
+@pytest.mark.parametrize(
+    ("version", "name", "replacement", "cause"),
+    [
+        ("6.1.0", None, None, None),
+        ("6.1.0", "mask_length", None, "6.1 failed a trial call .TypeError"),
+        ("6.1.0", "set_static_length", lambda *_: None, "6.1 failed a trial call .its logits"),
+        ("5.16.1", None, None, "older than 5.17"),
+    ],
+)
+def test_untested_transformers_proves_itself_or_runs_untouched(
+    device, monkeypatch, version, name, replacement, cause
+):
+    model = accelerate(small_model("llama", device))
+    monkeypatch.setattr("transformers.__version__", version)
+    if name:
+        monkeypatch.setattr(compat, name, replacement)
+    if cause is None:
+        assert_equal_to_eager(model)
+        return
+    with pytest.warns(UserWarning, match=f"unaccelerated: .*{cause}"):
+        model.generate(torch.ones(1, 3, dtype=torch.long, device=device), max_new_tokens=2)

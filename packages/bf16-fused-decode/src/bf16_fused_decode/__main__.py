@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ._transformers.compat import cache_keyword
 from .generation import accelerate, last_run, restore, verify
 
 
@@ -56,7 +57,7 @@ def main(arguments: list[str] | None = None) -> int:
         return 0
     restore(model).generation_config.cache_implementation = None
     cache = StaticCache(model.config, run.cache_length)
-    theirs, their_speed = _timed(model, **inputs, past_key_values=cache, disable_compile=True)
+    theirs, their_speed = _timed(model, **inputs, **{cache_keyword(): cache}, disable_compile=True)
     print(f"eager:       {their_speed:7.1f} tokens/s")
     print(f"accelerated: {our_speed:7.1f} tokens/s, with a static cache of {run.cache_length}")
     if torch.equal(ours.sequences, theirs.sequences) and all(

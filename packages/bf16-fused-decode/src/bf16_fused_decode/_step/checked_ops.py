@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .. import reference
+from .._joint_linear import MOST_ROWS
 from .._orders.cancelling import cancel_along, seeded_normal
 from .._runtime.integers import ceil_div
 from .._softmax_op import Softmax, softmax_op
@@ -45,17 +46,25 @@ class CheckedOps(EagerOps):
         self._normal = seeded_normal(model.dtype, model.device)
         self._chosen: dict[tuple[Any, ...], EagerOps] = {}
         self.eager_ops: list[str] = []  # each with its shapes and its cause
+        self.surprises: list[str] = []  # those that a kernel should have served
 
     def _choose(
-        self, name: str, tensors: Sequence[Tensor | None], trial: Callable[[], bool]
+        self,
+        name: str,
+        tensors: Sequence[Tensor | None],
+        trial: Callable[[], bool],
+        many_rows: bool = False,
     ) -> EagerOps:
         key = (name, *[None if t is None else (t.shape, t.stride(), t.dtype) for t in tensors])
         if key not in self._chosen:
-            cause = _cause_of_failure(trial) if checks_orders(self._device) else None
+            cause = f"cuBLAS serves more than {MOST_ROWS} rows" if many_rows else None
+            if not many_rows and checks_orders(self._device):
+                cause = _cause_of_failure(trial)
             self._chosen[key] = self._eager if cause else self._fused
             if cause:
                 shapes = ", ".join(str(list(t.shape)) for t in tensors if t is not None)
                 self.eager_ops.append(f"{name} of {shapes}: {cause}")
+                self.surprises += [] if many_rows else self.eager_ops[-1:]
         return self._chosen[key]
 
     def _agree(self, run: Callable[[EagerOps], Tensor | Sequence[Tensor]]) -> bool:
@@ -98,7 +107,8 @@ class CheckedOps(EagerOps):
             return self._agree(lambda ops: ops.project(modules, inputs))
 
         parameters = [p for module in modules for p in (module.weight, module.bias)]
-        return self._choose("linear", (states, *parameters), trial).project(modules, states)
+        ops = self._choose("linear", (states, *parameters), trial, len(states) > MOST_ROWS)
+        return ops.project(modules, states)
 
     def gate(self, mlp: Any, states: Tensor) -> Tensor:
         def trial() -> bool:
@@ -107,7 +117,10 @@ class CheckedOps(EagerOps):
                 mlp, states
             )
 
-        return self._choose("gated linear", (states, *mlp.parameters()), trial).gate(mlp, states)
+        tensors = (states, *mlp.parameters())
+        return self._choose("gated linear", tensors, trial, len(states) > MOST_ROWS).gate(
+            mlp, states
+        )
 
     def _same_activation(self, mlp: Any, like: Tensor) -> bool:
         every = torch.arange(-(2**15), 2**15, device=like.device).short().view(like.dtype)

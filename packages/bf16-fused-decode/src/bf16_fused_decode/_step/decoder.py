@@ -1,28 +1,22 @@
 """A fused step for one batch size and cache length, with the buffers that its graph is bound to."""
 
 import contextlib
+import functools
+import gc
+import math
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from .._orders.cancelling import seeded_normal
-from .._runtime.internals import zero_all
-from .checked_ops import CheckedOps, checks_orders
+from .checked_ops import CheckedOps
 from .families import Family
 from .ops import Pair, Window
 from .step import LayerState, Observer, decode_step
 
 Tensor = torch.Tensor
-
-
-@contextlib.contextmanager
-def eager_attention(model: Any) -> Iterator[None]:
-    before, model.config._attn_implementation = model.config._attn_implementation, "eager"
-    try:
-        yield
-    finally:
-        model.config._attn_implementation = before
+_capturing = threading.Lock()  # whatever reaches the side stream during a capture would join it
 
 
 def tables_branch(model: Any) -> bool:
@@ -31,16 +25,18 @@ def tables_branch(model: Any) -> bool:
 
 
 class Decoder:
-    """Between `start` and `settle`, the counters of the lent cache are stale and rings are rotated."""
+    """Steps on the tensors of a static `cache`, whose counters it leaves alone.
 
-    def __init__(self, model: Any, family: Family, rows: int, cache: Any) -> None:
+    Between `start` and `settle`, the sliding layers are rotated rings.
+    """
+
+    def __init__(self, model: Any, family: Family, cache: Any) -> None:
         self._model, self._family = model, family
         self.ops = CheckedOps(model, family)
         self._kinds = [(layer.max_cache_len, layer.is_sliding) for layer in cache.layers]
-        self._buffers = [
-            _cache_buffers(layer.self_attn, rows, length)
-            for layer, (length, _) in zip(model.model.layers, self._kinds, strict=False)
-        ]
+        self._buffers = [(layer.keys, layer.values) for layer in cache.layers]
+        self._capacity = min((n for n, sliding in self._kinds if not sliding), default=math.inf)
+        rows = len(cache.layers[0].keys)
         device = model.device
         self._tokens, self._positions = (
             torch.zeros(rows, 1, dtype=torch.long, device=device) for _ in "tp"
@@ -69,77 +65,34 @@ class Decoder:
     def graphed(self) -> bool:
         return self._graph is not None
 
-    def set_up(self) -> bool:
-        """Check each op, capture the graph, and say whether a whole step equals the model's."""
-        from transformers import StaticCache
-
-        model, normal = self._model, seeded_normal(self._model.dtype, self._model.device)
-        cache = StaticCache(model.config, max(length for length, _ in self._kinds))
-        self.lend_to(cache)
-        for buffer in self._flat_buffers():
-            normal(buffer.shape, out=buffer)
-        seen = min(length for length, _ in self._kinds) - 1
-        _set_counters(cache, seen)
-        tokens = (
-            torch.arange(len(self._tokens), device=model.device)[:, None] % model.config.vocab_size
-        )
-        positions = torch.ones_like(tokens)
-        with _keeping_state(model.model.rotary_emb):
-            self.start(cache, None, positions)
-            self.step(tokens)
-            if model.device.type == "cuda" and not self._family.has_experts:
-                self._capture()
-            self.start(cache, None, positions)
-            ours, self._steps = self.step(tokens), 0  # the model then writes the same slot
-            theirs = model(input_ids=tokens, position_ids=positions, past_key_values=cache).logits
-        return not checks_orders(model.device) or torch.equal(ours, theirs)
-
-    def _capture(self) -> None:
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        # `torch.cuda.graph` would also collect garbage and empty the allocator, which takes longer.
-        with torch.cuda.stream(stream):
-            graph.capture_begin(capture_error_mode="thread_local")
+    def capture(self) -> None:
+        """After a first step, which has checked the ops. Some models and devices get no graph."""
+        if self._model.device.type != "cuda" or self._family.has_experts:
+            return
+        stream = self._stream = _side_stream(self._model.device)
+        current = torch.cuda.current_stream()
+        # `torch.cuda.graph` would always collect garbage and empty the allocator, which takes longer.
+        with _capturing, torch.cuda.stream(stream), _without_garbage_collection():
+            stream.wait_stream(current)
+            torch.cuda.current_blas_handle()  # else the workspace would pin this graph's pool
             try:
-                self._logits = self._run()
-            finally:
-                graph.capture_end()
-        self._graph, self._stream = graph, stream
+                self._record()
+            except torch.OutOfMemoryError:
+                torch.cuda.empty_cache()  # a capture cannot take back the allocator's cached blocks
+                self._record()
 
-    def _flat_buffers(self) -> list[Tensor]:
-        return [buffer for pair in self._buffers for buffer in pair]
+    def _record(self) -> None:
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            self._logits = self._run()
+        finally:
+            graph.capture_end()
+        self._graph, self._finished = graph, torch.cuda.Event()
 
-    def lend_to(self, cache: Any) -> list[Pair | None]:
-        """Make `cache` use our buffers, with its contents. Returns the tensors that it had."""
-        zero_all(self._flat_buffers())
-        own: list[Pair | None] = []
-        for layer, (keys, values) in zip(cache.layers, self._buffers, strict=True):
-            own.append((layer.keys, layer.values) if layer.is_initialized else None)
-            if layer.is_initialized:
-                keys.copy_(layer.keys)
-                values.copy_(layer.values)
-            else:
-                layer.lazy_initialization(keys, values)
-            layer.keys, layer.values = keys, values
-        return own
-
-    def take_back(self, cache: Any, own: list[Pair | None]) -> None:
-        """Leave `cache` with tensors of its own that hold what ours do."""
-        for layer, pair in zip(cache.layers, own, strict=True):
-            keys, values = pair or (torch.empty_like(layer.keys), torch.empty_like(layer.values))
-            layer.keys, layer.values = keys.copy_(layer.keys), values.copy_(layer.values)
-
-    def fits(self, cache: Any) -> bool:
-        """Whether an already filled `cache` has our buffers' shapes."""
-        return all(
-            not layer.is_initialized
-            or (layer.keys.shape, layer.keys.dtype) == (keys.shape, keys.dtype)
-            for layer, (keys, _) in zip(cache.layers, self._buffers, strict=True)
-        )
-
-    def start(self, cache: Any, attention_mask: Tensor | None, positions: Tensor) -> None:
-        """Go on from the lent cache's contents. `positions [B, 1]` are the next token's."""
-        self._first, self._steps = int(cache.get_seq_length()), 0
+    def start(self, tokens: int, attention_mask: Tensor | None, positions: Tensor) -> None:
+        """Go on from the cache's first `tokens`. `positions [B, 1]` are the next token's."""
+        self._first, self._steps = tokens, 0
         self._positions.copy_(positions)
         for kind, real in self._real.items():
             kept = min(self._first, kind[0])
@@ -151,45 +104,50 @@ class Decoder:
                 else attention_mask[:, self._first - kept : self._first]
             )
 
-    def settle(self, cache: Any) -> None:
-        """Bring the lent cache to the state in which transformers' own steps would have left it."""
-        if self._steps:
-            for (length, _), pair in zip(self._kinds, self._buffers, strict=True):
-                if (overflow := min(self._first, length) + self._steps - length) > 0:
-                    for buffer in pair:
-                        buffer.copy_(buffer.roll(-overflow, 2))
-            _set_counters(cache, self._first + self._steps)
-        self._steps = 0
+    def settle(self) -> int:
+        """Put the rings in the order of transformers' windows. Returns the tokens in the cache."""
+        for (length, _), pair in zip(self._kinds, self._buffers, strict=True):
+            if (overflow := min(self._first, length) + self._steps - length) > 0:
+                for buffer in pair:
+                    buffer.copy_(buffer.roll(-overflow, 2))
+        self._first, self._steps = self._first + self._steps, 0
+        return self._first
 
     def launch_ahead(self, tokens: Tensor) -> None:
-        """Start the next step on a stream of its own, so that the host may sync and prepare meanwhile.
+        """Start the next step on the side stream, so that the host may sync and prepare meanwhile.
 
         If that step is never asked for, the cache has one token too many.
         """
-        if self._graph is not None and not self._tables_branch and self._room_left():
+        room_left = self._first + self._steps < self._capacity
+        if self._graph is not None and not self._tables_branch and room_left:
             self._tokens.copy_(tokens)
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
-                self._graph.replay()
-            self._launched_ahead = True
+            self._replay(self._graph)
+
+    def _replay(self, graph: torch.cuda.CUDAGraph) -> None:
+        """On the side stream, since all graphs share its cuBLAS workspace."""
+        current = torch.cuda.current_stream()
+        with _capturing, torch.cuda.stream(self._stream):
+            self._stream.wait_stream(current)
+            graph.replay()
+            self._finished.record()
+        self._launched_ahead = True
 
     def join(self) -> bool:
         """Order the current stream after a step launched ahead; say whether there was one."""
         launched, self._launched_ahead = self._launched_ahead, False
         if launched:
-            torch.cuda.current_stream().wait_stream(self._stream)
+            self._finished.wait()
         return launched
 
-    def _room_left(self) -> bool:
-        return all(
-            sliding or self._first + self._steps < length for length, sliding in self._filled
-        )
+    def require_room(self, tokens: int) -> None:
+        if tokens > self._capacity:
+            raise ValueError(
+                f"the static cache is full at {self._capacity} tokens; expected a longer one"
+            )
 
     def step(self, tokens: Tensor, observe: Observer | None = None) -> Tensor:
         """The logits, which the next step overwrites. An observer runs outside the graph."""
-        if not self._room_left():
-            length = self._first + self._steps
-            raise ValueError(f"the static cache is full at {length} tokens; expected a longer one")
+        self.require_room(self._first + self._steps + 1)
         self._steps += 1
         if self.join():
             return self._logits
@@ -200,7 +158,8 @@ class Decoder:
                     buffer.copy_(table)
         if self._graph is None or observe:
             return self._run(*([observe] if observe else []))
-        self._graph.replay()
+        self._replay(self._graph)
+        self.join()
         return self._logits
 
     def _run(self, *observer: Observer) -> Tensor:
@@ -243,31 +202,19 @@ class Decoder:
         return Window(slot, real.index_select(1, order), rotation)
 
 
-def _cache_buffers(attention: Any, rows: int, length: int) -> Pair:
-    heads = attention.config.num_attention_heads // attention.num_key_value_groups
-    value_dim = getattr(attention, "v_head_dim", attention.head_dim)
-    zeros = attention.o_proj.weight.new_zeros
-    return zeros(rows, heads, length, attention.head_dim), zeros(rows, heads, length, value_dim)
-
-
-def _set_counters(cache: Any, seen: int) -> None:
-    for layer in cache.layers:
-        layer.cumulative_length.fill_(min(seen, layer.max_cache_len))
-        if layer.is_sliding:
-            layer.cumulative_length_int = seen
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all graphs: cuBLAS keeps a workspace for each stream that it has seen, for good."""
+    return torch.cuda.Stream(device)
 
 
 @contextlib.contextmanager
-def _keeping_state(module: Any) -> Iterator[None]:
-    """Dynamic rotary modules remember the positions that they saw. A trial must leave no trace."""
-    attributes, buffers = (
-        dict(module.__dict__),
-        dict(module.named_buffers(recurse=False, remove_duplicate=False)),
-    )
+def _without_garbage_collection() -> Iterator[None]:
+    """A collection may destroy another graph, which ends a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
     try:
         yield
     finally:
-        module.__dict__.clear()
-        module.__dict__.update(attributes)
-        for name, buffer in buffers.items():
-            setattr(module, name, buffer)
+        if enabled:
+            gc.enable()

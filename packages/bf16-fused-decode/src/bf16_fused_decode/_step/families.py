@@ -11,6 +11,7 @@ class Family(NamedTuple):
     before_mlp: str | None = "post_attention_layernorm"
     after_mlp: str | None = None
     query_key_norm: str | None = None  # over each "head", or over the "projection"
+    has_multipliers: bool = False  # of the embeddings, each block's update and the logits
     caps_scores: bool = False
     half_width_tables: bool = False
     rounds_shifted_scores: bool = False
@@ -26,6 +27,9 @@ _GEMMA = Family(
     before_mlp="pre_feedforward_layernorm",
     after_mlp="post_feedforward_layernorm",
 )
+_OLMO = _GEMMA._replace(
+    norm_style="olmo", before_attention=None, before_mlp=None, query_key_norm="projection"
+)
 FAMILIES = {
     "LlamaForCausalLM": Family(),
     "MistralForCausalLM": Family(),
@@ -34,9 +38,10 @@ FAMILIES = {
     "Gemma2ForCausalLM": _GEMMA._replace(caps_scores=True),
     "Gemma3ForCausalLM": _GEMMA._replace(query_key_norm="head"),
     "Phi3ForCausalLM": Family(restarts_when_long=True),
-    "Olmo2ForCausalLM": _GEMMA._replace(
-        norm_style="olmo", before_attention=None, before_mlp=None, query_key_norm="projection"
-    ),
+    "SmolLM3ForCausalLM": Family(),
+    "GraniteForCausalLM": Family(has_multipliers=True),
+    "Olmo2ForCausalLM": _OLMO,
+    "Olmo3ForCausalLM": _OLMO,
     "GptOssForCausalLM": Family(
         "olmo", half_width_tables=True, rounds_shifted_scores=True, has_experts=True
     ),
@@ -47,13 +52,6 @@ ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"
 
 def family_of(model: Any) -> Family:
     """A subclass or remote code may compute anything, so only transformers' own classes count."""
-    import transformers
-
-    # The step stands in for private parts of `generate` and its caches, which later versions change.
-    if not transformers.__version__.startswith("5.17."):
-        raise RuntimeError(
-            f"transformers is {transformers.__version__}; the fused step expects 5.17"
-        )
     kind = type(model)
     if kind.__name__ not in FAMILIES or not kind.__module__.startswith("transformers.models."):
         raise TypeError(

@@ -59,7 +59,9 @@ class EagerOps:
         )
         if self.family.half_width_tables:
             tables = tables[0].chunk(2, -1)[0], tables[1].chunk(2, -1)[0]
-        query, key = self._modeling.apply_rotary_pos_emb(query.contiguous(), key, *tables)
+        query = query.contiguous()
+        if tables[0].numel():
+            query, key = self._modeling.apply_rotary_pos_emb(query, key, *tables)
         keys.index_copy_(2, slot, key)
         values.index_copy_(2, slot, value)
         return query

@@ -61,7 +61,10 @@ def decode_step(
             key = norm(module, "k_norm", key.unflatten(-1, shape))[0].flatten(2)
         if hasattr(module, "v_scale"):
             value = value * module.v_scale
-        query = ops.cache((query, key, value), state.tables, state.cache, state.window.slot)
+        cos, sin = state.tables
+        if not getattr(module, "use_rope", True):
+            cos, sin = cos[..., :0], sin[..., :0]
+        query = ops.cache((query, key, value), (cos, sin), state.cache, state.window.slot)
         return project(ops.attend(module, query, state.cache, state.window), module.o_proj)[0]
 
     def mlp(module: Any, inputs: Tensor) -> Tensor:
@@ -70,14 +73,24 @@ def decode_step(
         routed = module(inputs)
         return routed[0] if isinstance(routed, tuple) else routed
 
+    def multiplied(values: Tensor, owner: Any, name: str) -> Tensor:
+        return values * getattr(owner, name) if family.has_multipliers else values
+
     # Each block's update is added to the residual by the norm that follows it.
-    update, residual = model.model.embed_tokens(tokens), None
+    update, residual = (
+        multiplied(model.model.embed_tokens(tokens), model.model, "embedding_multiplier"),
+        None,
+    )
     for layer, state in zip(model.model.layers, states, strict=False):
         inputs, residual = norm(layer, family.before_attention, update, residual)
         update, _ = norm(layer, family.after_attention, attention(layer.self_attn, inputs, state))
+        update = multiplied(update, layer, "residual_multiplier")
         inputs, residual = norm(layer, family.before_mlp, update, residual)
         update, _ = norm(layer, family.after_mlp, mlp(layer.mlp, inputs))
+        update = multiplied(update, layer, "residual_multiplier")
     (logits,) = project(norm(model.model, "norm", update, residual)[0], model.lm_head)
+    if family.has_multipliers:
+        return logits / model.config.logits_scaling
     cap = (
         getattr(model.config, "final_logit_softcapping", None)
         if family.norm_style == "gemma"

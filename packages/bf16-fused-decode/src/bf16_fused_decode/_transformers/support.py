@@ -1,18 +1,36 @@
 """Why a model or a call of `generate` cannot take the fused step. Each function gives None if it can."""
 
+import inspect
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from .._runtime.internals import forward_hooks, own_parameters
 from .._runtime.spec import HALF_DTYPES
-from .._step.families import Family
+from .._step.families import family_of
+from . import caches, compat
 
 _OWN_MODULES = ("torch.nn.modules.", "transformers.models.", "transformers.activations")
+# transformers' own: one collects hidden states in calls that ask for them, one serves checkpointing.
+_HARMLESS_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
 _KNOWN_INPUTS = {
-    *("attention_mask", "position_ids", "past_key_values", "inputs_embeds", "use_cache"),
+    *("attention_mask", "position_ids", "inputs_embeds", "use_cache"),
     "logits_to_keep",
 }
+
+
+class Unserved(Exception):
+    """The call must run as the untouched model's, for the reason given."""
+
+
+def unwrapped(model: Any) -> Any:
+    """The model inside DistributedDataParallel, `torch.compile` or PEFT."""
+    if isinstance(model, DistributedDataParallel) or type(model).__name__ == "OptimizedModule":
+        return unwrapped(next(model.children()))
+    if type(model).__module__.startswith("peft.") and hasattr(model, "get_base_model"):
+        return unwrapped(model.get_base_model())
+    return model
 
 
 def model_obstacle(model: Any) -> str | None:
@@ -35,15 +53,14 @@ def _module_obstacle(module: Any, device: torch.device) -> str | None:
     kind = type(module)
     if not kind.__module__.startswith(_OWN_MODULES):
         return f"is a {kind.__module__}.{kind.__name__}, such as a LoRA or quantised layer"
-    # transformers' own hooks only collect hidden states, in calls that ask for them.
-    if any(
-        getattr(hook, "__name__", "") != "output_capturing_hook" for hook in forward_hooks(module)
-    ):
-        return "has forward hooks"
+    if any(getattr(hook, "__name__", "") not in _HARMLESS_HOOKS for hook in forward_hooks(module)):
+        return "has forward hooks, which a graph would skip; remove them for the call"
+    if module.training and module.__dict__.get("gradient_checkpointing"):
+        return "drops its cache, as it trains with gradient checkpointing; call model.eval()"
     if "forward" in module.__dict__:
         return "has a replaced forward"
     if module.training and (module.__dict__.get("attention_dropout") or module.__dict__.get("p")):
-        return "is in training mode with dropout"
+        return "is in training mode with dropout; call model.eval()"
     for weight in own_parameters(module):
         if type(weight) is not torch.nn.Parameter:
             return f"has a weight of type {type(weight).__name__}"
@@ -52,31 +69,56 @@ def _module_obstacle(module: Any, device: torch.device) -> str | None:
     return None
 
 
-def call_obstacle(
-    model: Any, family: Family, settings: Any, mode: Any, inputs: dict[str, Any]
-) -> str | None:
-    """`settings` is the call's generation config, and `inputs` what the model will be given."""
-    from transformers import StaticCache
+def setting(model: Any, keywords: dict[str, Any], name: str) -> Any:
+    """A generation setting, before transformers has merged its three sources."""
+    if name in keywords:
+        return keywords[name]
+    given = getattr(keywords.get("generation_config"), name, None)
+    return getattr(model.generation_config, name, None) if given is None else given
 
-    if mode.value not in ("greedy_search", "sample") or settings.is_assistant:
-        return f"{mode.value.replace('_', ' ')} is not supported"
-    if settings.use_cache is False:
-        return "use_cache is False"
+
+def keywords_obstacle(model: Any, keywords: dict[str, Any]) -> str | None:
+    """What must be known before our loop is handed to transformers."""
+    from transformers import GenerationMixin
+
+    if compat.version() < compat.OLDEST:
+        return "transformers is older than {}.{}".format(*compat.OLDEST)
+    for name in vars(model):
+        in_every_step = name == "prepare_inputs_for_generation" or name.startswith("_")
+        if in_every_step and inspect.isfunction(vars(GenerationMixin).get(name)):
+            return f"the model has a replaced {name}"
+    if keywords.get("assistant_model") is not None:
+        return "assisted generation is not supported"
+    for name in ("custom_generate", "synced_gpus", "token_healing"):
+        if setting(model, keywords, name):
+            return f"{name} is not supported"
+    if (kind := setting(model, keywords, "cache_implementation")) not in (None, "static"):
+        return f"cache_implementation is {kind!r}, not 'static'"
     if torch.is_autocast_enabled(model.device.type):
         return "autocast is on"
+    return None
+
+
+def call_obstacle(
+    model: Any, settings: Any, input_ids: torch.Tensor, cache: Any, inputs: dict[str, Any]
+) -> str | None:
+    """`settings` is the call's generation config, and `inputs` what the model will be given."""
+    mode = settings.get_generation_mode().value
+    if mode not in ("greedy_search", "sample"):
+        return f"{mode.replace('_', ' ')} is not supported"
+    if settings.is_assistant:
+        return "assisted generation is not supported"
+    if settings.use_cache is False:
+        return "use_cache is False"
     if unknown := [
         name for name in inputs if name not in _KNOWN_INPUTS and inputs[name] is not None
     ]:
         return f"{', '.join(unknown)} is not supported"
-    cache = inputs.get("past_key_values")
-    if cache is not None and (type(cache) is not StaticCache or cache.offloading):
-        return (
-            f"past_key_values is a {type(cache).__name__}, not a StaticCache on the model's device"
-        )
-    if settings.cache_implementation not in (None, "static"):
-        return f"cache_implementation is {settings.cache_implementation!r}, not 'static'"
-    if family.restarts_when_long:
+    if family_of(model).restarts_when_long:
         edge = model.config.original_max_position_embeddings
-        if inputs["attention_mask"].shape[1] <= edge < settings.max_length - 1:
+        prompt = compat.mask_length(settings, inputs.get("attention_mask"))
+        past = int(cache.get_seq_length())
+        longest = prompt + settings.max_length - input_ids.shape[1] - 1
+        if (past or prompt) <= edge < longest:
             return f"the text may pass {edge} tokens, where this model drops its cache"
-    return None
+    return caches.cache_obstacle(model, cache, len(input_ids))

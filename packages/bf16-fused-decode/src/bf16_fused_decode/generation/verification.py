@@ -1,7 +1,6 @@
 """`verify`: run both paths side by side and name the first place where they part."""
 
 import contextlib
-import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,10 +8,12 @@ import torch
 
 from .._runtime.arguments import integer
 from .._runtime.hardware import hardware_for
-from .._step.decoder import Decoder, eager_attention
 from .._step.families import family_of
-from .._transformers.support import model_obstacle
-from .acceleration import rounded_length
+from .._transformers import caches, compat
+from .._transformers.graphs import on_card, set_up
+from .._transformers.loop import rounded_length
+from .._transformers.support import model_obstacle, unwrapped
+from .._transformers.twin import eager_twin
 
 Tensor = torch.Tensor
 Trace = dict[tuple[Any, str], Tensor]
@@ -26,9 +27,11 @@ class Verdict(NamedTuple):
     eager_ops: tuple[str, ...]
 
     def __bool__(self) -> bool:
-        return self.first_difference is None
+        return self.first_difference is None and self.steps > 0
 
     def __str__(self) -> str:
+        if self.steps == 0:
+            return "nothing was checked: the model is on the CPU; on a GPU it would be served"
         lines = [self.first_difference or f"no layer or op differs in {self.steps} steps"]
         return "\n".join(lines + [f"runs eagerly: {op}" for op in self.eager_ops])
 
@@ -37,35 +40,33 @@ class Verdict(NamedTuple):
 def verify(model: Any, input_ids: Tensor | None = None, *, steps: int = 8) -> Verdict:
     """Compare `steps` greedy steps after `input_ids [B, T]`, by default 16 random tokens.
 
-    The verdict is true if every module's result, and the graph's logits, equal the eager model's.
+    The verdict is true if every module's result, and the graph's logits, equal the eager model's. A
+    CPU model gives a false one of 0 steps. A model that could not be served raises.
     """
-    from transformers import StaticCache
-
-    family, steps = family_of(model), integer("steps", steps, 1)
-    if hardware_for(model.device) is None:
-        return Verdict(0, None, ("everything: the model is on the CPU",))
+    model = unwrapped(model)
+    family_of(model)
+    steps = integer("steps", steps, 1)
     if obstacle := model_obstacle(model):
         raise ValueError(f"cannot verify this model: {obstacle}")
+    if hardware_for(model.device) is None:
+        return Verdict(0, None, ("everything: the model is on the CPU",))
     if input_ids is None:
         seeded = torch.Generator().manual_seed(0)
         input_ids = torch.randint(model.config.vocab_size, (1, 16), generator=seeded, device="cpu")
     rows, length = input_ids.shape
-    theirs = StaticCache(model.config, rounded_length(length + steps))
-    on_its_card = (
-        torch.cuda.device(model.device) if model.device.type == "cuda" else contextlib.nullcontext()
-    )
-    with eager_attention(model), on_its_card:
-        decoder = Decoder(model, family, rows, theirs)
-        decoder.set_up()
-        logits = model(input_ids.to(model.device), past_key_values=theirs, logits_to_keep=1).logits
-        ours = copy.deepcopy(theirs)
-        decoder.lend_to(ours)
-        decoder.start(ours, None, torch.full((rows, 1), length, device=model.device))
+    model = eager_twin(model)
+    with on_card(model.device):
+        decoder, ours, _ = set_up(model, rows, rounded_length(length + steps))
+        cache = caches.make_static(model, rows, rounded_length(length + steps))
+        theirs = {compat.cache_keyword(): cache}
+        logits = model(input_ids.to(model.device), logits_to_keep=1, **theirs).logits
+        caches.load(ours, cache, length)
+        decoder.start(length, None, torch.full((rows, 1), length, device=model.device))
         for step in range(steps):
             tokens, fused = logits.argmax(-1), Trace()
             positions = torch.full_like(tokens, length + step)
             with _tracing(model) as eager:
-                logits = model(tokens, position_ids=positions, past_key_values=theirs).logits
+                logits = model(tokens, position_ids=positions, **theirs).logits
 
             def observe(module: Any, side: str, value: Tensor, trace: Trace = fused) -> None:
                 trace[module, side] = value

@@ -25,7 +25,13 @@ SMALL_MODELS: dict[str, dict[str, Any]] = {
     "gemma2": {**_MIXED, "attn_logit_softcapping": 3.0, "query_pre_attn_scalar": 24},
     "gemma3_text": _MIXED,
     "phi3": {"partial_rotary_factor": 0.5},
+    "smollm3": {"no_rope_layers": [1, 0]},
+    "granite": {
+        **{"embedding_multiplier": 3.0, "residual_multiplier": 0.22},
+        **{"attention_multiplier": 0.125, "logits_scaling": 1.5},
+    },
     "olmo2": {},
+    "olmo3": _MIXED,
     "gpt_oss": {**_MIXED, "num_local_experts": 4, "num_experts_per_tok": 2},
     "mimo_v2_flash": {
         **_MIXED,
@@ -72,6 +78,11 @@ def small_model(
 def generate_with_logits(model: Any, input_ids: torch.Tensor, **options: Any) -> Any:
     options = {"attention_mask": (input_ids != 0).long(), **options}
     return model.generate(input_ids, output_logits=True, return_dict_in_generate=True, **options)
+
+
+def cache_of(result: Any) -> Any:
+    """The cache that `generate` returned, under its name in this version of transformers."""
+    return result["cache" if "cache" in result else "past_key_values"]
 
 
 def generate_eagerly(model: Any, input_ids: torch.Tensor, cache_length: int, **options: Any) -> Any:
