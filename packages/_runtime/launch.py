@@ -89,10 +89,8 @@ class BoundLaunch:
         self._constants: dict[str, Any] = {"enable_fp_fusion": True}  # Triton's default is changing
         numbers = {}
         annotations = launch.kernel.annotations
-        for name, value in {
-            **{name: Argument(name) for name in annotations},
-            **launch.fixed,
-        }.items():
+        by_own_name = {name: Argument(name) for name in annotations}
+        for name, value in (by_own_name | launch.fixed).items():
             if isinstance(value, (Argument, Descriptor)):
                 self._sources[name] = pinned(value)
             elif annotations.get(name) in ("int", "tensor", "tuple", "float"):

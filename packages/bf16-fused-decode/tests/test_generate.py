@@ -10,7 +10,7 @@ import copy
 import pytest
 import torch
 
-from bf16_fused_decode import accelerate, last_run, restore
+from bf16_fused_decode import accelerate, last_run, restore, verify
 from bf16_fused_decode._step import decoder
 from kernel_testing import assert_same_bits
 
@@ -80,7 +80,7 @@ def test_families_give_equal_logits_past_their_windows(device, family):
         assert_same_caches(cache_of(ours), cache_of(theirs))
     run = last_run(model)
     assert run.cache_length == (16 if family == "mistral" else 256)  # its layers all slide
-    assert run.graphed == (device.type == "cuda" and family not in ("gpt_oss", "mimo_v2_flash"))
+    assert run.graphed == (device.type == "cuda")
 
 
 @pytest.mark.gpu
@@ -90,6 +90,17 @@ def test_families_run_our_kernels(device, family):
     model.generate(prompt(device), max_new_tokens=2)
     # cuBLAS has kernels of its own for such tiny matrices; the other ops must all be ours.
     assert [op for op in last_run(model).eager_ops if "linear of" not in op] == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("experts", ["eager", "batched_mm", "grouped_mm"])
+def test_experts_are_graphed_unless_they_wait_for_the_host(device, experts):
+    model = accelerate(small_model("qwen3_moe", device))
+    model.set_experts_implementation(experts)
+    assert_promise(model, prompt(device), max_new_tokens=6)
+    assert verify(model, steps=3)
+    if experts != "grouped_mm":
+        assert last_run(model).graphed == (experts == "batched_mm")
 
 
 @pytest.mark.gpu

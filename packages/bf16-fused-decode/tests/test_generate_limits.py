@@ -39,6 +39,7 @@ def spoil_with_lora(model):
     ("spoil", "cause"),
     [
         (spoil_with_hook, "model.layers.1.mlp has forward hooks"),
+        (lambda model: setattr(model.model.norm, "forward", torch.abs), "use_kernels=False"),
         (spoil_with_lora, "q_proj is a .*LoraLinear"),
         (lambda model: model.float(), "dtype is torch.float32"),
         (lambda model: model.lm_head.to("meta"), "lm_head is on meta .* several devices"),

@@ -38,7 +38,7 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         tokenizer = AutoTokenizer.from_pretrained(options.model)
         model = AutoModelForCausalLM.from_pretrained(
-            options.model, dtype=options.dtype, attn_implementation="eager"
+            options.model, dtype=options.dtype, attn_implementation="eager", use_kernels=False
         )
         accelerate(model.to(device))
     except (OSError, RuntimeError, TypeError, ValueError) as error:

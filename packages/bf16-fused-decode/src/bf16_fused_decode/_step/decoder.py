@@ -66,8 +66,8 @@ class Decoder:
         return self._graph is not None
 
     def capture(self) -> None:
-        """After a first step, which has checked the ops. Some models and devices get no graph."""
-        if self._model.device.type != "cuda" or self._family.has_experts:
+        """After a first step, which has checked the ops. The interpreter gets no graph."""
+        if self._model.device.type != "cuda":
             return
         stream = self._stream = _side_stream(self._model.device)
         current = torch.cuda.current_stream()

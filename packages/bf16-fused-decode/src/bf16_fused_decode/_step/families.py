@@ -15,8 +15,7 @@ class Family(NamedTuple):
     caps_scores: bool = False
     half_width_tables: bool = False
     rounds_shifted_scores: bool = False
-    # Routing to experts waits for the host, so their MLPs run eagerly and no graph is captured.
-    has_experts: bool = False
+    has_experts: bool = False  # which run through the model's own code
     # The model drops its cache on passing `original_max_position_embeddings`.
     restarts_when_long: bool = False
 
@@ -35,6 +34,8 @@ FAMILIES = {
     "MistralForCausalLM": Family(),
     "Qwen2ForCausalLM": Family(),
     "Qwen3ForCausalLM": Family(query_key_norm="head"),
+    "Qwen3MoeForCausalLM": Family(query_key_norm="head", has_experts=True),
+    "MixtralForCausalLM": Family(has_experts=True),
     "Gemma2ForCausalLM": _GEMMA._replace(caps_scores=True),
     "Gemma3ForCausalLM": _GEMMA._replace(query_key_norm="head"),
     "Phi3ForCausalLM": Family(restarts_when_long=True),

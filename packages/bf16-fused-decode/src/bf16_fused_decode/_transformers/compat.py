@@ -9,7 +9,7 @@ import torch
 
 OLDEST, NEWEST_TESTED = (5, 17), (5, 27)
 # What `generate` notes on the model for its next call.
-_REMEMBERED = ("_previous_max_cache_length", "generation_config")
+_REMEMBERED = "_previous_max_cache_length"
 
 
 def version() -> tuple[int, ...]:
@@ -46,20 +46,29 @@ def decoding(model: Any) -> contextlib.AbstractContextManager[None]:
     return getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)()
 
 
+def experts_wait_for_host(model: Any) -> bool:
+    """While `decoding`. torch's grouped product is one kernel only in bf16 on Hopper."""
+    (implementation,) = set(model.get_experts_implementation().values())
+    if implementation in ("auto", "grouped_mm") and model.device.type == "cuda":
+        on_hopper = torch.cuda.get_device_capability(model.device) == (9, 0)
+        return not (on_hopper and model.dtype == torch.bfloat16)
+    return implementation != "batched_mm"
+
+
 def use_eager_attention(config: Any) -> None:
     config._attn_implementation = "eager"
 
 
 def copy_remembered(source: Any, target: Any) -> None:
-    for name in _REMEMBERED:
-        vars(target).pop(name, None)
-        if name in vars(source):
-            vars(target)[name] = vars(source)[name]
+    if _REMEMBERED in vars(source):
+        vars(target)[_REMEMBERED] = vars(source)[_REMEMBERED]
+    else:
+        vars(target).pop(_REMEMBERED, None)
 
 
 def changes_no_step(name: str) -> bool:
     """Of an attribute of the model or of its config."""
-    return name in _REMEMBERED or name.startswith("_attn_implementation")
+    return name == _REMEMBERED or name.startswith("_attn_implementation")
 
 
 def set_static_length(cache: Any, tokens: int) -> None:

@@ -75,7 +75,8 @@ def set_up(twin: Any, rows: int, length: int) -> Graph:
             caches.make_static(twin, rows, length),
             seeded_normal(twin.dtype, twin.device),
         )
-        decoder = Decoder(twin, family_of(twin), cache)
+        family = family_of(twin)
+        decoder = Decoder(twin, family, cache)
         for layer in cache.layers:
             normal(layer.keys.shape, out=layer.keys)
             normal(layer.values.shape, out=layer.values)
@@ -86,7 +87,8 @@ def set_up(twin: Any, rows: int, length: int) -> Graph:
         with compat.decoding(twin):
             decoder.start(seen, None, positions)
             decoder.step(tokens)
-            decoder.capture()
+            if not (family.has_experts and compat.experts_wait_for_host(twin)):
+                decoder.capture()
             decoder.start(seen, None, positions)
             ours = decoder.step(tokens)  # the model then writes the same slot
             theirs = twin(tokens, position_ids=positions, **{compat.cache_keyword(): cache}).logits

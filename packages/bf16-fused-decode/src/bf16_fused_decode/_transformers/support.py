@@ -57,8 +57,8 @@ def _module_obstacle(module: Any, device: torch.device) -> str | None:
         return "has forward hooks, which a graph would skip; remove them for the call"
     if module.training and module.__dict__.get("gradient_checkpointing"):
         return "drops its cache, as it trains with gradient checkpointing; call model.eval()"
-    if "forward" in module.__dict__:
-        return "has a replaced forward"
+    if getattr(module.forward, "__func__", None) is not kind.forward:
+        return "has a replaced forward; if transformers chose it, load with use_kernels=False"
     if module.training and (module.__dict__.get("attention_dropout") or module.__dict__.get("p")):
         return "is in training mode with dropout; call model.eval()"
     for weight in own_parameters(module):

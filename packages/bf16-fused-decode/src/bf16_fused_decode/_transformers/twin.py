@@ -19,7 +19,7 @@ def shallow_copy(module: Any) -> Any:
     """It shares the children and the tensors, but can be given others."""
     twin = object.__new__(type(module))
     for name, value in module.__getstate__().items():  # which leaves out a compiled forward
-        if name not in OWN_ATTRIBUTES:
+        if name not in (*OWN_ATTRIBUTES, "forward"):  # each is bound to the original
             vars(twin)[name] = copy.copy(value) if isinstance(value, dict) else value
     return twin
 

@@ -117,6 +117,7 @@ class _Accelerator:
             self._release_with(next(model.parameters()))
         if obstacle := version_obstacle(graphs):
             raise Unserved(obstacle)
+        graphs.twin.generation_config = model.generation_config
         compat.copy_remembered(model, graphs.twin)
         result, self.last_run = generate_with(graphs, keywords)
         compat.copy_remembered(graphs.twin, model)

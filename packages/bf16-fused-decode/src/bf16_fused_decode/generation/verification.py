@@ -55,11 +55,12 @@ def verify(model: Any, input_ids: Tensor | None = None, *, steps: int = 8) -> Ve
         input_ids = torch.randint(model.config.vocab_size, (1, 16), generator=seeded, device="cpu")
     rows, length = input_ids.shape
     model = eager_twin(model)
-    with on_card(model.device):
+    with on_card(model.device), contextlib.ExitStack() as after_prefill:
         decoder, ours, _ = set_up(model, rows, rounded_length(length + steps))
         cache = caches.make_static(model, rows, rounded_length(length + steps))
         theirs = {compat.cache_keyword(): cache}
         logits = model(input_ids.to(model.device), logits_to_keep=1, **theirs).logits
+        after_prefill.enter_context(compat.decoding(model))
         caches.load(ours, cache, length)
         decoder.start(length, None, torch.full((rows, 1), length, device=model.device))
         for step in range(steps):

@@ -22,6 +22,8 @@ SMALL_MODELS: dict[str, dict[str, Any]] = {
     "mistral": {"sliding_window": 16},
     "qwen2": {**_MIXED, "use_sliding_window": True},
     "qwen3": {},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "gemma2": {**_MIXED, "attn_logit_softcapping": 3.0, "query_pre_attn_scalar": 24},
     "gemma3_text": _MIXED,
     "phi3": {"partial_rotary_factor": 0.5},
