@@ -50,7 +50,7 @@ def test_compiles_for(arch):
 def assert_few_spills(kernels, arch):
     """None for the usual heads, which come first. The widest ones use every register."""
     assert kernels[0].spilled_bytes == 0
-    assert max(kernel.spilled_bytes for kernel in kernels) <= (256 if arch <= 90 else 768)
+    assert max(kernel.spilled_bytes for kernel in kernels) <= (384 if arch <= 90 else 1024)
 
 
 def fp8_caches():

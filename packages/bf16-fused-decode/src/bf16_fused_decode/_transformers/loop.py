@@ -1,7 +1,7 @@
 """Our decoding loop, which transformers calls as a `custom_generate` once it has read the call."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -14,22 +14,17 @@ Tensor = torch.Tensor
 _STEP_DIFFERS = "everything: a whole step differs from the model's"
 
 
-class Run(NamedTuple):
-    """How a call of `generate` ran."""
-
-    cache_length: int | None  # of the static cache; None if the call ran as an untouched model's
-    graphed: bool
-    eager_ops: tuple[str, ...]  # what ran through PyTorch, and why
-
-
 def rounded_length(needed: int) -> int:
     """Few distinct lengths, so that graphs are reused, at an eighth more keys at most."""
     step = max(256, power_of_two_below(needed) // 8)
     return max(ceil_div(needed, step), 1) * step
 
 
-def generate_with(graphs: Graphs, keywords: dict[str, Any]) -> tuple[Any, Run]:
-    """The twin's `generate` with our loop, which transformers gives no streamer and no tokenizer."""
+def generate_with(graphs: Graphs, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The result of the twin's `generate` with our loop, and the fields of its `Run`.
+
+    transformers gives such a loop no streamer, and the stop strings no tokenizer.
+    """
     from transformers import StoppingCriteriaList, StopStringCriteria
 
     twin, keywords = graphs.twin, dict(keywords)
@@ -49,7 +44,7 @@ class _Loop:
 
     def __init__(self, graphs: Graphs, streamer: Any, cache_was_given: bool) -> None:
         self._graphs, self._streamer, self._cache_was_given = graphs, streamer, cache_was_given
-        self.run = Run(None, False, ())
+        self.run: dict[str, Any] = {}
 
     def __call__(
         self,
@@ -72,8 +67,11 @@ class _Loop:
         length = caches.static_length(theirs) or rounded_length(needed)
         with self._graphs.using(len(input_ids), length) as graph:
             decoder, cache, exact = graph
-            eager_ops = tuple(decoder.ops.eager_ops) if exact else (_STEP_DIFFERS,)
-            self.run = Run(caches.static_length(cache), exact and decoder.graphed, eager_ops)
+            self.run = {
+                "cache_length": caches.static_length(cache),
+                "graphed": exact and decoder.graphed,
+                "eager_ops": tuple(decoder.ops.eager_ops) if exact else (_STEP_DIFFERS,),
+            }
             decoder.require_room(past + fed)
             caches.load(cache, theirs, past)
             inputs = {**model_kwargs, keyword: cache}

@@ -39,7 +39,7 @@ def _agrees(graphs: Graphs) -> bool:
         given = {"inputs": text, "attention_mask": mask}
         ours, run = generate_with(graphs, {**given, keyword: our_cache})
         if their_cache is None:
-            their_cache = StaticCache(twin.config, run.cache_length)
+            their_cache = StaticCache(twin.config, run["cache_length"])
         theirs = twin.generate(**given, **{keyword: their_cache})
         if not all(map(torch.equal, ours.logits, theirs.logits)):
             return False

@@ -4,19 +4,27 @@ import inspect
 import threading
 import warnings
 import weakref
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from .._runtime.hardware import hardware_for
 from .._step.families import family_of
 from .._transformers import compat
 from .._transformers.graphs import Graphs
-from .._transformers.loop import Run, generate_with
+from .._transformers.loop import generate_with
 from .._transformers.probation import version_obstacle
 from .._transformers.support import Unserved, keywords_obstacle, model_obstacle, unwrapped
 from .._transformers.twin import OWN_ATTRIBUTES, fingerprint, shallow_copy
 
 Model = TypeVar("Model")
 _, _ATTRIBUTE = OWN_ATTRIBUTES
+
+
+class Run(NamedTuple):
+    """How a call of `generate` ran."""
+
+    cache_length: int | None  # of the static cache; None if the call ran as an untouched model's
+    graphed: bool
+    eager_ops: tuple[str, ...]  # what ran through PyTorch, and why
 
 
 def accelerate(model: Model) -> Model:
@@ -119,7 +127,8 @@ class _Accelerator:
             raise Unserved(obstacle)
         graphs.twin.generation_config = model.generation_config
         compat.copy_remembered(model, graphs.twin)
-        result, self.last_run = generate_with(graphs, keywords)
+        result, run = generate_with(graphs, keywords)
+        self.last_run = Run(**run)
         compat.copy_remembered(graphs.twin, model)
         return result
 
