@@ -73,6 +73,8 @@ def calls(device, n=2):
         ),
         "norm": (exact.add_rmsnorm, {**norm, "residual": new(n, 2, 64)}),
         "activation": (exact.gated_activation, {"gate": new(n, 2, 64), "up": new(n, 2, 64)}),
+        # Here Triton compiles anew for a size of 1 and for multiples of 16.
+        "columns": (exact.gated_activation, {"gate": new(2, n), "up": new(2, n)}),
         "rotary": (
             exact.rotary_pair,
             {"query": new(2, 2, n, 32), "key": new(2, 2, n, 32), "position": counting(2, n) % 2,
