@@ -10,7 +10,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+DispatchMode: Any = TorchDispatchMode  # private only by its path: torch's manual teaches it
 ENABLED = os.environ.get("DECODE_KERNELS_PUBLIC_API") != "1"
 _TORCH_VERSIONS = [f"2.{minor}" for minor in range(10, 17)]
 _TRITON_VERSIONS = ["3.6", "3.7", "3.8", "3.9"]
@@ -46,7 +48,7 @@ def layout_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
 
 def zero_all(tensors: list[torch.Tensor]) -> None:
-    if _KNOWN_TORCH:
+    if _KNOWN_TORCH and tensors:
         torch._foreach_zero_(tensors)
     else:
         for tensor in tensors:

@@ -33,3 +33,8 @@ def _exact_ops(device, monkeypatch):
     """The interpreter's sums are numpy's, so tests of the loop run the step's eager twin there."""
     if device.type == "cpu":
         monkeypatch.setattr(checked_ops, "FusedOps", ops.EagerOps)
+
+
+@pytest.fixture
+def _checked_anywhere(monkeypatch):
+    monkeypatch.setattr(checked_ops, "checks_orders", lambda _: True)

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import bf16_fused_decode as ops
+from bf16_fused_decode._experts_op import expert_linear
 from bf16_fused_decode._joint_linear import joint_linear
+from bf16_fused_decode._step import attending
 from kernel_testing import CARDS, compile_without_gpu
 
 pytestmark = pytest.mark.host
@@ -32,12 +34,20 @@ def every_kernel():
     ops.decode_attention(zeros(1, 32, 1, 128), *zeros(2, 1, 8, 1024, 128))
     joint_linear(zeros(1, 1024), zeros(3, 512, 1024), zeros(3, 512), [1, 2, 3])
     joint_linear(zeros(16, 1024), zeros(2, 16384, 1024), [None, None], [1, 1], "silu")
+    chosen = torch.zeros(4, dtype=torch.long)
+    expert_linear(zeros(1, 2048), zeros(2, 1536, 2048), None, chosen, activation="silu")
+    expert_linear(zeros(4, 768), zeros(2, 2048, 768), None, chosen, factors=zeros(4))
+    expert_linear(zeros(1, 2880), zeros(2, 2880, 2880).mT, zeros(2, 2880), chosen)
+    recipe = attending.Recipe(None, 0.1, None, None, False, object)
+    for dim, length in ((64, 18432), (128, 4608), (256, 2048)):
+        causal = attending.Causal(torch.ones(1, 99, dtype=torch.long), 0, length, length)
+        attending.fused_prompt(recipe, zeros(1, 8, 99, dim), zeros(2, 1, 2, 99, dim), causal)
 
 
 @pytest.mark.parametrize("arch", CARDS)
 def test_compiles_for(arch):
     kernels = compile_without_gpu(every_kernel, arch)
-    assert len({kernel.name for kernel in kernels}) == 8
+    assert len({kernel.name for kernel in kernels}) == 10
     for kernel in kernels:
         assert ("griddepcontrol.wait" in kernel.ptx) == (arch >= 90)
         assert kernel.spilled_bytes <= (0 if arch == 90 else 16), kernel.name

@@ -80,7 +80,7 @@ def test_families_give_equal_logits_past_their_windows(device, family):
         assert_same_caches(cache_of(ours), cache_of(theirs))
     run = last_run(model)
     assert run.cache_length == (16 if family == "mistral" else 256)  # its layers all slide
-    assert run.graphed == (device.type == "cuda")
+    assert (run.tier, run.graphed) == ("fused", device.type == "cuda")
 
 
 @pytest.mark.gpu
@@ -109,7 +109,7 @@ def test_steps_are_launched_ahead_unless_the_cache_is_kept(device, monkeypatch):
 
     def counted(self, tokens):
         launch_ahead(self, tokens)
-        launched.append(self._launched_ahead)
+        launched.append(self._recording._launched)
 
     monkeypatch.setattr(decoder.Decoder, "launch_ahead", counted)
     model = accelerate(small_model("llama", device))

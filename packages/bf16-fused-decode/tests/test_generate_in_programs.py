@@ -355,10 +355,11 @@ def test_capture_is_not_collected_and_survives_a_full_allocator(device, monkeypa
     assert (attempts, gc.isenabled(), last_run(model).graphed) == ([False, False], True, True)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["fused", "own step"])
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
-def test_random_programs_against_an_untouched_twin(device, family):
+def test_random_programs_against_an_untouched_twin(device, family, dtype):
     """Each conversation has our cache, and a static one that the twin fills."""
-    untouched = small_model(family, device)
+    untouched = small_model(family, device, dtype)
     model, text, ours, theirs = accelerate(copy.deepcopy(untouched)), None, None, None
     for _ in range(14):
         if random.random() < 0.25:

@@ -1,12 +1,14 @@
 """What `accelerate` cannot do is refused or announced, and `verify` finds what differs."""
 
+import itertools
+
 import pytest
 import torch
 
 from bf16_fused_decode import accelerate, last_run, restore, verify
 from bf16_fused_decode.__main__ import main
 from bf16_fused_decode._orders.cancelling import cancel_along
-from bf16_fused_decode._step import checked_ops, ops
+from bf16_fused_decode._step import attention_trials, checked_ops, ops
 from bf16_fused_decode._transformers import compat
 from kernel_testing import assert_same_bits, stand_in_card, unusual_defaults
 
@@ -23,16 +25,8 @@ from kernel_testing.inputs.models import (  # noqa: E402
 pytestmark = pytest.mark.filterwarnings("ignore:these ops run eagerly")
 
 
-class LoraLinear(torch.nn.Linear):
-    pass
-
-
 def spoil_with_hook(model):
     model.model.layers[1].mlp.register_forward_hook(lambda *call: 2 * call[2])
-
-
-def spoil_with_lora(model):
-    model.model.layers[0].self_attn.q_proj.__class__ = LoraLinear
 
 
 @pytest.mark.parametrize(
@@ -40,10 +34,8 @@ def spoil_with_lora(model):
     [
         (spoil_with_hook, "model.layers.1.mlp has forward hooks"),
         (lambda model: setattr(model.model.norm, "forward", torch.abs), "use_kernels=False"),
-        (spoil_with_lora, "q_proj is a .*LoraLinear"),
-        (lambda model: model.float(), "dtype is torch.float32"),
         (lambda model: model.lm_head.to("meta"), "lm_head is on meta .* several devices"),
-        (lambda model: setattr(model, "hf_quantizer", object()), "quantised"),
+        (lambda model: setattr(model.config, "is_encoder_decoder", True), "an encoder and a"),
     ],
 )
 def test_unsupported_models_are_refused(device, spoil, cause):
@@ -53,9 +45,9 @@ def test_unsupported_models_are_refused(device, spoil, cause):
         accelerate(model)
 
 
-def test_other_families_are_refused(device):
-    with pytest.raises(TypeError, match=r"GPT2LMHeadModel; expected one of .*LlamaForCausalLM"):
-        accelerate(random_model("gpt2", device, n_layer=1, n_embd=24, vocab_size=10))
+def test_what_cannot_generate_is_refused(device):
+    with pytest.raises(TypeError, match="LlamaModel; expected a transformers model that can gen"):
+        accelerate(small_model("llama", device).model)
 
 
 @pytest.mark.parametrize(
@@ -100,11 +92,6 @@ def assert_equal_to_eager(model):
     assert_same_bits(torch.stack(ours.logits), torch.stack(theirs.logits))
 
 
-@pytest.fixture
-def _checked_anywhere(monkeypatch):
-    monkeypatch.setattr(checked_ops, "checks_orders", lambda _: True)
-
-
 @pytest.mark.usefixtures("_checked_anywhere")
 def test_a_kernel_that_differs_costs_speed_not_bits(device, monkeypatch):
     monkeypatch.setattr(ops.FusedOps, "attend", slightly_off(ops.FusedOps.attend))
@@ -128,7 +115,7 @@ def test_a_bug_in_a_check_is_not_hidden(device, monkeypatch):
     def fail(*_):
         raise RuntimeError("Expected a 'cuda' device type for generator")
 
-    monkeypatch.setattr(checked_ops, "cancel_along", fail)
+    monkeypatch.setattr(attention_trials, "cancel_along", fail)
     monkeypatch.setattr(checked_ops, "FusedOps", ops.EagerOps)
     with pytest.raises(RuntimeError, match="device type for generator"):
         assert_equal_to_eager(small_model("llama", device))
@@ -175,8 +162,9 @@ def test_a_model_that_computes_something_else_runs_its_own_steps(device, monkeyp
     model = small_model("llama", device)
     mlp_class = type(model.model.layers[0].mlp)
     monkeypatch.setattr(mlp_class, "forward", slightly_off(mlp_class.forward))
-    with pytest.warns(UserWarning, match="a fused step differs"):
+    with pytest.warns(UserWarning, match="a whole fused step differs"):
         assert_equal_to_eager(model)
+    assert last_run(model).tier == "own step"
 
 
 @pytest.mark.usefixtures("_checked_anywhere")
@@ -185,10 +173,10 @@ def test_verify_names_the_first_op_that_differs(device, monkeypatch):
     verdict = verify(model, steps=2)
     assert verdict
     assert str(verdict).startswith("no layer or op differs in 2 steps")
-    attend = checked_ops.CheckedOps.attend
+    attend, layers = checked_ops.CheckedOps.attend, itertools.cycle([0, 1])
 
-    def wrong_in_layer_1(self, module, *rest):
-        return attend(self, module, *rest) * (1 + 0.01 * module.layer_idx)
+    def wrong_in_layer_1(self, *given):
+        return attend(self, *given) * (1 + 0.01 * next(layers))
 
     monkeypatch.setattr(checked_ops.CheckedOps, "attend", wrong_in_layer_1)
     verdict = verify(model)
@@ -217,8 +205,9 @@ def test_verify_of_a_cpu_model_checks_nothing_but_knows_what_is_served():
     model = small_model("llama", "cpu")
     with stand_in_card(None):
         verdict = verify(model)
-        with pytest.raises(ValueError, match=r"dtype is torch\.float32"):
-            verify(model.float())
+        spoil_with_hook(model)
+        with pytest.raises(ValueError, match="has forward hooks"):
+            verify(model)
     assert not verdict
     assert str(verdict).startswith("nothing was checked")
 

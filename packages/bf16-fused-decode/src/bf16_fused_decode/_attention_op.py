@@ -37,7 +37,10 @@ class Attention(Call[T]):
     round_shifted: bool
     value_scale: float = 1.0
     scaled_values: bool = False
-    rotation: T | None = None  # for the fused step, whose sliding layers keep their cache as a ring
+    # For `accelerate`. The last two need a mask and no sink.
+    rotation: T | None = None  # where the oldest key lies, if the cache is a ring
+    filled: T | None = None  # only so many keys may be allowed, and one is
+    eager_length: int | None = None  # of the cache whose bits are wanted, if that is longer
 
 
 class _Variant(NamedTuple):
@@ -54,8 +57,8 @@ class _Variant(NamedTuple):
     round_shifted: bool
 
 
-def _check(query: Spec, keys: Spec, values: Spec, allowed: Spec | None, sink: Spec | None) -> None:
-    query.require_rows(HALF_DTYPES, ("B", "Hq", 1, "D"))
+def check_heads(query: Spec, keys: Spec, values: Spec, tokens: int | str) -> None:
+    query.require_rows(HALF_DTYPES, ("B", "Hq", tokens, "D"))
     rows, heads, _, head_dim = query.shape
     keys.require_rows((query.dtype,), (rows, "Hkv", "L", head_dim))
     _, kv_heads, length, _ = keys.shape
@@ -67,6 +70,11 @@ def _check(query: Spec, keys: Spec, values: Spec, allowed: Spec | None, sink: Sp
             raise ValueError(
                 f"{spec.name} has a head size of {spec.shape[3]}; expected 1 to {LARGEST_HEAD}"
             )
+
+
+def _check(query: Spec, keys: Spec, values: Spec, allowed: Spec | None, sink: Spec | None) -> None:
+    check_heads(query, keys, values, 1)
+    (rows, heads, _, _), length = query.shape, keys.shape[2]
     if allowed:
         forms = [
             (n, *ones, length) for n in ((rows, 1) if rows != 1 else (1,)) for ones in ((), (1, 1))
@@ -94,9 +102,10 @@ def _plan(card: Hardware | None, call: Attention[Spec]) -> Plan:
     group = heads // kv_heads
     # An fp32 sink promotes the whole row, so that nothing is rounded.
     round_shifted = call.round_shifted and not (sink and sink.dtype == torch.float32)
+    eager_length = call.eager_length or length
     odd_weights = round_shifted and sink is not None
     tiling = _heuristics.attention_tiling(
-        card, rows * kv_heads, group, None if odd_weights else length, head_dim, value_dim
+        card, rows * kv_heads, group, None if odd_weights else eager_length, head_dim, value_dim
     )
     variant = _Variant(
         kv_heads, group, tiling.heads, head_dim, max(power_of_two_above(head_dim), 16), value_dim,
@@ -137,8 +146,8 @@ def _plan(card: Hardware | None, call: Attention[Spec]) -> Plan:
         **_heuristics.launch_options(card, warps=4),
     )
     softmax = softmax_launch(
-        card, rows, heads, length, padded_length, query.dtype, sink.dtype if sink else None,
-        round_shifted, scores=SCRATCH, weights=SCRATCH,
+        card, rows, heads, length, eager_length, padded_length, query.dtype,
+        sink.dtype if sink else None, round_shifted, scores=SCRATCH, weights=SCRATCH,
     )  # fmt: skip
     mix = Launch(
         _MIX_VALUES,

@@ -77,3 +77,23 @@ def linear_tiling(card: Hardware, rows: int, outputs: int, depth: int, gated: bo
     return LinearTiling(
         row_block, block, step, warps, stages, 2 * step if card.dependent_launch else 0
     )
+
+
+def expert_tiling(card: Hardware, transposed: bool, gated: bool) -> LinearTiling:
+    """Small programs, so that several share a multiprocessor and few experts still fill the card."""
+    if transposed:  # outputs are neighbours in memory, and 64 of them fill a line
+        return LinearTiling(8, 64, 64 if gated else 128, 4 if card.arch < 100 else 2, 4, 0)
+    return LinearTiling(8, 32, 128 if gated else 256, 2, 3, 0)
+
+
+class PrefillTiling(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def prefill_tiling(key_block: int, value_block: int) -> PrefillTiling:
+    """Exponentials bound this kernel, so it wants several programs at once more than large tiles."""
+    keys = 64 if key_block + value_block <= 256 else 32
+    return PrefillTiling(64, keys, 4, 2)

@@ -21,6 +21,7 @@ def softmax_launch(
     rows: int,
     heads: int,
     length: int,
+    eager_length: int,
     padded_length: int,
     dtype: torch.dtype,
     sink_dtype: torch.dtype | None,
@@ -29,7 +30,7 @@ def softmax_launch(
 ) -> Launch:
     # Asked for an fp32 softmax, ATen widens bf16 first but reads fp16 as it is.
     widening = dtype == torch.float16 and not round_shifted and sink_dtype != torch.float32
-    size = length + (sink_dtype is not None)
+    size = eager_length + (sink_dtype is not None)
     order = softmax_order(size, 2 if round_shifted or widening else 4, widening)
     warps = 4 if order.lanes == 32 else 32
     return Launch(
@@ -37,6 +38,7 @@ def softmax_launch(
         (rows * heads,),
         **sources,
         length=length,
+        size=size,
         padded_length=padded_length,
         HEADS=heads,
         LANES=order.lanes,
@@ -57,6 +59,7 @@ class Softmax(Call[T]):
     weights: Written[T]
     length: int
     round_shifted: bool
+    filled: T | None = None
 
 
 def _plan(card: Hardware | None, call: Softmax[Spec]) -> Plan:
@@ -64,13 +67,10 @@ def _plan(card: Hardware | None, call: Softmax[Spec]) -> Plan:
         raise ValueError("scores is on the CPU; expected a card, whose kernel is to be checked")
     (rows, heads, padded), dtype = call.scores.shape, call.scores.dtype
     sink_dtype = call.sink.dtype if call.sink else None
-    return Plan(
-        [
-            softmax_launch(
-                card, rows, heads, call.length, padded, dtype, sink_dtype, call.round_shifted
-            )
-        ]
+    launch = softmax_launch(
+        card, rows, heads, call.length, call.length, padded, dtype, sink_dtype, call.round_shifted
     )
+    return Plan([launch])
 
 
 softmax_op = Operator("bf16_fused_decode::softmax", Softmax, _plan)

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from ._runtime.spec import HALF_DTYPES
+from ._runtime.wrappers import unwrapped
 from .append import append_kv
 from .attention import paged_decode_attention
 from .merge import merge_states
@@ -25,7 +26,7 @@ def enable(model: Model) -> Model:
     if not transformers.__version__.startswith("5.17."):
         raise RuntimeError(f"transformers is {transformers.__version__}; hf.enable expects 5.17")
 
-    target: Any = model
+    target = unwrapped(model)
     if not hasattr(target, "init_continuous_batching") or not target.is_backend_compatible():
         raise TypeError(
             f"model is a {type(model).__name__}; expected a generative transformers model "
@@ -42,7 +43,7 @@ def enable(model: Model) -> Model:
 
 def disable(model: Model) -> Model:
     """Undo `enable` for managers made from now on."""
-    vars(model).pop("init_continuous_batching", None)
+    vars(unwrapped(model)).pop("init_continuous_batching", None)
     return model
 
 

@@ -6,7 +6,7 @@ from triton.language.extra import libdevice
 
 from .._runtime.device.dependent_launch import let_next_start, wait_for_previous
 from .exact import rounded
-from .softmax import MINUS_INFINITY, softmax_in_registers
+from .softmax import MINUS_INFINITY, live_lengths, softmax_in_registers
 
 
 @triton.jit
@@ -20,7 +20,7 @@ def _place(index: tl.tensor, V: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _load_rows(rows, live: tl.tensor, channels: tl.tensor, end: tl.tensor) -> tl.tensor:
+def load_rows(rows, live: tl.tensor, channels: tl.tensor, end: tl.tensor) -> tl.tensor:
     return tl.load(rows[:, None] + channels[None, :], live[:, None] & (channels < end), other=0)
 
 
@@ -35,13 +35,26 @@ def _load_cache(
     channels: tl.tensor,
     DIM: tl.constexpr,
 ) -> tl.tensor:
-    """With a `rotation`, the cache is a ring whose oldest key lies there."""
+    """With a `rotation`, the cache is a ring whose oldest key lies there: at 0 until it is full."""
     stored = positions
     if rotation is not None:
         stored += rotation
         stored = tl.where(stored < length, stored, stored - length)
     rows = cache + place[0] * strides[0] + place[1] * strides[1] + stored.to(tl.int64) * strides[2]
-    return _load_rows(rows, positions < length, channels, DIM)
+    return load_rows(rows, positions < length, channels, DIM)
+
+
+@triton.jit
+def scaled_scores(
+    queries: tl.tensor, key_tile: tl.tensor, factors: tl.tuple, CAPPED: tl.constexpr
+) -> tl.tensor:
+    DTYPE: tl.constexpr = queries.dtype
+    scale, softcap, softcap_inverse = factors
+    scores = rounded(rounded(tl.dot(queries, tl.trans(key_tile)), DTYPE) * scale, DTYPE)
+    if CAPPED:
+        scores = rounded(libdevice.tanh(rounded(scores * softcap_inverse, DTYPE)), DTYPE)
+        scores = rounded(scores * softcap, DTYPE)
+    return scores
 
 
 @triton.jit
@@ -60,15 +73,11 @@ def _scores(
     """Masked scores in fp32, and -inf past the length."""
     DTYPE: tl.constexpr = query.dtype.element_ty
     row, _, heads, live = place
-    scale, softcap, softcap_inverse = factors
     rows = query + row * query_strides[0] + heads * query_strides[1]
-    queries = _load_rows(rows, live, tl.arange(0, V.key_block), V.head_dim)
+    queries = load_rows(rows, live, tl.arange(0, V.key_block), V.head_dim)
     if allowed is not None:
         mask = tl.load(allowed + row * allowed_stride + positions, positions < length, other=0)
-    scores = rounded(rounded(tl.dot(queries, tl.trans(key_tile)), DTYPE) * scale, DTYPE)
-    if V.softcap:
-        scores = rounded(libdevice.tanh(rounded(scores * softcap_inverse, DTYPE)), DTYPE)
-        scores = rounded(scores * softcap, DTYPE)
+    scores = scaled_scores(queries, key_tile, factors, V.softcap)
     if allowed is not None:
         if V.additive_mask:
             bias = mask.to(tl.float32)
@@ -165,6 +174,7 @@ def score_keys(
     allowed,
     scores,
     rotation,
+    filled,
     scale: float,
     softcap: float,
     softcap_inverse: float,
@@ -180,9 +190,13 @@ def score_keys(
     """The first of three launches for longer rows. `padded_length` is a multiple of `KEYS`."""
     tiles = padded_length // KEYS
     place = _place(tl.program_id(0) // tiles, V)
-    positions = tl.program_id(0) % tiles * KEYS + tl.arange(0, KEYS)
+    first = tl.program_id(0) % tiles * KEYS
+    positions = first + tl.arange(0, KEYS)
     let_next_start(DEPENDENT)
     wait_for_previous(DEPENDENT)
+    if filled is not None:  # noqa: SIM102  # Triton evaluates both sides of an `and`
+        if first >= tl.load(filled):
+            return
     ring = None if rotation is None else tl.load(rotation).to(tl.int32)
     channels = tl.arange(0, V.key_block)
     key_tile = _load_cache(keys, ring, key_strides, place, positions, length, channels, V.head_dim)
@@ -210,6 +224,7 @@ def mix_values(
     values,
     out,
     rotation,
+    filled,
     value_scale: float,
     length: int,
     padded_length: int,
@@ -228,12 +243,13 @@ def mix_values(
     wait_for_previous(DEPENDENT)
     ring = None if rotation is None else tl.load(rotation).to(tl.int32)
     let_next_start(DEPENDENT)
+    end, padded_end = live_lengths(filled, length, padded_length)
     result = tl.zeros((heads.shape[0], CHANNELS), tl.float32)
-    for first in range(0, length, KEYS):
+    for first in range(0, end, KEYS):
         positions = first + tl.arange(0, KEYS)
-        weight_tile = _load_rows(rows, live, positions, padded_length)
+        weight_tile = load_rows(rows, live, positions, padded_end)
         value_tile = _load_cache(
-            values, ring, value_strides, place, positions, length, channels, V.value_dim
+            values, ring, value_strides, place, positions, end, channels, V.value_dim
         )
         result = tl.dot(weight_tile, _scaled(value_tile, value_scale, V), result)
     _store_result(out, result, place, channels, V)

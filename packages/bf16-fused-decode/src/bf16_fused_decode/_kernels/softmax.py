@@ -11,6 +11,15 @@ MINUS_INFINITY = tl.constexpr(float("-inf"))
 
 
 @triton.jit
+def live_lengths(filled, length: tl.tensor, padded_length: tl.tensor) -> tl.tuple:
+    """Keys past the first `filled` are masked and would add exact zeros, so they are left out."""
+    if filled is not None:
+        length = tl.minimum(tl.load(filled), length).to(tl.int32)
+        padded_length = tl.cdiv(length, 32) * 32
+    return length, padded_length
+
+
+@triton.jit
 def exponential(scores: tl.tensor, maximum: tl.tensor, SHIFTED: tl.constexpr) -> tl.tensor:
     """`SHIFTED` is the dtype in which the model holds `score - max`."""
     return libdevice.exp(rounded(scores - maximum, SHIFTED))
@@ -51,13 +60,14 @@ def _lane_sums(
     sink,
     maximum: tl.tensor,
     length: tl.tensor,
+    size: tl.tensor,
     row: tl.tensor,
     LANES: tl.constexpr,
     VECTOR: tl.constexpr,
     SCALAR_TAIL: tl.constexpr,
     SHIFTED: tl.constexpr,
 ) -> tl.tensor:
-    size = length if sink is None else length + 1
+    stop = length if sink is None else size
     lanes = tl.arange(0, LANES)
     sums = tl.zeros([LANES], tl.float32)
     start = 0
@@ -69,25 +79,27 @@ def _lane_sums(
             sums += exponential(first_round, maximum, SHIFTED)
             start = LANES - misalignment
         end = size - (size - start) % (VECTOR * LANES) if SCALAR_TAIL else size
-        for first in range(start, end, VECTOR * LANES):
+        for first in range(start, tl.minimum(end, stop), VECTOR * LANES):
             for element in tl.static_range(VECTOR):
                 values = _load_scores(scores, sink, first + lanes * VECTOR + element, length, end)
                 sums += exponential(values, maximum, SHIFTED)
         start = end
     UNROLLED: tl.constexpr = 8 if LANES == 32 else 2
-    for first in range(start, size, UNROLLED * LANES):
+    for first in range(start, stop, UNROLLED * LANES):
         for step in tl.static_range(UNROLLED):
             values = _load_scores(scores, sink, first + step * LANES + lanes, length, size)
             sums += exponential(values, maximum, SHIFTED)
     return sums
 
 
-@triton.jit(do_not_specialize=["length"])
+@triton.jit(do_not_specialize=["length", "size"])
 def softmax_rows(
     scores,
     sink,
     weights,
+    filled,
     length: int,
+    size: int,
     padded_length: int,
     HEADS: tl.constexpr,
     LANES: tl.constexpr,
@@ -97,13 +109,18 @@ def softmax_rows(
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """One row a program. Scores must be -inf up to `padded_length`; weights become 0 there."""
+    """One row a program. Scores must be -inf up to `padded_length`; weights become 0 there.
+
+    `size` is that of eager's row, with its sink or with masked keys that are not stored.
+    """
     SHIFTED: tl.constexpr = scores.dtype.element_ty if ROUND_SHIFTED else tl.float32
     row = tl.program_id(0).to(tl.int64)
     scores += row * padded_length
+    weights += row * padded_length
     let_next_start(DEPENDENT)
     wait_for_previous(DEPENDENT)
     logit = None if sink is None else tl.load(sink + row % HEADS).to(tl.float32)
+    length, padded_length = live_lengths(filled, length, padded_length)
     maxima = tl.full([BLOCK], MINUS_INFINITY, tl.float32)
     for first in range(0, padded_length, BLOCK):
         columns = first + tl.arange(0, BLOCK)
@@ -113,11 +130,13 @@ def softmax_rows(
     if sink is not None:
         maximum = tl.maximum(maximum, logit)
 
-    sums = _lane_sums(scores, logit, maximum, length, row, LANES, VECTOR, SCALAR_TAIL, SHIFTED)
+    sums = _lane_sums(
+        scores, logit, maximum, length, size, row, LANES, VECTOR, SCALAR_TAIL, SHIFTED
+    )
     total = fold_by_halves(fold_by_halves(sums.reshape(LANES // 32, 32))[None, :])
     tl.debug_barrier()  # the weights may overwrite scores that another warp is still summing
     for first in range(0, padded_length, BLOCK):
         columns = first + tl.arange(0, BLOCK)
         values = tl.load(scores + columns, columns < padded_length).to(tl.float32)
         result = tl.div_rn(exponential(values, maximum, SHIFTED), total)
-        tl.store(weights + row * padded_length + columns, result, columns < padded_length)
+        tl.store(weights + columns, result, columns < padded_length)

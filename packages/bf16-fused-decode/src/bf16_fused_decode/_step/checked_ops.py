@@ -1,23 +1,31 @@
 """Each op runs fused only after it has matched the model's own code, here, on these shapes."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from .. import reference
 from .._joint_linear import MOST_ROWS
-from .._orders.cancelling import cancel_along, seeded_normal
-from .._runtime.integers import ceil_div
-from .._softmax_op import Softmax, softmax_op
+from .._orders.cancelling import seeded_normal
+from .._runtime.integers import ceil_div, power_of_two_below
 from ..activation import gated_activation
 from ..norm import Norm, norm_op
-from .families import ACTIVATIONS, Family
-from .ops import EagerOps, FusedOps, Pair, Window, activation_name
+from . import attending, lora
+from .attending import Causal, Pair, Recipe, Window
+from .attention_trials import STATISTIC_TRIALS, same_attention
+from .families import Family
+from .modules import shallow_copy
+from .ops import (
+    EagerOps,
+    FusedOps,
+    activation_of,
+    fused_expert_activation,
+    kernel_activation,
+    norm_eps,
+)
 
 Tensor = torch.Tensor
-_STATISTIC_TRIALS = 32  # a wrong order changes about every other fp32 statistic
+_MANY_ROWS = f"cuBLAS serves more than {MOST_ROWS} rows"
 
 
 def checks_orders(device: torch.device) -> bool:
@@ -43,7 +51,7 @@ class CheckedOps(EagerOps):
         super().__init__(model, family)
         self._fused, self._eager = FusedOps(model, family), EagerOps(model, family)
         self._device = model.device
-        self._normal = seeded_normal(model.dtype, model.device)
+        self._normal = seeded_normal(torch.float32, model.device)
         self._chosen: dict[tuple[Any, ...], EagerOps] = {}
         self.eager_ops: list[str] = []  # each with its shapes and its cause
         self.surprises: list[str] = []  # those that a kernel should have served
@@ -53,23 +61,26 @@ class CheckedOps(EagerOps):
         name: str,
         tensors: Sequence[Tensor | None],
         trial: Callable[[], bool],
-        many_rows: bool = False,
+        traits: object = None,
+        cause: str | None = None,
     ) -> EagerOps:
-        key = (name, *[None if t is None else (t.shape, t.stride(), t.dtype) for t in tensors])
+        """One trial serves all calls with these layouts and `traits`. A `cause` needs none."""
+        layouts = [None if t is None else (t.shape, t.stride(), t.dtype) for t in tensors]
+        key = (name, traits, *layouts)
         if key not in self._chosen:
-            cause = f"cuBLAS serves more than {MOST_ROWS} rows" if many_rows else None
-            if not many_rows and checks_orders(self._device):
+            foreseen = cause is not None
+            if not foreseen and checks_orders(self._device):
                 cause = _cause_of_failure(trial)
             self._chosen[key] = self._eager if cause else self._fused
-            if cause:
-                shapes = ", ".join(str(list(t.shape)) for t in tensors if t is not None)
-                self.eager_ops.append(f"{name} of {shapes}: {cause}")
-                self.surprises += [] if many_rows else self.eager_ops[-1:]
+            shapes = ", ".join(str(list(t.shape)) for t in tensors if t is not None)
+            if cause and (note := f"{name} of {shapes}: {cause}") not in self.eager_ops:
+                self.eager_ops.append(note)
+                self.surprises += [] if foreseen else [note]
         return self._chosen[key]
 
     def _agree(self, run: Callable[[EagerOps], Tensor | Sequence[Tensor]]) -> bool:
         fused, eager = (run(ops) for ops in (self._fused, self._eager))
-        return all(map(torch.equal, fused, eager))
+        return all(map(_identical, fused, eager))
 
     def _like(self, tensor: Tensor) -> Tensor:
         same_layout = torch.empty_strided(
@@ -78,26 +89,29 @@ class CheckedOps(EagerOps):
         return same_layout.copy_(self._normal(tensor.shape))
 
     def norm(self, module: Any, states: Tensor, residual: Tensor | None) -> Pair:
+        return self.ops_for_norm(module, states, residual).norm(module, states, residual)
+
+    def ops_for_norm(self, module: Any, states: Tensor, residual: Tensor | None) -> EagerOps:
         def trial() -> bool:
+            # Fresh weights are all ones, which would hide where a style rounds.
+            stand_in = _with_weight(module, self._like(module.weight))
             inputs = self._like(states), None if residual is None else self._like(residual)
-            return self._agree(lambda ops: ops.norm(module, *inputs)) and self._same_statistic(
-                states
-            )
+            same = self._agree(lambda ops: ops.norm(stand_in, *inputs))
+            return same and self._same_statistic(module, states)
 
-        ops = self._choose("norm", (states, residual, module.weight), trial)
-        return ops.norm(module, states, residual)
-
-    def _same_statistic(self, like: Tensor) -> bool:
-        """The order shows in fp32 alone: it moves one 16-bit output in a million."""
-        ones, unrounded = (
-            like.new_ones(like.shape[-1]),
-            like.new_empty(like.shape, dtype=torch.float32),
+        traits = (
+            type(module),
+            *[x for x in vars(module).values() if type(x) in (bool, int, float, str)],
         )
-        for states in self._normal(_STATISTIC_TRIALS, *like.shape):
-            norm_op.run(Norm(states=states, weight=ones, normed=unrounded, eps=1e-6, style="olmo"))
-            if not torch.equal(
-                unrounded, reference.rmsnorm(states.float(), ones, 1e-6, style="olmo")
-            ):
+        return self._choose("norm", (states, residual, module.weight), trial, traits)
+
+    def _same_statistic(self, module: Any, like: Tensor) -> bool:
+        """The order shows in fp32 alone: it moves one 16-bit output in a million."""
+        ones, unrounded = like.new_ones(like.shape[-1]), like.new_empty(like.shape).float()
+        neutral = _with_weight(module, ones.float() - (self.family.norm_style == "gemma") * 1)
+        for states in self._normal(STATISTIC_TRIALS, *like.shape).to(like.dtype):
+            norm_op.run(Norm(states, ones, unrounded, norm_eps(module), style="olmo"))
+            if not torch.equal(unrounded, neutral(states.float())):
                 return False
         return True
 
@@ -106,31 +120,41 @@ class CheckedOps(EagerOps):
             inputs = self._like(states)
             return self._agree(lambda ops: ops.project(modules, inputs))
 
-        parameters = [p for module in modules for p in (module.weight, module.bias)]
-        ops = self._choose("linear", (states, *parameters), trial, len(states) > MOST_ROWS)
-        return ops.project(modules, states)
+        tensors = (states, *[p for module in modules for p in module.parameters()])
+        traits = tuple([len(lora.adapters(module)) for module in modules])
+        cause = _MANY_ROWS if len(states) > MOST_ROWS else None
+        return self._choose("linear", tensors, trial, traits, cause).project(modules, states)
 
     def gate(self, mlp: Any, states: Tensor) -> Tensor:
         def trial() -> bool:
             inputs = self._like(states)
-            return self._agree(lambda ops: ops.gate(mlp, inputs)) and self._same_activation(
-                mlp, states
+            same = self._agree(lambda ops: ops.gate(mlp, inputs))
+            return same and _same_activation(mlp, states)
+
+        tensors, traits = (states, *mlp.parameters()), type(activation_of(mlp))
+        cause = _MANY_ROWS if len(states) > MOST_ROWS else None
+        return self._choose("gated linear", tensors, trial, traits, cause).gate(mlp, states)
+
+    def experts(self, module: Any, states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        def trial() -> bool:
+            def agree() -> bool:
+                picked = self._normal(len(chosen), module.num_experts).topk(chosen.shape[1]).indices
+                given = self._like(states), picked.to(chosen.dtype), self._like(weights)
+                return self._agree(lambda ops: ops.experts(module, *given))
+
+            # The weights are too large to be made anew, so the orders must show in many outputs.
+            same = all(agree() for _ in range(min(ceil_div(1 << 16, states.numel()), 32)))
+            return same and (
+                not fused_expert_activation(module) or _same_activation(module, states)
             )
 
-        tensors = (states, *mlp.parameters())
-        return self._choose("gated linear", tensors, trial, len(states) > MOST_ROWS).gate(
-            mlp, states
-        )
-
-    def _same_activation(self, mlp: Any, like: Tensor) -> bool:
-        every = torch.arange(-(2**15), 2**15, device=like.device).short().view(like.dtype)
-        finite = every.nan_to_num(posinf=0, neginf=0)
-        ours = gated_activation(
-            finite, torch.ones_like(finite), activation=ACTIVATIONS[activation_name(mlp)]
-        )
-        return torch.equal(
-            ours, (mlp.act_fn if hasattr(mlp, "act_fn") else mlp.activation_fn)(finite)
-        )
+        tensors = (states, chosen, weights, *module.parameters())
+        traits = type(module), type(activation_of(module))
+        # One expert at a time, cuBLAS's order would change with the routing.
+        batched = getattr(module.config, "_experts_implementation", None) not in (None, "eager")
+        cause = None if batched else "the model runs them one at a time"
+        ops = self._choose("experts", tensors, trial, traits, cause)
+        return ops.experts(module, states, chosen, weights)
 
     def cache(self, new: Sequence[Tensor], tables: Pair, cache: Pair, slot: Tensor) -> Tensor:
         def trial() -> bool:
@@ -144,54 +168,50 @@ class CheckedOps(EagerOps):
 
         return self._choose("rotary", (*new, *tables), trial).cache(new, tables, cache, slot)
 
-    def attend(self, module: Any, query: Tensor, cache: Pair, window: Window) -> Tensor:
-        trial = functools.partial(self._same_attention, module, query, cache, window)
-        tensors = (query, *cache, getattr(module, "sinks", None))
-        return self._choose("attention", tensors, trial).attend(module, query, cache, window)
+    def attend(self, recipe: Recipe, query: Tensor, cache: Pair, reach: Window | Causal) -> Tensor:
+        name, like = "attention", query
+        if isinstance(reach, Causal):
+            # With sinks or an odd length, cuBLAS mixes in an order that no dot has.
+            odd = recipe.sinks is not None or recipe.round_shifted or reach.length % 8
+            if odd or attending.is_small(query, reach.length):
+                return self._eager.attend(recipe, query, cache, reach)
+            name, like = "prompt attention", _sample_of(query, reach.length)
 
-    def _same_attention(self, module: Any, like: Tensor, cache: Pair, window: Window) -> bool:
-        query, keys, values = map(self._like, (like, *cache))
+        def agree(*given: Any) -> bool:
+            return self._agree(lambda ops: ops.attend(recipe, *given))
 
-        def agree(allowed: Tensor) -> bool:
-            trial = window._replace(allowed=allowed)
-            return self._agree(lambda ops: ops.attend(module, query, (keys, values), trial))
-
-        everything = torch.ones_like(window.allowed)
-        if not agree(self._normal(everything.shape) > -1):
-            return False
-        cancel_along(2, keys, values)  # shows the order of the sum over keys
-        if not agree(everything):
-            return False
-        # Large channels that cancel leave rounding errors as big as ordinary scores.
-        cancel_along(3, query.mul_(512), keys.mul_(512))
-        return agree(everything) and self._same_softmax(
-            query, keys.shape[2], getattr(module, "sinks", None)
+        # The trial holds for the eager cache's length, however much of it is stored.
+        whole = [
+            x.new_empty(()).expand(len(like), x.shape[1], reach.length, x.shape[3]) for x in cache
+        ]
+        ops = self._choose(
+            name,
+            (like, *whole, recipe.sinks),
+            lambda: same_attention(agree, recipe, like, cache, reach),
+            (recipe.source, recipe.scale, recipe.softcap),
         )
+        return ops.attend(recipe, query, cache, reach)
 
-    def _same_softmax(self, query: Tensor, length: int, sinks: Tensor | None) -> bool:
-        heads, padded = query.shape[1], ceil_div(length, 64) * 64
-        # A softmax in 16 bits hides its sum, which then takes millions of weights to tell.
-        in_16_bits = self.family.rounds_shifted_scores and (sinks is None or sinks.itemsize == 2)
-        rows = ceil_div(2**21, heads * length) if in_16_bits else ceil_div(_STATISTIC_TRIALS, heads)
-        weights = query.new_empty(rows, heads, padded, dtype=torch.float32)
-        for _ in range(_STATISTIC_TRIALS if in_16_bits else 1):
-            scores = self._normal(weights.shape)
-            scores[..., length:] = -torch.inf
-            softmax_op.run(
-                Softmax(
-                    scores=scores,
-                    sink=sinks,
-                    weights=weights,
-                    length=length,
-                    round_shifted=in_16_bits,
-                )
-            )
-            last = [] if sinks is None else [sinks[:, None].expand(rows, -1, -1)]
-            logits = torch.cat([scores[..., :length], *last], -1)
-            if in_16_bits:
-                expected = (logits - logits.amax(-1, keepdim=True)).softmax(-1)
-            else:
-                expected = logits.softmax(-1, dtype=torch.float32)
-            if not torch.equal(weights[..., :length].to(expected.dtype), expected[..., :length]):
-                return False
-        return True
+
+def _identical(ours: Tensor, theirs: Tensor) -> bool:
+    return ours.dtype == theirs.dtype and torch.equal(ours, theirs)
+
+
+def _with_weight(module: Any, weight: Tensor) -> Any:
+    stand_in = shallow_copy(module)
+    stand_in.weight = torch.nn.Parameter(weight, requires_grad=False)
+    return stand_in
+
+
+def _same_activation(mlp: Any, like: Tensor) -> bool:
+    every = torch.arange(-(2**15), 2**15, device=like.device).short().view(like.dtype)
+    finite = every.nan_to_num(posinf=0, neginf=0)
+    ours = gated_activation(finite, torch.ones_like(finite), activation=str(kernel_activation(mlp)))
+    return torch.equal(ours, activation_of(mlp)(finite))
+
+
+def _sample_of(query: Tensor, length: int) -> Tensor:
+    """The shape of as much of a prompt as eager attention can afford, which many prompts share."""
+    rows = query if attending.affordable_queries(query, length) >= 8 else query[:1]
+    tokens = min(query.shape[2], max(attending.affordable_queries(rows, length), 8))
+    return query.new_empty(()).expand(*rows.shape[:2], power_of_two_below(tokens), query.shape[3])

@@ -15,9 +15,7 @@ class Family(NamedTuple):
     caps_scores: bool = False
     half_width_tables: bool = False
     rounds_shifted_scores: bool = False
-    has_experts: bool = False  # which run through the model's own code
-    # The model drops its cache on passing `original_max_position_embeddings`.
-    restarts_when_long: bool = False
+    has_experts: bool = False
 
 
 _GEMMA = Family(
@@ -38,7 +36,7 @@ FAMILIES = {
     "MixtralForCausalLM": Family(has_experts=True),
     "Gemma2ForCausalLM": _GEMMA._replace(caps_scores=True),
     "Gemma3ForCausalLM": _GEMMA._replace(query_key_norm="head"),
-    "Phi3ForCausalLM": Family(restarts_when_long=True),
+    "Phi3ForCausalLM": Family(),
     "SmolLM3ForCausalLM": Family(),
     "GraniteForCausalLM": Family(has_multipliers=True),
     "Olmo2ForCausalLM": _OLMO,
@@ -48,15 +46,13 @@ FAMILIES = {
     ),
     "MiMoV2FlashForCausalLM": Family(rounds_shifted_scores=True, has_experts=True),
 }
-ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
+# By the class of the model's activation module.
+ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh"}
 
 
-def family_of(model: Any) -> Family:
+def family_of(model: Any) -> Family | None:
     """A subclass or remote code may compute anything, so only transformers' own classes count."""
     kind = type(model)
-    if kind.__name__ not in FAMILIES or not kind.__module__.startswith("transformers.models."):
-        raise TypeError(
-            f"model is a {kind.__module__}.{kind.__name__}; "
-            f"expected one of transformers' {', '.join(FAMILIES)}"
-        )
-    return FAMILIES[kind.__name__]
+    return (
+        FAMILIES.get(kind.__name__) if kind.__module__.startswith("transformers.models.") else None
+    )

@@ -2,27 +2,21 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from .._attention_op import Attention, attention_op
+from .._experts_op import expert_linear
 from .._joint_linear import joint_linear
+from ..activation import gated_activation
 from ..cublas_splits import find_splits
 from ..norm import add_rmsnorm, rmsnorm
+from . import attending, lora
+from .attending import Causal, Pair, Recipe, Window
 from .cache_write import CacheWrite, cache_write_op
 from .families import ACTIVATIONS, Family
 
 Tensor = torch.Tensor
-Pair = tuple[Tensor, Tensor]
-
-
-class Window(NamedTuple):
-    """Where this step writes in a layer's cache, and what it may read."""
-
-    slot: Tensor  # one element
-    allowed: Tensor  # [B, L], oldest key first
-    rotation: Tensor | None  # where the oldest key lies, if the cache is a ring
 
 
 def norm_eps(module: Any) -> float:
@@ -38,7 +32,7 @@ class EagerOps:
 
     def norm(self, module: Any, states: Tensor, residual: Tensor | None) -> Pair:
         total = states if residual is None else residual + states
-        return module(total.contiguous()), total
+        return type(module).forward(module, total.contiguous()), total
 
     def project(self, modules: Sequence[Any], states: Tensor) -> Tensor:
         results = [module(states) for module in modules]
@@ -49,6 +43,9 @@ class EagerOps:
             gate, up = mlp.gate_up_proj(states).chunk(2, -1)
             return mlp.activation_fn(gate) * up
         return mlp.act_fn(mlp.gate_proj(states)) * mlp.up_proj(states)
+
+    def experts(self, module: Any, states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        return type(module).forward(module, states, chosen, weights)
 
     def cache(self, new: Sequence[Tensor], tables: Pair, cache: Pair, slot: Tensor) -> Tensor:
         """Store the token's key and value; return its query, `[B, Hq, 1, D]`."""
@@ -66,22 +63,11 @@ class EagerOps:
         values.index_copy_(2, slot, value)
         return query
 
-    def attend(self, module: Any, query: Tensor, cache: Pair, window: Window) -> Tensor:
-        keys, values = cache
-        if window.rotation is not None:
-            order = (
-                torch.arange(keys.shape[2], device=keys.device) + window.rotation
-            ) % keys.shape[2]
-            keys, values = keys.index_select(2, order), values.index_select(2, order)
-        mask = torch.full_like(window.allowed, torch.finfo(query.dtype).min, dtype=query.dtype)
-        result, _ = self._modeling.eager_attention_forward(
-            module, query, keys, values, mask.masked_fill_(window.allowed, 0)[:, None, None],
-            scaling=module.scaling, softcap=self.softcap(module),
-        )  # fmt: skip
-        return result.flatten(2)
-
-    def softcap(self, module: Any) -> float | None:
-        return module.attn_logit_softcapping if self.family.caps_scores else None
+    def attend(self, recipe: Recipe, query: Tensor, cache: Pair, reach: Window | Causal) -> Tensor:
+        """`[B, T, Hq, Dv]`"""
+        if isinstance(reach, Window):
+            return attending.eager_token(recipe, query, cache, reach)
+        return attending.eager_prompt(recipe, query, cache, reach)
 
 
 class FusedOps(EagerOps):
@@ -95,20 +81,41 @@ class FusedOps(EagerOps):
 
     def project(self, modules: Sequence[Any], states: Tensor) -> Tensor:
         layers = [(module.weight, module.bias) for module in modules]
-        return _joint(states, layers, [_splits(states, *layer) for layer in layers], None)
+        splits = [_splits(states, *layer) for layer in layers]
+        with lora.updates_meanwhile(modules, states) as updates:
+            result = _joint(states, layers, splits, None)
+        return result if updates is None else result.add_(updates)
 
     def gate(self, mlp: Any, states: Tensor) -> Tensor:
-        name = activation_name(mlp)
-        if name not in ACTIVATIONS:
-            raise ValueError(f"the activation {name} has no kernel")
-        if hasattr(mlp, "gate_up_proj"):
-            weight, bias = mlp.gate_up_proj.weight, mlp.gate_up_proj.bias
+        activation = kernel_activation(mlp)
+        if activation is None:
+            raise ValueError("the activation has no kernel")
+        joined = hasattr(mlp, "gate_up_proj")
+        modules = [mlp.gate_up_proj] if joined else [mlp.gate_proj, mlp.up_proj]
+        if any(map(lora.adapters, modules)):
+            gate, up = self.project(modules, states).chunk(2, -1)
+            return gated_activation(gate, up, activation=activation)
+        layers = [(module.weight, module.bias) for module in modules]
+        weight, bias = layers[0]
+        if joined:
             biases = (None, None) if bias is None else bias.chunk(2)
             layers = list(zip(weight.chunk(2), biases, strict=True))
-        else:
-            layers = [(module.weight, module.bias) for module in (mlp.gate_proj, mlp.up_proj)]
-            weight, bias = layers[0]
-        return _joint(states, layers, [_splits(states, weight, bias)] * 2, ACTIVATIONS[name])
+        return _joint(states, layers, [_splits(states, weight, bias)] * 2, activation)
+
+    def experts(self, module: Any, states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """transformers' batched experts, which first copy each token's weights, without the copy."""
+        name = "gate_up_proj" if module.has_gate else "up_proj"
+        up, down, pairs = (
+            _expert_layer(module, name),
+            _expert_layer(module, "down_proj"),
+            chosen.flatten(),
+        )
+        activation = fused_expert_activation(module)
+        hidden = expert_linear(states, *up, pairs, activation=activation)
+        if activation is None:
+            hidden = module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)
+        weighted = expert_linear(hidden, *down, pairs, factors=weights.flatten())
+        return weighted.unflatten(0, chosen.shape).sum(1).to(states.dtype)
 
     def cache(self, new: Sequence[Tensor], tables: Pair, cache: Pair, slot: Tensor) -> Tensor:
         (query, key, value), (cos, sin), (keys, values) = new, tables, cache
@@ -122,22 +129,29 @@ class FusedOps(EagerOps):
         )  # fmt: skip
         return turned
 
-    def attend(self, module: Any, query: Tensor, cache: Pair, window: Window) -> Tensor:
-        (keys, values), softcap = cache, self.softcap(module)
-        out, cap = query.new_empty(*query.shape[:3], values.shape[3]), float(softcap or 1)
-        attention_op.run(
-            Attention(
-                query=query, keys=keys, values=values, allowed=window.allowed, out=out,
-                sink=getattr(module, "sinks", None), rotation=window.rotation,
-                scale=float(module.scaling), softcap=cap, softcap_inverse=1 / cap,
-                capped=softcap is not None, round_shifted=self.family.rounds_shifted_scores,
-            )
-        )  # fmt: skip
-        return out.view(len(out), 1, -1)
+    def attend(self, recipe: Recipe, query: Tensor, cache: Pair, reach: Window | Causal) -> Tensor:
+        if isinstance(reach, Window):
+            return attending.fused_token(recipe, query, cache, reach)
+        return attending.fused_prompt(recipe, query, cache, reach)
 
 
-def activation_name(mlp: Any) -> str:
-    return str(getattr(mlp.config, "hidden_activation", None) or mlp.config.hidden_act)
+def activation_of(mlp: Any) -> Any:
+    return mlp.act_fn if hasattr(mlp, "act_fn") else getattr(mlp, "activation_fn", None)
+
+
+def kernel_activation(mlp: Any) -> str | None:
+    return ACTIVATIONS.get(type(activation_of(mlp)).__name__)
+
+
+def fused_expert_activation(module: Any) -> str | None:
+    usual_gate = module.has_gate and module._apply_gate.__name__ == "_default_apply_gate"
+    return kernel_activation(module) if usual_gate and not module.has_bias else None
+
+
+def _expert_layer(module: Any, name: str) -> tuple[Tensor, Tensor | None]:
+    weight = getattr(module, name)
+    bias = getattr(module, f"{name}_bias") if module.has_bias else None
+    return weight.mT if module.is_transposed else weight, bias
 
 
 def _splits(states: Tensor, weight: Tensor, bias: Tensor | None) -> int:

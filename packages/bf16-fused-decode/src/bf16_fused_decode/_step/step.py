@@ -1,11 +1,14 @@
 """One decode step of any supported family, written once over a set of ops."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from .ops import EagerOps, Pair, Window
+from .attending import Pair, Recipe, Window
+from .modules import replaced
+from .ops import EagerOps
 
 Tensor = torch.Tensor
 # Gets a module, "input" or "output", and what the eager model would have there.
@@ -15,6 +18,7 @@ Observer = Callable[[Any, str, Tensor], None]
 class LayerState(NamedTuple):
     tables: Pair  # cos and sin, [B, 1, R]
     cache: Pair
+    slot: Tensor  # where the step writes
     window: Window
 
 
@@ -64,13 +68,18 @@ def decode_step(
         cos, sin = state.tables
         if not getattr(module, "use_rope", True):
             cos, sin = cos[..., :0], sin[..., :0]
-        query = ops.cache((query, key, value), (cos, sin), state.cache, state.window.slot)
-        return project(ops.attend(module, query, state.cache, state.window), module.o_proj)[0]
+        query = ops.cache((query, key, value), (cos, sin), state.cache, state.slot)
+        softcap = module.attn_logit_softcapping if family.caps_scores else None
+        keywords = {"scaling": module.scaling, "softcap": softcap}
+        recipe = Recipe.of(module, keywords, family.rounds_shifted_scores)
+        mixed = ops.attend(recipe, query, state.cache, state.window)
+        return project(mixed.flatten(2), module.o_proj)[0]
 
     def mlp(module: Any, inputs: Tensor) -> Tensor:
         if hasattr(module, "down_proj"):
             return project(ops.gate(module, inputs), module.down_proj)[0]
-        routed = module(inputs)
+        with replaced("forward", {module.experts: functools.partial(ops.experts, module.experts)}):
+            routed = module(inputs)
         return routed[0] if isinstance(routed, tuple) else routed
 
     def multiplied(values: Tensor, owner: Any, name: str) -> Tensor:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch
 OLDEST, NEWEST_TESTED = (5, 17), (5, 27)
 # What `generate` notes on the model for its next call.
 _REMEMBERED = "_previous_max_cache_length"
+WINDOW_COUNT = "cumulative_length_int"  # of a static sliding layer
 
 
 def version() -> tuple[int, ...]:
@@ -26,10 +28,31 @@ def cache_keyword() -> str:
     return "cache" if "cache" in parameters else "past_key_values"
 
 
-def given_cache(keywords: dict[str, Any]) -> Any:
-    """The caller's, under either name."""
-    cache = keywords.get("cache")
-    return keywords.get("past_key_values") if cache is None else cache
+def cache_name(model: Any) -> str:
+    older_mamba = cache_keyword() != "cache" and "mamba" in type(model).__name__.lower()
+    return "cache_params" if older_mamba else cache_keyword()
+
+
+def has_given_cache(keywords: dict[str, Any]) -> bool:
+    names = ("cache", "past_key_values", "cache_params")
+    return any(keywords.get(name) is not None for name in names)
+
+
+def prefill(model: Any, input_ids: torch.Tensor, settings: Any, inputs: dict[str, Any]) -> Any:
+    return model._prefill(input_ids, settings, inputs)
+
+
+def next_inputs(model: Any, outputs: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    return model._update_model_kwargs_for_generation(outputs, inputs, is_encoder_decoder=False)
+
+
+def mixed_precision_forward(model: Any) -> Callable[..., Any] | None:
+    """The autocast that Accelerate, and so a Trainer, wraps around the model's own `forward`."""
+    wrapper = getattr(vars(model).get("forward"), "__func__", None)
+    original = getattr(vars(model).get("_original_forward"), "__func__", None)
+    if wrapper is None or original is not type(model).forward:
+        return None
+    return wrapper if inspect.unwrap(wrapper) is inspect.unwrap(original) else None
 
 
 def pad_token(settings: Any) -> torch.Tensor | None:
@@ -55,8 +78,20 @@ def experts_wait_for_host(model: Any) -> bool:
     return implementation != "batched_mm"
 
 
-def use_eager_attention(config: Any) -> None:
-    config._attn_implementation = "eager"
+def has_attention(config: Any) -> bool:
+    return hasattr(config, "_attn_implementation")
+
+
+def use_attention(config: Any, name: str) -> None:
+    config._attn_implementation = name
+
+
+def settings_of(config: Any) -> list[object]:
+    return [
+        (name, settings_of(value) if has_attention(value) else repr(value))
+        for name, value in vars(config).items()
+        if not changes_no_step(name)
+    ]
 
 
 def copy_remembered(source: Any, target: Any) -> None:
@@ -73,9 +108,46 @@ def changes_no_step(name: str) -> bool:
 
 def set_static_length(cache: Any, tokens: int) -> None:
     for layer in cache.layers:
-        layer.cumulative_length.fill_(min(tokens, layer.max_cache_len))
-        if layer.is_sliding:
-            layer.cumulative_length_int = tokens
+        if hasattr(layer, "keys"):
+            layer.cumulative_length.fill_(min(tokens, layer.max_cache_len))
+    set_window_counts(cache, tokens)
+
+
+def set_window_counts(cache: Any, tokens: int) -> None:
+    for layer in cache.layers:
+        if hasattr(layer, WINDOW_COUNT):
+            setattr(layer, WINDOW_COUNT, tokens)
+
+
+def forget_states(cache: Any) -> list[torch.Tensor]:
+    """The cache is empty once the returned tensors are zeros."""
+    tensors = []
+    for layer in cache.layers:
+        for value in vars(layer).values():
+            parts = value.values() if isinstance(value, dict) else [value]
+            tensors += [part for part in parts if isinstance(part, torch.Tensor)]
+        if hasattr(layer, "has_previous_state"):
+            layer.has_previous_state = dict.fromkeys(layer.has_previous_state, False)
+    return tensors
+
+
+def copy_other_states(source: Any, target: Any, tokens: int) -> None:
+    """What a layer holds besides keys and values: recurrent states, or an indexer's keys."""
+    if getattr(source, "indexer_keys", None) is not None:
+        if hasattr(target, "indexer_cumulative_length"):
+            target.indexer_cumulative_length.zero_()
+        else:
+            target.is_indexer_initialized = False
+        target.update_indexer(source.indexer_keys[:, :tokens])
+    for name in ("conv_states", "recurrent_states"):
+        for index, state in getattr(source, name, {}).items():
+            if state is not None:
+                if getattr(target, name)[index] is None:
+                    target.lazy_initialization(**{name: state}, state_idx=index)
+                getattr(target, name)[index].copy_(state)
+                target.has_previous_state[index] = source.has_previous_state[index]
+    if hasattr(source, "cumulative_length_linear"):
+        target.cumulative_length_linear.copy_(source.cumulative_length_linear)
 
 
 def set_dynamic_layer(

@@ -1,113 +1,104 @@
-"""A model's twin with its decoders, each checked once and kept for later calls."""
+"""A model's twin with its tiers, each checked once and kept for later calls."""
 
 import contextlib
+import functools
 import warnings
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
-from .._orders.cancelling import seeded_normal
-from .._step import checked_ops
-from .._step.decoder import Decoder
 from .._step.families import family_of
-from . import caches, compat
-from .twin import eager_twin
+from . import caches
+from .fused_tier import FusedTier
+from .own_tier import OwnTier
+from .request import Request, Tier, Unserved
+from .substitutes import Substitutes
+from .support import fused_call_obstacle, fused_obstacle, own_step_obstacle
+from .trial_call import try_static_cache
+from .twin import Twin
 
-_KEPT_DECODERS = 2  # each holds a whole KV cache
-
-
-class Graph(NamedTuple):
-    decoder: Decoder
-    cache: Any  # whose tensors the decoder is bound to
-    exact: bool  # a whole step equals the model's
+_KEPT_TIERS = 2  # each holds a whole KV cache
 
 
 class Graphs:
     def __init__(self, model: Any) -> None:
-        self.twin = eager_twin(model)
-        self._kept: dict[object, Graph] = {}
+        self.twin = Twin(model)
+        self._not_fused = fused_obstacle(model)
+        self._kept: dict[object, Tier] = {}
+        self._refusals: dict[object, str] = {}
         self._released: torch.cuda.Event | None = None
 
     @contextlib.contextmanager
-    def using(self, rows: int, length: int) -> Iterator[Graph]:
-        """Orders this use after the one before it, which may have been on another stream."""
-        with on_card(self.twin.device):
+    def using(self, request: Request) -> Iterator[tuple[Tier, torch.Tensor]]:
+        """A tier, and the logits of its prefill.
+
+        This use is ordered after the one before it, which may have been on another stream.
+        """
+        device = self.twin.model.device
+        with on_card(device):
             if self._released:
                 self._released.wait()
             try:
-                yield self._graph(rows, length)
+                yield self._prefilled(request)
             finally:
-                if self.twin.device.type == "cuda":
+                if device.type == "cuda":
                     self._released = torch.cuda.current_stream().record_event()
 
-    def _graph(self, rows: int, length: int) -> Graph:
-        from transformers import StaticCache
+    def _prefilled(self, request: Request) -> tuple[Tier, torch.Tensor]:
+        model, rows, tokens = self.twin.model, len(request.input_ids), request.past + request.fed
+        family, fused = family_of(model), not (self._not_fused or fused_call_obstacle(request))
+        names = frozenset(request.inputs)
+        if not fused and (refusal := self._refusals.get(names) or self._trial[0]):
+            raise Unserved(refusal)
+        length = caches.static_length(request.cache) or caches.rounded_length(
+            tokens + request.steps
+        )
+        usual = caches.empty_static(model, length)
+        if obstacle := caches.cache_obstacle(model, request.cache, rows, usual):
+            raise Unserved(obstacle)
+        key = (fused, rows, caches.static_length(usual))  # many lengths may give one cache
 
-        # Where all layers slide, many lengths give one cache.
-        key = (rows, caches.static_length(StaticCache(self.twin.config, length)))
+        if family and fused:
+            tier = self._tier(key, lambda: FusedTier(model, family, rows, length, tokens))
+            if not tier.exact:
+                self._not_fused = "a whole fused step differs from the model's"
+                warnings.warn(
+                    f"{self._not_fused}, so its own step runs; see verify()", stacklevel=2
+                )
+                del self._kept[key], tier
+                return self._prefilled(request)
+            logits = tier.prefill(request)
+            if tier.surprises:
+                warnings.warn("these ops run eagerly: " + "; ".join(tier.surprises), stacklevel=2)
+                tier.surprises.clear()
+            return tier, logits
+
+        cause = self._not_fused or fused_call_obstacle(request)
+        tier = self._tier(
+            key, lambda: OwnTier(model, Substitutes(model, self._trial[1]), length, cause)
+        )
+        try:
+            return tier, tier.prefill(request)
+        except Unserved as obstacle:
+            del self._kept[key]
+            if tier.refused_for_good:
+                self._refusals[names] = str(obstacle)
+            raise
+
+    @functools.cached_property
+    def _trial(self) -> tuple[str | None, bool]:
+        obstacle = own_step_obstacle(self.twin.model)
+        return (obstacle, False) if obstacle else try_static_cache(self.twin.model)
+
+    def _tier(self, key: object, make: Callable[[], Tier]) -> Any:
         if key not in self._kept:
-            while len(self._kept) >= _KEPT_DECODERS:
+            while len(self._kept) >= _KEPT_TIERS:
                 del self._kept[next(iter(self._kept))]
-            decoder, _, exact = self._kept[key] = set_up(self.twin, rows, length)
-            if not exact:
-                warnings.warn(
-                    "a fused step differs from the model's, so its own steps run; see verify()",
-                    stacklevel=2,
-                )
-            elif decoder.ops.surprises:
-                warnings.warn(
-                    "these ops run eagerly: " + "; ".join(decoder.ops.surprises), stacklevel=2
-                )
+            self._kept[key] = make()
         self._kept[key] = self._kept.pop(key)
         return self._kept[key]
 
 
 def on_card(device: torch.device) -> contextlib.AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
-
-
-def set_up(twin: Any, rows: int, length: int) -> Graph:
-    """Check each op, capture the graph, and compare a whole step with the model's."""
-    # Tensors made in inference mode could not be updated by a later call outside it.
-    with torch.inference_mode(False), torch.no_grad(), _keeping_state(twin.model.rotary_emb):
-        cache, normal = (
-            caches.make_static(twin, rows, length),
-            seeded_normal(twin.dtype, twin.device),
-        )
-        family = family_of(twin)
-        decoder = Decoder(twin, family, cache)
-        for layer in cache.layers:
-            normal(layer.keys.shape, out=layer.keys)
-            normal(layer.values.shape, out=layer.values)
-        seen = min(layer.max_cache_len for layer in cache.layers) - 1
-        compat.set_static_length(cache, seen)
-        tokens = torch.arange(rows, device=twin.device)[:, None] % twin.config.vocab_size
-        positions = torch.ones_like(tokens)
-        with compat.decoding(twin):
-            decoder.start(seen, None, positions)
-            decoder.step(tokens)
-            if not (family.has_experts and compat.experts_wait_for_host(twin)):
-                decoder.capture()
-            decoder.start(seen, None, positions)
-            ours = decoder.step(tokens)  # the model then writes the same slot
-            theirs = twin(tokens, position_ids=positions, **{compat.cache_keyword(): cache}).logits
-    return Graph(
-        decoder, cache, not checked_ops.checks_orders(twin.device) or torch.equal(ours, theirs)
-    )
-
-
-@contextlib.contextmanager
-def _keeping_state(module: Any) -> Iterator[None]:
-    """Dynamic rotary modules remember the positions that they saw. A trial must leave no trace."""
-    attributes, buffers = (
-        dict(module.__dict__),
-        dict(module.named_buffers(recurse=False, remove_duplicate=False)),
-    )
-    try:
-        yield
-    finally:
-        module.__dict__.clear()
-        module.__dict__.update(attributes)
-        for name, buffer in buffers.items():
-            setattr(module, name, buffer)

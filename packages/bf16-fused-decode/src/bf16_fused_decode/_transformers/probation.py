@@ -4,9 +4,10 @@ import weakref
 
 import torch
 
-from . import compat
+from . import caches, compat
 from .graphs import Graphs
 from .loop import generate_with
+from .trial_call import trial_settings
 
 _verdicts: "weakref.WeakKeyDictionary[Graphs, str | None]" = weakref.WeakKeyDictionary()
 
@@ -16,7 +17,8 @@ def version_obstacle(graphs: Graphs) -> str | None:
         return None
     if graphs not in _verdicts:
         try:
-            cause = None if _agrees(graphs) else "its logits differ"
+            with trial_settings(graphs.twin.model, 3):
+                cause = None if _agrees(graphs) else "its logits differ"
         except (AttributeError, ImportError, KeyError, TypeError) as change:  # of an interface
             cause = f"{type(change).__name__}: {change}"
         version = "{}.{}".format(*compat.version())
@@ -26,23 +28,18 @@ def version_obstacle(graphs: Graphs) -> str | None:
 
 def _agrees(graphs: Graphs) -> bool:
     """Two turns of a padded batch, through our loop and through transformers' own."""
-    from transformers import GenerationConfig, StaticCache
-
-    twin, keyword = graphs.twin, compat.cache_keyword()
-    twin.generation_config = GenerationConfig(
-        max_new_tokens=3, pad_token_id=0, output_logits=True, return_dict_in_generate=True,
-        disable_compile=True,
-    )  # fmt: skip
+    twin = graphs.twin.model
+    keyword = compat.cache_name(twin)
     text = torch.tensor([[0, 0, 1, 2], [4, 3, 2, 1]], device=twin.device)
     mask, our_cache, their_cache = (text != 0).long(), None, None
     for _ in range(2):
         given = {"inputs": text, "attention_mask": mask}
-        ours, run = generate_with(graphs, {**given, keyword: our_cache})
+        ours, tier = generate_with(graphs, {**given, keyword: our_cache})
         if their_cache is None:
-            their_cache = StaticCache(twin.config, run["cache_length"])
+            their_cache = caches.empty_static(twin, tier.length)
         theirs = twin.generate(**given, **{keyword: their_cache})
         if not all(map(torch.equal, ours.logits, theirs.logits)):
             return False
-        text, our_cache = ours.sequences, ours[keyword]
+        text, our_cache = ours.sequences, ours[compat.cache_keyword()]
         mask = torch.nn.functional.pad(mask, (0, text.shape[1] - mask.shape[1]), value=1)
     return True

@@ -1,17 +1,20 @@
-"""Why a model or a call of `generate` cannot take the fused step. Each function gives None if it can."""
+"""Why a model or a call cannot be accelerated, or not fused. Each function gives None if it can."""
 
 import inspect
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 from .._runtime.internals import forward_hooks, own_parameters
 from .._runtime.spec import HALF_DTYPES
+from .._step import lora
+from .._step.decoder import tables_branch
 from .._step.families import family_of
-from . import caches, compat
+from . import compat
+from .request import Request
 
-_OWN_MODULES = ("torch.nn.modules.", "transformers.models.", "transformers.activations")
+_USUAL_MODULES = ("torch.nn.modules.", "transformers.models.", "transformers.activations")
+_KNOWN_CODE = ("torch.", "transformers.", "peft.")
 # transformers' own: one collects hidden states in calls that ask for them, one serves checkpointing.
 _HARMLESS_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
 _KNOWN_INPUTS = {
@@ -20,26 +23,21 @@ _KNOWN_INPUTS = {
 }
 
 
-class Unserved(Exception):
-    """The call must run as the untouched model's, for the reason given."""
+def require_generative(model: Any) -> None:
+    from transformers import GenerationMixin
 
-
-def unwrapped(model: Any) -> Any:
-    """The model inside DistributedDataParallel, `torch.compile` or PEFT."""
-    if isinstance(model, DistributedDataParallel) or type(model).__name__ == "OptimizedModule":
-        return unwrapped(next(model.children()))
-    if type(model).__module__.startswith("peft.") and hasattr(model, "get_base_model"):
-        return unwrapped(model.get_base_model())
-    return model
+    if not isinstance(model, GenerationMixin):
+        kind = f"{type(model).__module__}.{type(model).__name__}"
+        raise TypeError(f"model is a {kind}; expected a transformers model that can generate")
 
 
 def model_obstacle(model: Any) -> str | None:
-    if getattr(model, "hf_quantizer", None) is not None:
-        return "the model is quantised"
-    if model.dtype not in HALF_DTYPES:
-        return f"the model's dtype is {model.dtype}, not bfloat16 or float16"
-    if getattr(model.config, "use_bidirectional_attention", False):
-        return "the model's attention is bidirectional"
+    from transformers import GenerationMixin
+
+    if model.config.is_encoder_decoder:
+        return "the model is an encoder and a decoder"
+    if type(model).generate is not GenerationMixin.generate:
+        return "the model has a generate of its own"
     if forward_hooks(None):
         return "global forward hooks are registered"
     device = model.device
@@ -50,23 +48,69 @@ def model_obstacle(model: Any) -> str | None:
 
 
 def _module_obstacle(module: Any, device: torch.device) -> str | None:
-    kind = type(module)
-    if not kind.__module__.startswith(_OWN_MODULES):
-        return f"is a {kind.__module__}.{kind.__name__}, such as a LoRA or quantised layer"
+    own = vars(module)
     if any(getattr(hook, "__name__", "") not in _HARMLESS_HOOKS for hook in forward_hooks(module)):
         return "has forward hooks, which a graph would skip; remove them for the call"
-    if module.training and module.__dict__.get("gradient_checkpointing"):
+    if module.training and own.get("gradient_checkpointing"):
         return "drops its cache, as it trains with gradient checkpointing; call model.eval()"
-    if getattr(module.forward, "__func__", None) is not kind.forward:
+    usual_forward = (
+        "forward" not in own or getattr(own["forward"], "__func__", None) is type(module).forward
+    )
+    if not (usual_forward or compat.mixed_precision_forward(module)):
         return "has a replaced forward; if transformers chose it, load with use_kernels=False"
-    if module.training and (module.__dict__.get("attention_dropout") or module.__dict__.get("p")):
+    if module.training and (own.get("attention_dropout") or own.get("p")):
         return "is in training mode with dropout; call model.eval()"
     for weight in own_parameters(module):
-        if type(weight) is not torch.nn.Parameter:
-            return f"has a weight of type {type(weight).__name__}"
         if weight.device != device:
             return f"is on {weight.device} and the model on {device}: several devices"
     return None
+
+
+def fused_obstacle(model: Any) -> str | None:
+    if family_of(model) is None:
+        return f"{type(model).__name__} has no fused step"
+    if torch.is_autocast_enabled(model.device.type) or compat.mixed_precision_forward(model):
+        return "autocast is on"
+    if model.dtype not in HALF_DTYPES:
+        return f"the model's dtype is {model.dtype}"
+    config = model.config
+    if getattr(config, "use_bidirectional_attention", False) or not getattr(
+        config, "is_causal", True
+    ):
+        return "the model's attention is bidirectional"
+    for name, module in model.named_modules():
+        kind = type(module)
+        if not (
+            lora.is_plain_lora(module)
+            if lora.is_lora(module)
+            else kind.__module__.startswith(_USUAL_MODULES)
+        ):
+            return f"{name} is a {kind.__module__}.{kind.__name__}, not a usual or plain LoRA layer"
+        if not tables_branch(module) and any(
+            type(x) is torch.Tensor for x in vars(module).values()
+        ):
+            return f"{name} has a tensor that is neither a parameter nor a buffer"
+        for weight in own_parameters(module):
+            if type(weight) is not torch.nn.Parameter:
+                return f"{name} has a weight of type {type(weight).__name__}"
+    return None
+
+
+def fused_call_obstacle(request: Request) -> str | None:
+    given = [name for name, value in request.inputs.items() if value is not None]
+    if unknown := [name for name in given if name not in _KNOWN_INPUTS]:
+        return f"the call has {', '.join(unknown)}"
+    return None
+
+
+def own_step_obstacle(model: Any) -> str | None:
+    if any(map(tables_branch, model.modules())):
+        return "the model's rotary tables change with the text's length, on the host"
+    return None
+
+
+def has_foreign_code(model: Any) -> bool:
+    return not all(type(module).__module__.startswith(_KNOWN_CODE) for module in model.modules())
 
 
 def setting(model: Any, keywords: dict[str, Any], name: str) -> Any:
@@ -94,14 +138,10 @@ def keywords_obstacle(model: Any, keywords: dict[str, Any]) -> str | None:
             return f"{name} is not supported"
     if (kind := setting(model, keywords, "cache_implementation")) not in (None, "static"):
         return f"cache_implementation is {kind!r}, not 'static'"
-    if torch.is_autocast_enabled(model.device.type):
-        return "autocast is on"
     return None
 
 
-def call_obstacle(
-    model: Any, settings: Any, input_ids: torch.Tensor, cache: Any, inputs: dict[str, Any]
-) -> str | None:
+def call_obstacle(settings: Any, cache: Any, inputs: dict[str, Any]) -> str | None:
     """`settings` is the call's generation config, and `inputs` what the model will be given."""
     mode = settings.get_generation_mode().value
     if mode not in ("greedy_search", "sample"):
@@ -110,15 +150,22 @@ def call_obstacle(
         return "assisted generation is not supported"
     if settings.use_cache is False:
         return "use_cache is False"
-    if unknown := [
-        name for name in inputs if name not in _KNOWN_INPUTS and inputs[name] is not None
-    ]:
-        return f"{', '.join(unknown)} is not supported"
-    if family_of(model).restarts_when_long:
-        edge = model.config.original_max_position_embeddings
-        prompt = compat.mask_length(settings, inputs.get("attention_mask"))
-        past = int(cache.get_seq_length())
-        longest = prompt + settings.max_length - input_ids.shape[1] - 1
-        if (past or prompt) <= edge < longest:
-            return f"the text may pass {edge} tokens, where this model drops its cache"
-    return caches.cache_obstacle(model, cache, len(input_ids))
+    if cache is None or not hasattr(cache, "layers"):
+        return "the model does not use transformers' usual cache"
+    for name in ("output_attentions", "output_hidden_states"):
+        if inputs.get(name) or getattr(settings, name, None):
+            return f"{name} is not supported"
+    if (mask := inputs.get("attention_mask")) is not None and getattr(mask, "ndim", None) != 2:
+        return "attention_mask does not have two axes"
+    return None
+
+
+def restart_obstacle(model: Any, request: Request) -> str | None:
+    """Phi-3 and its kin drop their cache on passing a length."""
+    edge = getattr(model.config, "original_max_position_embeddings", None)
+    if edge is None or "prepare_inputs_for_generation" not in vars(type(model)):
+        return None
+    tokens = request.past + request.fed
+    if (request.past or tokens) <= edge < tokens + request.steps:
+        return f"the text may pass {edge} tokens, where this model drops its cache"
+    return None

@@ -1,69 +1,115 @@
 """A twin of the model, with its weights but eager attention, so that the user's is never touched."""
 
+import contextlib
 import copy
 import sys
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from .._orders.cublas import blas_settings
 from .._step.decoder import tables_branch
+from .._step.modules import OWN_ATTRIBUTES, replaced, shallow_copy
 from . import compat
 
-OWN_ATTRIBUTES = ("generate", "_fused_decode")  # what `accelerate` puts on a model
-_BAKED_TYPES = {bool, int, float, str, type(None), types.FunctionType, types.BuiltinFunctionType}
+Tensor = torch.Tensor
+_PLAIN_TYPES = {bool, int, float, str, type(None), types.FunctionType, types.BuiltinFunctionType}
+_BOOKKEEPING = {*vars(torch.nn.Module()), *OWN_ATTRIBUTES, "forward", "generation_config"} - {
+    *("training", "_parameters", "_buffers")
+}
 
 
-def shallow_copy(module: Any) -> Any:
-    """It shares the children and the tensors, but can be given others."""
-    twin = object.__new__(type(module))
-    for name, value in module.__getstate__().items():  # which leaves out a compiled forward
-        if name not in (*OWN_ATTRIBUTES, "forward"):  # each is bound to the original
-            vars(twin)[name] = copy.copy(value) if isinstance(value, dict) else value
-    return twin
+class Twin:
+    def __init__(self, model: Any) -> None:
+        # A dynamic rotary module remembers the longest text, for the user's own calls too.
+        twins = {id(module): module for module in model.modules() if tables_branch(module)}
+        self.model = _twin_of(model, twins)
+        self._loose = [
+            (name, twins[id(module)], loose)
+            for name, module in model.named_modules()
+            if (
+                loose := [
+                    n for n, x in attributes(module).items() if x is None or type(x) is Tensor
+                ]
+            )
+        ]
 
-
-def eager_twin(model: Any) -> Any:
-    # A dynamic rotary module remembers the longest text, for the user's own calls too.
-    return _twin_of(model, {id(model.model.rotary_emb): model.model.rotary_emb})
+    @contextlib.contextmanager
+    def standing_in(self, model: Any) -> Iterator[None]:
+        """For one call, which finds and leaves what models note on themselves between calls."""
+        twin, forward = self.model, compat.mixed_precision_forward(model)
+        pairs = [(model.get_submodule(path), copied, names) for path, copied, names in self._loose]
+        twin.generation_config = model.generation_config
+        compat.copy_remembered(model, twin)
+        for module, copied, names in pairs:
+            vars(copied).update({name: vars(module).get(name) for name in names})
+        with replaced("forward", {twin: types.MethodType(forward, twin)} if forward else {}):
+            yield
+        compat.copy_remembered(twin, model)
+        for module, copied, names in pairs:
+            vars(module).update({name: vars(copied).get(name) for name in names})
 
 
 def _twin_of(module: Any, twins: dict[int, Any]) -> Any:
     """`twins` holds those of modules and configs, by their originals' ids."""
     if id(module) not in twins:
         twin = twins[id(module)] = shallow_copy(module)
-        if "config" in vars(module):
-            if id(module.config) not in twins:
-                twins[id(module.config)] = copy.deepcopy(module.config)
-                compat.use_eager_attention(twins[id(module.config)])
-            twin.config = twins[id(module.config)]
+        if compat.has_attention(vars(module).get("config")):
+            twin.config = copy.deepcopy(module.config, twins)
+            compat.use_attention(twin.config, "eager")
         for name, child in module.named_modules(remove_duplicate=False):
             if name and "." not in name:
                 setattr(twin, name, _twin_of(child, twins))
     return twins[id(module)]
 
 
+def attributes(owner: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(owner).items() if name not in _BOOKKEEPING}
+
+
+def described(value: Any, addresses: set[int] | None) -> object:
+    """A value that is equal as long as a graph may go on using `value`.
+
+    A tensor counts by its place, unless that is not among the `addresses`.
+    """
+    if type(value) in _PLAIN_TYPES:
+        return value
+    if isinstance(value, Tensor):
+        if addresses is not None and value.data_ptr() not in addresses:
+            return None
+        inner = (
+            described(vars(value), None)
+            if type(value) not in (Tensor, torch.nn.Parameter)
+            else None
+        )
+        return value.data_ptr(), value.shape, value.stride(), value.dtype, inner
+    if isinstance(value, dict):
+        return [(name, described(part, addresses)) for name, part in value.items()]
+    if isinstance(value, (list, tuple, set)):
+        return [described(part, addresses) for part in value]
+    return id(value)
+
+
 def fingerprint(model: Any) -> list[object]:
     """All that a twin or a graph takes for granted. Updates of a tensor in place are followed."""
-    outside_graph = model.model.rotary_emb if tables_branch(model) else None
-    modeling = vars(sys.modules[type(model).__module__])
+    device, classes = model.device.type, set()
     parts: list[object] = [
-        [blas_settings(dtype) for dtype in (model.dtype, torch.float32)],
-        [value for value in modeling.values() if type(value) is types.FunctionType],
-        repr([item for item in vars(model.config).items() if not compat.changes_no_step(item[0])]),
-        [item for item in _settings(model) if not compat.changes_no_step(item[0])],
+        [blas_settings(dtype) for dtype in (torch.bfloat16, torch.float16, torch.float32)],
+        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
+        compat.mixed_precision_forward(model),
+        compat.settings_of(model.config),
     ]
     for module in model.modules():
-        parts += id(module), type(module).forward
-        if module is not outside_graph and module is not model:
-            parts.append(_settings(module))
-    changing = set() if outside_graph is None else set(map(id, outside_graph.buffers()))
-    for tensor in (*model.parameters(), *model.buffers()):
-        if id(tensor) not in changing:
-            parts += tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+        classes.add(type(module))
+        parts.append(id(module))
+        if not tables_branch(module):  # which then runs outside any graph
+            for name, value in attributes(module).items():
+                # `Twin.standing_in` passes loose tensors on.
+                if not (value is None or type(value) is Tensor or compat.changes_no_step(name)):
+                    parts += name, described(value, None)
+    parts.append({kind.forward for kind in classes})
+    for name in sorted({kind.__module__ for kind in classes} & sys.modules.keys()):
+        parts += [x for x in vars(sys.modules[name]).values() if type(x) is types.FunctionType]
     return parts
-
-
-def _settings(module: Any) -> list[tuple[str, Any]]:
-    return [item for item in vars(module).items() if type(item[1]) in _BAKED_TYPES]

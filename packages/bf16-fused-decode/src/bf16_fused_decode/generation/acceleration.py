@@ -7,35 +7,43 @@ import weakref
 from typing import Any, NamedTuple, TypeVar
 
 from .._runtime.hardware import hardware_for
-from .._step.families import family_of
-from .._transformers import compat
+from .._runtime.wrappers import unwrapped
+from .._step.modules import OWN_ATTRIBUTES, shallow_copy
 from .._transformers.graphs import Graphs
 from .._transformers.loop import generate_with
 from .._transformers.probation import version_obstacle
-from .._transformers.support import Unserved, keywords_obstacle, model_obstacle, unwrapped
-from .._transformers.twin import OWN_ATTRIBUTES, fingerprint, shallow_copy
+from .._transformers.request import Unserved
+from .._transformers.support import keywords_obstacle, model_obstacle, require_generative
+from .._transformers.twin import fingerprint
 
 Model = TypeVar("Model")
 _, _ATTRIBUTE = OWN_ATTRIBUTES
 
 
-class Run(NamedTuple):
-    """How a call of `generate` ran."""
-
+class _Run(NamedTuple):
     cache_length: int | None  # of the static cache; None if the call ran as an untouched model's
     graphed: bool
     eager_ops: tuple[str, ...]  # what ran through PyTorch, and why
 
 
+class Run(_Run):
+    """How a call of `generate` ran. `tier` is no item of the tuple, which unpacks into three."""
+
+    tier: str | None = None  # "fused" or "own step"; None if the call ran as an untouched model's
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, tier={self.tier!r})"
+
+
 def accelerate(model: Model) -> Model:
-    """Make `model.generate` run its decode steps as a CUDA graph of the fused kernels.
+    """Make `model.generate` run its decode steps as a CUDA graph.
 
     Each step's logits equal those of the untouched model with eager attention, a static cache of
     `last_run(model).cache_length` and no compile. An unsupported model raises; an unsupported call
     runs as before, with a warning.
     """
     target = unwrapped(model)
-    family_of(target)
+    require_generative(target)
     if hardware_for(target.device) is None:
         warnings.warn("the model is on the CPU, so there is nothing to speed up", stacklevel=2)
         return model
@@ -123,13 +131,12 @@ class _Accelerator:
             graphs = self._graphs = Graphs(model)
             self._fingerprint = current
             self._release_with(next(model.parameters()))
-        if obstacle := version_obstacle(graphs):
-            raise Unserved(obstacle)
-        graphs.twin.generation_config = model.generation_config
-        compat.copy_remembered(model, graphs.twin)
-        result, run = generate_with(graphs, keywords)
-        self.last_run = Run(**run)
-        compat.copy_remembered(graphs.twin, model)
+        with graphs.twin.standing_in(model):
+            if obstacle := version_obstacle(graphs):
+                raise Unserved(obstacle)
+            result, tier = generate_with(graphs, keywords)
+        self.last_run = Run(tier.length, tier.graphed, tuple(tier.eager_ops))
+        self.last_run.tier = tier.name
         return result
 
     def _release_with(self, weight: Any) -> None:

@@ -8,12 +8,15 @@ import torch
 
 from .._runtime.arguments import integer
 from .._runtime.hardware import hardware_for
-from .._step.families import family_of
+from .._runtime.wrappers import unwrapped
+from .._step.families import Family, family_of
 from .._transformers import caches, compat
-from .._transformers.graphs import on_card, set_up
-from .._transformers.loop import rounded_length
-from .._transformers.support import model_obstacle, unwrapped
-from .._transformers.twin import eager_twin
+from .._transformers.fused_tier import FusedTier
+from .._transformers.graphs import Graphs, on_card
+from .._transformers.loop import generate_with
+from .._transformers.request import Unserved
+from .._transformers.support import fused_obstacle, model_obstacle, require_generative
+from .._transformers.trial_call import trial_settings
 
 Tensor = torch.Tensor
 Trace = dict[tuple[Any, str], Tensor]
@@ -44,20 +47,51 @@ def verify(model: Any, input_ids: Tensor | None = None, *, steps: int = 8) -> Ve
     CPU model gives a false one of 0 steps. A model that could not be served raises.
     """
     model = unwrapped(model)
-    family_of(model)
+    require_generative(model)
     steps = integer("steps", steps, 1)
     if obstacle := model_obstacle(model):
         raise ValueError(f"cannot verify this model: {obstacle}")
     if hardware_for(model.device) is None:
         return Verdict(0, None, ("everything: the model is on the CPU",))
     if input_ids is None:
-        seeded = torch.Generator().manual_seed(0)
-        input_ids = torch.randint(model.config.vocab_size, (1, 16), generator=seeded, device="cpu")
+        seeded, vocabulary = (
+            torch.Generator().manual_seed(0),
+            model.config.get_text_config().vocab_size,
+        )
+        input_ids = torch.randint(vocabulary, (1, 16), generator=seeded, device="cpu")
+    graphs, family = Graphs(model), family_of(model)
+    with graphs.twin.standing_in(model):
+        if family and not fused_obstacle(model):
+            return _verify_fused(graphs.twin.model, family, input_ids, steps)
+        try:
+            return _verify_own_step(graphs, input_ids.to(model.device), steps)
+        except Unserved as obstacle:
+            raise ValueError(f"cannot verify this model: {obstacle}") from None
+
+
+def _verify_own_step(graphs: Graphs, input_ids: Tensor, steps: int) -> Verdict:
+    twin, given = (
+        graphs.twin.model,
+        {"inputs": input_ids, "attention_mask": torch.ones_like(input_ids)},
+    )
+    with trial_settings(twin, steps + 1):
+        ours, tier = generate_with(graphs, given)
+        theirs = twin.generate(
+            **given, **{compat.cache_name(twin): caches.empty_static(twin, tier.length)}
+        )
+    for step, (left, right) in enumerate(zip(ours.logits, theirs.logits, strict=True), -1):
+        if differing := int((left != right).sum()):
+            place = "the prefill" if step < 0 else f"step {step}"
+            difference = f"{place}, logits: {differing} of {left.numel()} values differ"
+            return Verdict(max(step, 0) + 1, difference, tuple(tier.eager_ops))
+    return Verdict(steps, None, tuple(tier.eager_ops))
+
+
+def _verify_fused(model: Any, family: Family, input_ids: Tensor, steps: int) -> Verdict:
     rows, length = input_ids.shape
-    model = eager_twin(model)
     with on_card(model.device), contextlib.ExitStack() as after_prefill:
-        decoder, ours, _ = set_up(model, rows, rounded_length(length + steps))
-        cache = caches.make_static(model, rows, rounded_length(length + steps))
+        tier = FusedTier(model, family, rows, caches.rounded_length(length + steps), length + steps)
+        decoder, ours, cache = tier.decoder, tier.cache, caches.empty_static(model, tier.length)
         theirs = {compat.cache_keyword(): cache}
         logits = model(input_ids.to(model.device), logits_to_keep=1, **theirs).logits
         after_prefill.enter_context(compat.decoding(model))
@@ -89,7 +123,7 @@ def _tracing(model: Any) -> Iterator[Trace]:
 
     with contextlib.ExitStack() as hooks:
         for module in model.modules():
-            if isinstance(module, torch.nn.Linear) or type(module).__name__.endswith("RMSNorm"):
+            if type(module).__name__.endswith(("RMSNorm", "Linear")):
                 hooks.enter_context(module.register_forward_hook(record))
         yield trace
 

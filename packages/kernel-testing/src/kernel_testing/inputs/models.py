@@ -1,10 +1,12 @@
 """transformers models with random weights, and the `generate` that others are held to."""
 
+import inspect
 from typing import Any
 
 import torch
 import transformers
 
+from ..compare import assert_same_bits
 from ..memory import Device
 
 _SMALL = {
@@ -89,13 +91,35 @@ def cache_of(result: Any) -> Any:
 
 def generate_eagerly(model: Any, input_ids: torch.Tensor, cache_length: int, **options: Any) -> Any:
     """The class's own `generate`, with eager attention, a static cache and no compile."""
-    before = model.config._attn_implementation
-    model.set_attn_implementation("eager")
-    options = {"past_key_values": transformers.StaticCache(model.config, cache_length), **options}
+    configs = [m.config for m in model.modules() if hasattr(vars(m).get("config"), "sub_configs")]
+    before = [config._attn_implementation for config in configs]
+    options = {_cache_name(model): transformers.StaticCache(model.config, cache_length), **options}
     options = {"attention_mask": (input_ids != 0).long(), "disable_compile": True, **options}
     try:
+        for config in configs:
+            config._attn_implementation = "eager"
         return type(model).generate(
             model, input_ids, output_logits=True, return_dict_in_generate=True, **options
         )
     finally:
-        model.set_attn_implementation(before)
+        for config, name in zip(configs, before, strict=True):
+            config._attn_implementation = name
+
+
+def _cache_name(model: Any) -> str:
+    takes_params = "cache_params" in inspect.signature(model.forward).parameters
+    return "cache_params" if takes_params else "past_key_values"
+
+
+def assert_chat_is_eager(model: Any) -> None:
+    """Two turns with the returned cache, twice, with padding and past a window of 16 tokens."""
+    for length in (9, 20):
+        text = torch.randint(1, 200, (2, length), device=model.device)
+        text[0, :3] = 0
+        ours, theirs = None, transformers.StaticCache(model.config, 256)
+        for _ in range(2 if any(hasattr(layer, "keys") for layer in theirs.layers) else 1):
+            options, name = {"max_new_tokens": 10, "suppress_tokens": [0]}, _cache_name(model)
+            result = generate_with_logits(model, text, **options, **({name: ours} if ours else {}))
+            expected = generate_eagerly(model, text, 256, **options, **{name: theirs})
+            assert_same_bits(torch.stack(result.logits), torch.stack(expected.logits))
+            ours, text = cache_of(result), torch.cat([result.sequences, text[:, -2:]], 1)

@@ -1,0 +1,97 @@
+"""Run `accelerate` on a tiny random model of each of transformers' causal language models."""
+
+import argparse
+import collections
+import json
+import multiprocessing
+import os
+import traceback
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from bf16_fused_decode import accelerate, last_run, restore
+from kernel_testing.bench import environment
+from kernel_testing.inputs.models import assert_chat_is_eager, generate_eagerly
+from kernel_testing.inputs.tiny_models import causal_models, tiny_model
+
+DEVICE = "cuda"
+
+
+def outcome(model_type: str) -> tuple[str, str]:
+    """What became of the model, and why. Any error is a result here, so all are caught."""
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    warnings.simplefilter("ignore")
+    warnings.filterwarnings("error", "generate runs unaccelerated")
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    prompt = torch.randint(1, 200, (2, 9), device=DEVICE)
+    given = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": 3}
+    try:
+        stage = "not built"
+        model = tiny_model(model_type, DEVICE)
+        usual = model.generate(prompt, **given)
+        stage = "FAILED"
+        if (reason := refusal(model)) is None:
+            run = last_run(model)
+            return str(run.tier) if run and run.graphed else "no graph", "; ".join(run.eager_ops)
+        warnings.simplefilter("ignore")
+        result = model.generate(prompt, **given)
+        if not (last_run(model) and last_run(model).tier) and not torch.equal(result, usual):
+            raise AssertionError("the untouched model's tokens differ")
+        stage = "no static cache"
+        generate_eagerly(restore(model), prompt, 256, max_new_tokens=3)
+        return stage if "static cache" in reason else "untouched", reason
+    except Exception as error:
+        if stage == "FAILED":
+            return stage, traceback.format_exc()
+        return stage, f"{type(error).__name__}: {str(error).strip()[:200]}"
+
+
+def refusal(model: Any) -> str | None:
+    try:
+        accelerate(model).generate(
+            torch.ones(1, 2, dtype=torch.long, device=DEVICE), max_new_tokens=3
+        )
+        assert_chat_is_eager(model)
+    except (UserWarning, ValueError) as error:
+        start, _, reason = str(error).partition(": ")
+        if start not in ("cannot accelerate this model", "generate runs unaccelerated"):
+            raise
+        return reason
+    return None
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*", default=list(causal_models()), help="model types")
+    parser.add_argument("--processes", type=int, default=min(os.cpu_count() or 1, 12))
+    parser.add_argument("--output", type=Path, help="write the results here, as JSON")
+    options = parser.parse_args()
+    # A process for each model, since a failed assertion on the card spoils all that follows.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["__main__", "transformers.modeling_utils", "transformers.generation"]
+    )
+    rows: list[dict[str, Any]] = []
+    with ProcessPoolExecutor(options.processes, context, max_tasks_per_child=1) as pool:
+        for name, (result, reason) in zip(
+            options.types, pool.map(outcome, options.types), strict=True
+        ):
+            rows.append({"model": name, "result": result, "reason": reason})
+            print(
+                f"{name}: {result}", "" if result in ("fused", "own step") else reason, flush=True
+            )
+    counts = collections.Counter(row["result"] for row in rows)
+    print(dict(counts))
+    if options.output:
+        options.output.write_text(json.dumps({**environment(), "rows": rows}, indent=1) + "\n")
+    raise SystemExit(counts["FAILED"] > 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""Each token's product with each of its experts, whose weights are read where they lie."""
+
+import triton
+import triton.language as tl
+
+from .._runtime.device.dependent_launch import let_next_start, wait_for_previous
+from .activation import gated
+from .exact import rounded
+
+
+@triton.jit
+def _weights(
+    rows, columns: tl.tensor, depth: tl.tensor, stride: tl.tensor, TRANSPOSED: tl.constexpr
+) -> tl.tensor:
+    """`[outputs, columns]`"""
+    if TRANSPOSED:
+        places = rows[None, :] + columns.to(tl.int64)[:, None] * stride
+        tile = tl.trans(tl.load(places, (columns < depth)[:, None], other=0))
+    else:
+        tile = tl.load(rows[:, None] + columns[None, :], (columns < depth)[None, :], other=0)
+    return tile
+
+
+@triton.jit(do_not_specialize=["experts", "pairs_per_row"])
+def expert_linear(
+    states,
+    weight,
+    bias,
+    chosen,
+    factors,
+    out,
+    experts: int,
+    pairs_per_row: int,
+    width: int,
+    depth: int,
+    state_stride: tl.tensor,
+    expert_stride: tl.tensor,
+    weight_stride: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    T: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """One chain along the depth for each output. `T` is a `_heuristics.LinearTiling`."""
+    DTYPE: tl.constexpr = states.dtype.element_ty
+    OUTPUTS: tl.constexpr = T.outputs
+    ROWS: tl.constexpr = T.rows
+    blocks = tl.cdiv(width, T.outputs)
+    pair = (tl.program_id(0) // blocks).to(tl.int64)
+    first_output = tl.program_id(0) % blocks * T.outputs
+    outputs = first_output + tl.arange(0, T.outputs)
+    existing = tl.max_contiguous(tl.multiple_of(outputs % width, 8), 8)
+    wait_for_previous(DEPENDENT)
+    let_next_start(DEPENDENT)
+    expert = tl.minimum(tl.maximum(tl.load(chosen + pair), 0), experts - 1).to(tl.int64)
+    step = tl.cast(1 if TRANSPOSED else weight_stride, tl.int64)
+    rows = weight + expert * expert_stride + existing * step
+    states += pair // pairs_per_row * state_stride
+    # The tensor cores take several rows at once, of which one is used.
+    in_use = tl.arange(0, T.rows) == 0
+    first = tl.zeros((OUTPUTS, ROWS), tl.float32)
+    second = first
+    for start in range(0, depth, T.depth):
+        columns = start + tl.arange(0, T.depth)
+        places = states + tl.zeros((ROWS, 1), tl.int32) + columns[None, :]
+        inputs = tl.trans(tl.load(places, in_use[:, None] & (columns < depth), other=0))
+        first = tl.dot(_weights(rows, columns, depth, weight_stride, TRANSPOSED), inputs, first)
+        if ACTIVATION is not None:
+            up_rows = rows + width * step
+            up = _weights(up_rows, columns, depth, weight_stride, TRANSPOSED)
+            second = tl.dot(up, inputs, second)
+    result = rounded(first, DTYPE)
+    if ACTIVATION is not None:
+        result = gated(first.to(DTYPE), second.to(DTYPE), ACTIVATION)
+    if bias is not None:
+        biases = tl.load(bias + expert * width + existing).to(tl.float32)
+        result = rounded(result + biases[:, None], DTYPE)
+    if factors is not None:
+        result *= tl.load(factors + pair).to(tl.float32)
+    targets = out + pair * width + outputs[:, None] + tl.zeros((1, ROWS), tl.int32)
+    tl.store(targets, result, (outputs < width)[:, None] & in_use[None, :])

@@ -1,0 +1,78 @@
+"""A step as a CUDA graph, which replays on a side stream so that the host can sync meanwhile."""
+
+import contextlib
+import functools
+import gc
+import threading
+from collections.abc import Callable, Iterator
+from typing import Generic, TypeVar
+
+import torch
+
+Result = TypeVar("Result")
+_capturing = threading.Lock()  # whatever reaches a side stream during a capture would join it
+
+
+class Recording(Generic[Result]):
+    """`step` must have run before. Each replay overwrites `result`."""
+
+    def __init__(self, step: Callable[[], Result], device: torch.device) -> None:
+        stream = self._stream = side_stream(device, 0)
+        current, self._finished, self._launched = (
+            torch.cuda.current_stream(),
+            torch.cuda.Event(),
+            False,
+        )
+        # `torch.cuda.graph` would always collect garbage and empty the allocator, which takes longer.
+        with _capturing, torch.cuda.stream(stream), _without_garbage_collection():
+            stream.wait_stream(current)
+            torch.cuda.current_blas_handle()  # else the workspace would pin this graph's pool
+            try:
+                self._record(step)
+            except torch.OutOfMemoryError:
+                torch.cuda.empty_cache()  # a capture cannot take back the allocator's cached blocks
+                self._record(step)
+
+    def _record(self, step: Callable[[], Result]) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        torch.clear_autocast_cache()  # a cast weight must be made inside the graph, and stay there
+        self._graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            self.result = step()
+        finally:
+            torch.clear_autocast_cache()
+            self._graph.capture_end()
+
+    def launch(self) -> None:
+        """Always on one stream, since all graphs share its cuBLAS workspace."""
+        current = torch.cuda.current_stream()
+        with _capturing, torch.cuda.stream(self._stream):
+            self._stream.wait_stream(current)
+            self._graph.replay()
+            self._finished.record()
+        self._launched = True
+
+    def join(self) -> bool:
+        """Order the current stream after a launch; say whether there was one."""
+        launched, self._launched = self._launched, False
+        if launched:
+            self._finished.wait()
+        return launched
+
+
+@functools.cache
+def side_stream(device: torch.device, branch: int) -> torch.cuda.Stream:
+    """Few for all graphs: cuBLAS keeps a workspace for each stream that it has seen, for good."""
+    return torch.cuda.Stream(device)
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A collection may destroy another graph, which ends a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

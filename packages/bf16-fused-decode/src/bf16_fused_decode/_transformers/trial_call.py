@@ -1,0 +1,86 @@
+"""A tiny call that shows whether a model of the second tier works with a static cache at all."""
+
+import contextlib
+import inspect
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .._step.attending import Recipe
+from . import caches, compat
+from .attention_hook import attention_through
+from .substitutes import attention_configs
+
+_PROMPT, _NEW = 6, 4
+# Between rounding, which differs with the cache, and attending to the wrong keys.
+_MOST_DIFFERENCE = 0.1
+# Only transformers' code runs under these, and a model has no other way to say that it cannot.
+_FAILURES = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
+
+@contextlib.contextmanager
+def trial_settings(twin: Any, tokens: int) -> Iterator[None]:
+    from transformers import GenerationConfig
+
+    usual = twin.generation_config
+    twin.generation_config = GenerationConfig(
+        max_new_tokens=tokens, pad_token_id=0, output_logits=True, return_dict_in_generate=True,
+        disable_compile=True, use_cache=True,
+    )  # fmt: skip
+    try:
+        yield
+    finally:
+        twin.generation_config = usual
+
+
+def try_static_cache(twin: Any) -> tuple[str | None, bool]:
+    """Why it does not, and whether its attention may go through a function of ours."""
+    with trial_settings(twin, _NEW):
+        try:
+            usual = _logits(twin, static=False)
+            static = _logits(twin, static=True)
+        except torch.OutOfMemoryError:
+            raise
+        except _FAILURES as failure:
+            cause = f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]}"
+            return f"the model fails with eager attention and a static cache ({cause})", False
+        errors = (static - usual).norm(dim=-1) / (usual - usual.mean(-1, True)).norm(dim=-1)
+        if not errors.median() <= _MOST_DIFFERENCE:
+            return "the model gives other results with a static cache", False
+
+        def own(module: Any, query: Any, cache: Any, mask: Any, keywords: Any) -> torch.Tensor:
+            return Recipe.of(module, keywords, False).own(query, *cache, mask)
+
+        if _knows_eager_by_name(twin):
+            return None, False
+        with contextlib.suppress(*_FAILURES), attention_through(attention_configs(twin), own):
+            return None, torch.equal(_logits(twin, static=True), static)
+    return None, False
+
+
+def _knows_eager_by_name(twin: Any) -> bool:
+    """Such code may do more than call its function, and only on long texts: a sparse mask, say."""
+    for name in {type(module).__module__ for module in twin.get_decoder().modules()}:
+        try:
+            if re.search(r"[\"']eager[\"']", inspect.getsource(sys.modules[name])):
+                return True
+        except (KeyError, OSError, TypeError):  # there is no source to read
+            return True
+    return False
+
+
+def _logits(twin: Any, static: bool) -> torch.Tensor:
+    text = torch.arange(11, 11 + 2 * _PROMPT, device=twin.device).view(2, -1)
+    mask = (text > 12).long()
+    given = {compat.cache_name(twin): caches.empty_static(twin, 64)} if static else {}
+
+    def forced(so_far: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        return torch.zeros_like(scores).index_fill_(1, so_far[0, -1:] + 1, 1)
+
+    result = twin.generate(text, attention_mask=mask, logits_processor=[forced], **given)
+    if not all(caches.holds_only(cache, _PROMPT + _NEW - 1) for cache in given.values()):
+        raise ValueError("the cache holds more than the text's tokens")
+    return torch.stack(result.logits)

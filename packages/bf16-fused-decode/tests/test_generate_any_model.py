@@ -1,0 +1,272 @@
+"""The second tier, which puts any model's own step in a graph, and PEFT's layers in either tier."""
+
+import pytest
+import torch
+
+from bf16_fused_decode import accelerate, last_run, restore, verify
+from bf16_fused_decode._step import attending
+from kernel_testing import assert_same_bits
+
+transformers = pytest.importorskip("transformers")
+from kernel_testing.inputs.models import (  # noqa: E402
+    LLAMA_SHAPES,
+    assert_chat_is_eager,
+    generate_eagerly,
+    generate_with_logits,
+    random_model,
+    small_model,
+)
+from kernel_testing.inputs.tiny_models import tiny_model  # noqa: E402
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:these ops run eagerly"),
+    pytest.mark.filterwarnings("error:generate runs unaccelerated"),
+    pytest.mark.usefixtures("_exact_ops"),
+]
+
+
+def assert_ran(model, tier):
+    assert (last_run(model).tier, last_run(model).graphed) == (tier, model.device.type == "cuda")
+
+
+def assert_promise(model, tokens=None, **options):
+    tokens = torch.randint(1, 200, (2, 9), device=model.device) if tokens is None else tokens
+    ours = generate_with_logits(model, tokens, max_new_tokens=12, **options)
+    plain = model.generate(
+        tokens, attention_mask=(tokens != 0).long(), max_new_tokens=12, **options
+    )
+    theirs = generate_eagerly(model, tokens, 256, max_new_tokens=12, **options)
+    assert_same_bits(torch.stack(ours.logits), torch.stack(theirs.logits))
+    assert torch.equal(plain, theirs.sequences)  # which launched its steps ahead
+
+
+def assert_untouched(model, cause):
+    tokens = torch.randint(1, 200, (1, 9), device=model.device)
+    for _ in range(2):
+        with pytest.warns(UserWarning, match=f"unaccelerated: .*{cause}"):
+            result = accelerate(model).generate(tokens, max_new_tokens=20)
+    assert last_run(model).tier is None
+    assert torch.equal(result, restore(model).generate(tokens, max_new_tokens=20))
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    ["gpt2", "qwen3_5_text", "gemma4_text", "deepseek_v3", "deepseek_v32", "falcon_h1", "mamba2",
+     "inkling_text"],
+)  # fmt: skip
+def test_other_architectures_chat_past_their_windows(device, model_type):
+    model = accelerate(tiny_model(model_type, device))
+    assert_chat_is_eager(model)
+    assert_ran(model, "own step")
+    assert verify(model, steps=3)
+
+
+@pytest.mark.parametrize("model_type", ["cohere2", "gemma4_text", "stablelm"])
+def test_long_prompt_of_another_architecture_takes_no_square_of_scores(
+    device, monkeypatch, model_type
+):
+    monkeypatch.setattr(attending, "EAGER_BYTES", 0)
+    tokens = torch.randint(1, 200, (2, 152), device=device)
+    tokens[0, :5] = 0
+    described, causal = [], attending.Causal.__init__
+    monkeypatch.setattr(
+        attending.Causal, "__init__", lambda *given: described.append(causal(*given))
+    )
+    assert_promise(accelerate(tiny_model(model_type, device)), tokens)
+    assert described
+
+
+def test_vision_language_model_with_an_image(device):
+    text = small_model("gemma3_text", "meta").config
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4, image_token_index=300
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+    model.model.multi_modal_projector.mm_input_projection_weight.data.normal_()
+    tokens = torch.tensor([[5, 300, 300, 300, 300, 7, 9]], device=device)
+    for _ in range(2):
+        assert_promise(
+            accelerate(model.to(device).eval()),
+            tokens,
+            pixel_values=torch.randn(1, 3, 28, 28, device=device, dtype=model.dtype),
+            token_type_ids=(tokens == 300).long(),
+            suppress_tokens=[300],
+        )
+        assert_ran(model, "own step")
+
+
+GAIN = [1.0]
+
+
+class Int8Linear(torch.nn.Module):
+    def __init__(self, linear):
+        super().__init__()
+        self.scale = torch.nn.Buffer(linear.weight.detach().abs().amax() / 127)
+        self.codes = torch.nn.Buffer((linear.weight.detach() / self.scale).round().to(torch.int8))
+
+    def forward(self, states):
+        return states @ (self.codes * self.scale).T * GAIN[0]
+
+
+@pytest.mark.usefixtures("_checked_anywhere")
+def test_quantised_layer_and_the_global_that_it_reads(device):
+    model = small_model("llama", device)
+    for layer in model.model.layers:
+        layer.mlp.down_proj = Int8Linear(layer.mlp.down_proj)
+    for GAIN[0] in (2.0, 1.0):
+        assert_promise(accelerate(model))
+        assert_ran(model, "own step")
+    assert "down_proj is a" in last_run(model).eager_ops[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_autocast_follows_weights_that_train(device, dtype):
+    if dtype == torch.float32 and transformers.__version__.startswith("5.17."):
+        pytest.skip("its static cache cannot hold fp32 keys beside bf16 values")
+    model = accelerate(small_model("llama", device, dtype))
+    for _ in range(2):
+        with torch.autocast(device.type, torch.bfloat16):
+            assert_promise(model)
+        assert_ran(model, "own step")
+        model.model.layers[0].mlp.up_proj.weight.data.mul_(-1)
+    assert_promise(model)
+    assert_ran(model, "fused" if dtype == torch.bfloat16 else "own step")
+
+
+def test_model_that_a_trainer_has_prepared(device):
+    library = pytest.importorskip("accelerate")
+    trainer = library.Accelerator(mixed_precision="bf16", cpu=device.type == "cpu")
+    model = trainer.prepare_model(small_model("qwen3", device))
+    assert "forward" in vars(model)
+    assert_promise(accelerate(model))
+    assert_ran(model, "own step")
+
+
+class Branching(torch.nn.Module):
+    def __init__(self, change):
+        super().__init__()
+        self.change, self.steps, self.total = change, 0, torch.nn.Buffer(torch.zeros(()))
+
+    def forward(self, states):
+        return self.change(self, states)
+
+
+def on_a_value(_, states):
+    return states if states.sum() > 0 else -states
+
+
+def on_a_count(module, states):
+    module.steps = module.steps + 1 if states.shape[1] == 1 else 0
+    return states if module.steps < 10 else -states
+
+
+def on_a_buffer(module, states):
+    module.total.add_(1) if states.shape[1] == 1 else module.total.zero_()
+    return states * module.total.cos().to(states.dtype)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (on_a_value, "waits for the host, at item"),
+        (lambda _, x: x * x[x > 0].mean(), "waits for the host, at index"),
+        (on_a_count, "changes Branching.steps"),
+        (on_a_buffer, "changes one of its own tensors"),
+        (lambda _, x: x + 0 * torch.rand_like(x), "random numbers"),
+    ],
+)
+def test_step_that_a_graph_would_freeze_runs_untouched(device, change, cause):
+    model = small_model("llama", device)
+    model.model.layers[0].mlp.act_fn = Branching(change).to(device)
+    assert_untouched(model, cause)
+
+
+def test_step_that_branches_on_a_windows_count_runs_untouched(device, monkeypatch):
+    model = small_model("mistral", device, torch.float32)
+    layer_class = type(model.model.layers[0].self_attn)
+    usual = layer_class.forward
+
+    def louder_when_long(self, hidden_states, **given):
+        cache = given.get("past_key_values") or given["cache"]
+        return usual(
+            self, hidden_states * (2 if cache.get_seq_length(self.layer_idx) > 20 else 1), **given
+        )
+
+    monkeypatch.setattr(layer_class, "forward", louder_when_long)
+    assert_untouched(model, "waits for the host")
+
+
+def test_rope_switch_and_a_model_without_a_static_cache_run_untouched(device):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    model = small_model(
+        "llama", device, torch.float32, rope_parameters=rope, max_position_embeddings=16
+    )
+    assert_untouched(model, "rotary tables change")
+    assert_untouched(
+        tiny_model("deepseek_v4", device), "fails with eager attention and a static cache"
+    )
+
+
+def with_lora(model, **settings):
+    peft = pytest.importorskip("peft")
+    cast = settings.pop("autocast_adapter_dtype", True)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=24, **settings)
+    wrapper = peft.get_peft_model(model, config, autocast_adapter_dtype=cast).eval()
+    for name, parameter in wrapper.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(std=0.1)
+    return wrapper
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "tier"),
+    [
+        ("llama", {}, "fused"),
+        ("qwen2", {"target_modules": "all-linear"}, "fused"),
+        ("phi3", {"target_modules": "all-linear", "autocast_adapter_dtype": False}, "fused"),
+        ("llama", {"use_dora": True}, "own step"),
+    ],
+)
+def test_lora_active_disabled_and_merged(device, family, settings, tier):
+    model = small_model(family, device)
+    wrapper, tokens = (
+        accelerate(with_lora(model, **settings)),
+        torch.randint(1, 200, (2, 9), device=device),
+    )
+
+    def logits():
+        ours = generate_with_logits(wrapper, tokens, max_new_tokens=5).logits
+        theirs = generate_eagerly(model, tokens, 256, max_new_tokens=5).logits
+        assert_same_bits(torch.stack(ours), torch.stack(theirs))
+        return ours[-1]
+
+    adapted = logits()
+    assert_ran(model, tier)
+    with wrapper.disable_adapter():
+        assert not torch.equal(logits(), adapted)
+    assert torch.equal(logits(), adapted)
+    assert verify(wrapper, steps=2)
+    wrapper.merge_adapter()
+    logits()
+    assert_ran(model, tier)
+
+
+def test_prompt_tuning_runs_untouched(device):
+    peft = pytest.importorskip("peft")
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    wrapper = peft.get_peft_model(small_model("llama", device), config).eval()
+    given = {"input_ids": torch.ones(1, 4, dtype=torch.long, device=device), "max_new_tokens": 4}
+    expected = wrapper.generate(**given)
+    with pytest.warns(UserWarning, match="replaced prepare_inputs_for_generation"):
+        assert torch.equal(accelerate(wrapper).generate(**given), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("settings", [{}, {"target_modules": "all-linear"}], ids=str)
+def test_lora_costs_no_kernel_on_a_real_shape(device, settings):
+    model = random_model("llama", device, **{**LLAMA_SHAPES["1B"], "num_hidden_layers": 2})
+    accelerate(with_lora(model, **settings))
+    assert_promise(model)
+    assert last_run(model) == (256, True, ())

@@ -1,0 +1,107 @@
+"""What a call costs follows its text, not its `max_new_tokens` nor the square of its prompt."""
+
+import pytest
+import torch
+
+from bf16_fused_decode import accelerate, last_run, restore
+from bf16_fused_decode._step import attending, decoder
+from bf16_fused_decode._transformers import fused_tier
+from kernel_testing import assert_same_bits
+
+transformers = pytest.importorskip("transformers")
+from kernel_testing.inputs.models import (  # noqa: E402
+    LLAMA_SHAPES,
+    cache_of,
+    generate_eagerly,
+    generate_with_logits,
+    random_model,
+    small_model,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:these ops run eagerly")
+
+
+def stop_at(length):
+    return [lambda text, _: torch.full((len(text),), text.shape[1] >= length, device=text.device)]
+
+
+@pytest.mark.usefixtures("_exact_ops")
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize(("family", "sizes"), [("llama", {}), ("gemma2", {"sliding_window": 264})])
+def test_buffers_grow_with_the_text(device, monkeypatch, family, sizes, static):
+    monkeypatch.setattr(fused_tier, "SPARE_BYTES", 0)
+    grown, grow = [], decoder.Decoder.grow
+    monkeypatch.setattr(
+        decoder.Decoder, "grow", lambda self, keys: (grown.append(keys), grow(self, keys))
+    )
+    model = accelerate(small_model(family, device, **sizes))
+    for length in (250, 520):
+        tokens = torch.randint(1, 300, (2, length), device=device)
+        tokens[0, :7] = 0
+        options = {"max_new_tokens": 2550 - length, "stopping_criteria": stop_at(length + 20)}
+        given = {"past_key_values": transformers.StaticCache(model.config, 2560)} if static else {}
+        ours = generate_with_logits(model, tokens, **options, **given)
+        theirs = generate_eagerly(model, tokens, 2560, **options)
+        assert_same_bits(torch.stack(ours.logits), torch.stack(theirs.logits))
+        our_keys = cache_of(ours).layers[1].keys
+        assert_same_bits(our_keys, cache_of(theirs).layers[1].keys[:, :, : our_keys.shape[2]])
+    assert (grown, last_run(model).cache_length) == ([512, 768], 2560)
+    assert last_run(model).graphed == (device.type == "cuda")
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_prefill_kernel_follows_the_model(device, monkeypatch, family):
+    monkeypatch.setattr(attending, "EAGER_BYTES", 0)
+    calls, fused = [], attending.fused_prompt
+    monkeypatch.setattr(
+        attending,
+        "fused_prompt",
+        lambda *given: (calls.append(given[1].shape[2]), fused(*given))[1],
+    )
+    model, tokens = (
+        accelerate(small_model(family, device)),
+        torch.randint(1, 300, (2, 72), device=device),
+    )
+    tokens[0, :5] = 0
+    (ours,) = generate_with_logits(model, tokens, max_new_tokens=1).logits
+    (theirs,) = generate_eagerly(model, tokens, 256, max_new_tokens=1).logits
+    assert calls.count(72) == 2
+    assert (ours - theirs).norm() <= (0.02 * theirs.norm() if device.type == "cpu" else 0)
+
+
+def peak_bytes(model, tokens, **options):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    model.generate(tokens, attention_mask=torch.ones_like(tokens), **options)
+    return torch.cuda.max_memory_allocated() - before
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rows", "length", "most"), [(1, 24576, 8), (1, 2048, 32768), (1, 16, 32768), (16, 256, 16384)]
+)
+def test_peak_memory_is_near_the_untouched_models(device, rows, length, most):
+    model = random_model("llama", device, **LLAMA_SHAPES["1B"])
+    tokens = torch.randint(1, 300, (rows, length), device=device)
+    options = {"max_new_tokens": most, "stopping_criteria": stop_at(length + 8)}
+    model.generate(tokens[:, :8], max_new_tokens=2)  # cuBLAS takes its workspace
+    ours = peak_bytes(accelerate(model), tokens, **options)
+    assert last_run(model)[1:] == (True, ())
+    assert ours <= 2 * peak_bytes(restore(model), tokens, **options) + 200e6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rows", "length", "most"), [(1, 3001, 8), (1, 128, 16384), (5, 333, 4000), (1, 3, 32768)]
+)
+def test_long_calls_have_equal_logits_on_a_real_shape(device, rows, length, most):
+    model = accelerate(
+        random_model("llama", device, **{**LLAMA_SHAPES["1B"], "num_hidden_layers": 3})
+    )
+    tokens = torch.randint(1, 300, (rows, length), device=device)
+    tokens[1:2, :100] = 0
+    options = {"max_new_tokens": most, "stopping_criteria": stop_at(length + 8)}
+    ours = generate_with_logits(model, tokens, **options)
+    assert last_run(model).eager_ops == ()
+    theirs = generate_eagerly(model, tokens, last_run(model).cache_length, **options)
+    assert_same_bits(torch.stack(ours.logits), torch.stack(theirs.logits))

@@ -1,0 +1,125 @@
+"""The kernels that only `accelerate` uses, against transformers' own code."""
+
+import types
+
+import pytest
+import torch
+
+from bf16_fused_decode._step import attending
+from bf16_fused_decode._step.attending import Causal, Recipe, Window
+from bf16_fused_decode._step.families import Family
+from bf16_fused_decode._step.ops import FusedOps
+
+transformers = pytest.importorskip("transformers")
+from transformers.integrations.moe import batched_mm_experts_forward  # noqa: E402
+from transformers.models.gemma2.modeling_gemma2 import eager_attention_forward  # noqa: E402
+
+from kernel_testing.inputs.models import small_model  # noqa: E402
+
+
+def gemma_recipe(group, dim, softcap=None):
+    layer = types.SimpleNamespace(num_key_value_groups=group, training=False, head_dim=dim)
+
+    def own(*tensors):
+        return eager_attention_forward(layer, *tensors, scaling=dim**-0.5, softcap=softcap)[0]
+
+    return Recipe(own, dim**-0.5, softcap, None, False, type(layer))
+
+
+def whole_square(recipe, query, cache, causal):
+    """With a mask that owes nothing to ours."""
+    places = torch.arange(causal.length, device=query.device)
+    own = places[causal.past : causal.past + query.shape[2], None]
+    real = torch.nn.functional.pad(causal.real, (0, causal.length - causal.real.shape[1])) == 1
+    visible = real[:, None, None] & (places <= own) & (places > own - causal.window)
+    mask = torch.where(visible, 0, torch.finfo(query.dtype).min).to(query.dtype)
+    missing = (0, 0, 0, causal.length - cache[0].shape[2])
+    return recipe.own(query, *[torch.nn.functional.pad(part, missing) for part in cache], mask)
+
+
+def prompt_inputs(device, dtype, heads, dim, tokens, past, window, length):
+    like = {"device": device, "dtype": dtype}
+    query = (2 * torch.randn(2, tokens, heads, dim, **like)).transpose(1, 2)
+    cache = tuple(torch.randn(2, 2, heads // 2, past + tokens, dim, **like))
+    real = torch.ones(2, past + tokens, dtype=torch.long, device=device)
+    real[0, : past + tokens // 3] = 0  # so that some queries see nothing
+    real[1, past + tokens // 2] = 0
+    return query, cache, Causal(real, past, window or length, length)
+
+
+PROMPTS = [
+    (torch.bfloat16, 2, 32, 70, 0, None, 256, None),
+    (torch.bfloat16, 2, 32, 130, 90, 40, 2304, 5.0),
+    (torch.float16, 2, 48, 66, 7, None, 1280, None),
+    (torch.bfloat16, 2, 16, 30, 150, None, 13312, None),
+]
+LARGE_PROMPTS = [
+    (torch.bfloat16, 8, 64, 2047, 0, None, 2048, None),
+    (torch.bfloat16, 8, 128, 1500, 3001, None, 4608, None),
+    (torch.bfloat16, 8, 128, 3000, 1000, 1024, 9216, 30.0),
+    (torch.bfloat16, 4, 256, 700, 9000, None, 10240, None),
+    (torch.bfloat16, 8, 64, 1000, 17000, 6000, 18432, None),
+    (torch.float16, 8, 128, 900, 3500, None, 4608, None),
+    (torch.float16, 4, 64, 500, 26000, None, 26624, None),
+]
+
+
+@pytest.mark.parametrize(
+    "case", [*PROMPTS, *[pytest.param(x, marks=pytest.mark.gpu) for x in LARGE_PROMPTS]], ids=str
+)
+@pytest.mark.parametrize("attend", [attending.fused_prompt, attending.eager_prompt])
+def test_prompt_has_the_bits_of_the_whole_square(
+    device, assert_like_eager, monkeypatch, attend, case
+):
+    *sizes, softcap = case
+    monkeypatch.setattr(attending, "EAGER_BYTES", 0)
+    recipe, given = gemma_recipe(2, sizes[2], softcap), prompt_inputs(device, *sizes)
+    assert_like_eager(attend(recipe, *given), whole_square(recipe, *given))
+
+
+@pytest.mark.parametrize(
+    ("stored", "length"), [(256, 256), (320, 1024), (512, 4608), (2304, 18432)]
+)
+@pytest.mark.parametrize("filled", [1, 200, 257])
+def test_token_stops_at_the_live_keys(device, assert_like_eager, stored, length, filled):
+    like = {"device": device, "dtype": torch.bfloat16}
+    recipe, query = gemma_recipe(4, 64), 2 * torch.randn(2, 8, 1, 64, **like)
+    cache = tuple(torch.randn(2, 2, 2, stored, 64, **like))
+    allowed = (torch.arange(stored, device=device) < filled).repeat(2, 1)
+    window = Window(allowed, length, torch.tensor([filled], device=device))
+    expected = attending.eager_token(recipe, query, cache, window)
+    if length > 256:  # a shorter row is read whole
+        cache[1][:, :, filled:] = torch.nan
+    assert_like_eager(attending.fused_token(recipe, query, cache, window), expected)
+
+
+EXPERTS = [
+    ("qwen3_moe", {}, torch.bfloat16),
+    ("mixtral", {"intermediate_size": 200}, torch.float32),
+    ("gpt_oss", {"intermediate_size": 72}, torch.bfloat16),
+]
+LARGE_EXPERTS = [
+    ("qwen3_moe", {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 16,
+                   "num_experts_per_tok": 8}, torch.bfloat16),
+    ("mixtral", {"hidden_size": 4096, "intermediate_size": 14336}, torch.float32),
+    ("gpt_oss", {"hidden_size": 2880, "intermediate_size": 2880, "num_experts_per_tok": 4}, torch.bfloat16),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize(
+    ("family", "sizes", "weight_dtype"),
+    [*EXPERTS, *[pytest.param(*x, marks=pytest.mark.gpu) for x in LARGE_EXPERTS]],
+)
+@torch.no_grad()
+def test_experts_have_the_batched_products_bits(
+    device, assert_like_eager, family, sizes, weight_dtype, rows
+):
+    model = small_model(family, device, **sizes)
+    experts, top = model.model.layers[0].mlp.experts, model.config.num_experts_per_tok
+    for name, parameter in experts.named_parameters():
+        parameter.normal_(std=0.3 if "bias" in name else model.config.hidden_size**-0.5)
+    states = torch.randn(rows, model.config.hidden_size, device=device, dtype=model.dtype)
+    weights, chosen = torch.rand(rows, experts.num_experts, device=device).topk(top)
+    given = experts, states, chosen, weights.to(weight_dtype)
+    assert_like_eager(FusedOps(model, Family()).experts(*given), batched_mm_experts_forward(*given))
