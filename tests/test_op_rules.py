@@ -44,6 +44,10 @@ def calls(device, n=2):
             paged.paged_decode_attention,
             {"query": new(n, 2, 32), **rows, "cu_seqlens_q": counting(n + 1), "out": new(n, 2, 32)},
         ),
+        "prompt": (
+            paged.paged_decode_attention,
+            {"query": new(n, 70, 2, 32), **rows, "table_rows": counting(n).flip(0)},
+        ),
         "append": (
             paged.append_kv,
             {"key": new(n, 2, 2, 32), "value": new(n, 2, 2, 32), **caches, **scale,

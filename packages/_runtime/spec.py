@@ -1,5 +1,6 @@
 """A tensor argument without its data, and the checks that need no more than that."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -29,6 +30,13 @@ class Spec(NamedTuple):
             return 0
         last = sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
         return (last + 1) * self.dtype.itemsize
+
+    @property
+    def contiguous(self) -> bool:
+        steps = (math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+        return all(
+            n <= 1 or a == b for n, a, b in zip(self.shape, self.strides, steps, strict=True)
+        )
 
     def stride(self, axis: int) -> int:
         """Zero for an axis of one element: its stride is arbitrary and must not cause a compile."""

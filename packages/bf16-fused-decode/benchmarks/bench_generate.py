@@ -33,17 +33,20 @@ def seconds(call: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def rate(model: Any, prompt: torch.Tensor, repeats: int, **options: Any) -> tuple[float, float]:
-    """(Tokens a second, the extra seconds that the first call took.)"""
+def timed(model: Any, prompt: torch.Tensor, repeats: int, **options: Any) -> tuple[float, float]:
+    """(A call's seconds, the extra seconds that the first call took.)"""
 
     def generate() -> None:
-        model.generate(
-            prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=NEW_TOKENS, **options
-        )
+        model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
 
     first = seconds(generate)  # at full length, since SDPA may prepare each length anew
     usual = statistics.median(seconds(generate) for _ in range(repeats))
-    return len(prompt) * NEW_TOKENS / usual, max(first - usual, 0)
+    return usual, max(first - usual, 0)
+
+
+def rate(model: Any, prompt: torch.Tensor, repeats: int, **options: Any) -> tuple[float, float]:
+    usual, extra = timed(model, prompt, repeats, max_new_tokens=NEW_TOKENS, **options)
+    return len(prompt) * NEW_TOKENS / usual, extra
 
 
 @torch.no_grad()

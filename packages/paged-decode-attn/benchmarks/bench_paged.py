@@ -10,16 +10,18 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import flashinfer_peers
 import vllm_peers
 from kernel_testing.bench import Benchmark, Contender, argument_parser
-from kernel_testing.inputs.paged import PagedInputs, assert_attention_close, make_paged_inputs
+from kernel_testing.inputs.paged import (
+    PagedInputs,
+    assert_attention_close,
+    make_paged_inputs,
+    random_tree,
+    share_prefixes,
+)
 from paged_decode_attn import paged_decode_attention, reference
 from paged_decode_attn._attention.choice import FAMILIES, forced
-
-try:
-    import flashinfer
-except ImportError:
-    flashinfer = None
 
 Case = tuple[str, Sequence[int], dict[str, Any]]
 Contenders = dict[str, Contender | list[Contender]]
@@ -57,45 +59,77 @@ OTHER_SHAPES = [
 LARGE = [MAIN[index] for index in (2, 3, 5, 6, 7, 8, 9, 10)]
 LATENT = [even(*size, **MLA) for size in ((1, 131072), (32, 4096), (128, 8192))]
 MANY_HEADS = [even(32, 4096, f"{heads} heads", **{**MLA, "heads": heads}) for heads in (64, 128)]
-PREFILL = [even(rows, length, tokens=length) for rows, length in ((1, 1024), (1, 8192), (8, 2048))]
-CHUNKS = [even(1, 32768, f"{tokens} new", tokens=tokens) for tokens in (16, 64, 512)]
+PROMPTS = [even(rows, length, tokens=length) for rows, length in ((1, 1024), (1, 8192), (8, 2048))]
+PREFILL: list[Case] = [
+    *PROMPTS,
+    *(even(1, 32768, f"{tokens} new", tokens=tokens) for tokens in (64, 512)),
+    ("512 over 4096 with 63 x 2048", [4096] + [2048] * 63, {"tokens": [512] + [1] * 63}),
+]
+_UNEVEN = [3100, 47, 900, 1500, 333, 20, 2222]
+OTHER_PROMPTS: list[Case] = [
+    even(3, 3000, "head size 64", tokens=3000, head_dim=64),
+    even(2, 3000, "head size 256", tokens=3000, heads=16, head_dim=256),
+    even(1, 5000, "head sizes 192 and 128", tokens=5000, kv_heads=32, head_dim=192, value_dim=128),
+    even(5, 1111, "group 7", tokens=1111, heads=28, kv_heads=4),
+    even(64, 300, tokens=300),
+    even(24, 9000, "40 new", tokens=40),
+    even(1, 2000, "50 new", tokens=50),
+    ("7 prompts of 20 to 3100", _UNEVEN, {"tokens": _UNEVEN}),
+    ("2000 new with 200 x 700", [2000] + [700] * 200, {"tokens": [2000] + [1] * 200}),
+]
+# On both sides of each place where the number of query tiles or of waves changes.
+_NEW_TOKENS = (
+    1,
+    4,
+    8,
+    16,
+    17,
+    32,
+    33,
+    48,
+    64,
+    65,
+    96,
+    129,
+    192,
+    257,
+    320,
+    385,
+    512,
+    513,
+    640,
+    769,
+    1024,
+)
+CHUNKS: list[Case] = [(str(tokens), [32768], {"tokens": tokens}) for tokens in _NEW_TOKENS]
+SHARED: list[Case] = [
+    (
+        f"{groups} x {rows} rows share {prefix}, own 256",
+        [prefix + 256] * (groups * rows),
+        {"groups": groups, "prefix": prefix},
+    )
+    for groups, rows, prefix in ((1, 64, 8192), (16, 8, 2048))
+]
+TREES = [
+    even(rows, length, f"{tokens} new", tokens=tokens)
+    for rows, length, tokens in ((1, 32768, 32), (16, 4096, 32), (16, 4096, 8))
+]
+RAGGED = [*(MAIN[index] for index in (0, 4, 6, 7, 10)), even(256, 128), even(25600, 128)]
 
 
 def ours(inputs: PagedInputs, **options: Any) -> Any:
+    """A ragged call gets `max_query_len`, as FlashAttention-3 does."""
     out = inputs.query.new_empty(*inputs.query.shape[:-1], inputs.value_cache.shape[3])
+    if "cu_seqlens_q" in inputs.options:
+        options["max_query_len"] = int(inputs.options["cu_seqlens_q"].diff().max())
     return functools.partial(
-        paged_decode_attention, *inputs.tensors, out=out, **inputs.options, **options
+        paged_decode_attention, *inputs.tensors, out=out, **{**inputs.options, **options}
     )
 
 
-@functools.cache
-def workspace(_: str) -> torch.Tensor:
-    return torch.zeros(256 << 20, dtype=torch.uint8, device="cuda")
-
-
-def fa2(inputs: PagedInputs) -> Any:
-    query, keys, values, table, lengths = inputs.tensors
-    _, page_size, kv_heads, head_dim = keys.shape
-    pages = (lengths + page_size - 1) // page_size
-    indptr = torch.nn.functional.pad(pages.cumsum(0), (1, 0)).int()
-    ids = table[torch.arange(table.shape[1], device="cuda") < pages[:, None]]
-    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
-        workspace("fa2"), use_tensor_cores=True, backend="fa2"
-    )
-    wrapper.plan(
-        indptr, ids, (lengths - 1) % page_size + 1, query.shape[1], kv_heads, head_dim, page_size,
-        q_data_type=query.dtype, kv_data_type=keys.dtype,
-    )  # fmt: skip
-    return functools.partial(wrapper.run, query, (keys, values), out=torch.empty_like(query))
-
-
-def xqa(inputs: PagedInputs) -> Any:
-    query, keys, values, table, lengths = inputs.tensors
-    return functools.partial(
-        flashinfer.decode.xqa_batch_decode_with_kv_cache,
-        query, (keys, values), workspace("xqa"), table, lengths.view(torch.uint32),
-        table.shape[1] * keys.shape[1], bmm1_scale=query.shape[-1] ** -0.5, out=torch.empty_like(query),
-    )  # fmt: skip
+def as_ragged(inputs: PagedInputs, **options: Any) -> Any:
+    bounds = torch.arange(len(inputs.query) + 1, device="cuda").int()
+    return ours(inputs, cu_seqlens_q=bounds, **options)
 
 
 def sdpa_flash(inputs: PagedInputs) -> Any:
@@ -133,31 +167,44 @@ def measure(
 ) -> None:
     label, lengths, shape = case
     shape = {"poison": False, **shape, **more}
-    _, keys, values, *_ = make_paged_inputs([1], "cpu", **shape).tensors
+    groups, prefix, tree = (shape.pop(name, None) for name in ("groups", "prefix", "tree"))
+    _, keys, values, *_ = make_paged_inputs([1], "cpu", **{**shape, "tokens": None}).tensors
     key_bytes = keys[0, 0].nbytes + (shape.get("layout") != "mla") * values[0, 0].nbytes
     rows = sorted({0, len(lengths) // 3, len(lengths) // 2, len(lengths) - 1})
-    exact: Any = None
+
+    def make() -> PagedInputs:
+        inputs = make_paged_inputs(lengths, "cuda", **shape)
+        if groups:
+            share_prefixes(
+                inputs, range(0, len(lengths) + 1, len(lengths) // groups), [prefix] * groups
+            )
+        if tree:
+            inputs.options["tree_mask"] = random_tree(shape["tokens"], "cuda")
+        return inputs
+
+    exact: dict[bool, torch.Tensor] = {}
 
     def check(name: str, inputs: PagedInputs, result: torch.Tensor) -> float:
-        """The relative error against float64, on at most four rows."""
-        nonlocal exact
-        if exact is None:
-            query, keys, values, table, lengths = inputs.tensors
-            exact = reference.paged_decode_attention(
-                query[rows].double(), keys, values, table[rows], lengths[rows]
+        """The relative error against float64, on at most four rows unless they are ragged."""
+        query, keys, values, table, lengths = inputs.tensors
+        some = slice(None) if "cu_seqlens_q" in inputs.options else rows
+        if (causal := name == "causal") not in exact:
+            options = {**inputs.options, "tree_mask": None} if causal else inputs.options
+            exact[causal] = reference.paged_decode_attention(
+                query[some].double(), keys, values, table[some], lengths[some], **options
             )
-        assert_attention_close(result[rows], exact)
-        return float((result[rows] - exact).norm() / exact.norm())
+        assert_attention_close(result[some], exact[causal])
+        return float((result[some] - exact[causal]).norm() / exact[causal].norm())
 
-    make = functools.partial(make_paged_inputs, lengths, "cuda", **shape)
-    benchmark.measure(table, label, sum(lengths) * key_bytes, make, contenders, check)
+    distinct = sum(lengths) - (prefix * (len(lengths) - groups) if groups else 0)
+    benchmark.measure(table, label, distinct * key_bytes, make, contenders, check)
 
 
 def tables(with_vllm: bool) -> dict[str, tuple[list[Case], Contenders, dict[str, Any]]]:
     mine: Contenders = {"ours": ours}
     with_fa3: Contenders = {**mine, "fa3": vllm_peers.FLASH_ATTENTION_3} if with_vllm else mine
     latent: Contenders = {**with_fa3, "flashmla": vllm_peers.flash_mla} if with_vllm else mine
-    everyone: Contenders = {**with_fa3, "fa2": fa2, "xqa": xqa} if flashinfer else with_fa3
+    everyone: Contenders = {**with_fa3, **flashinfer_peers.PEERS}
     separated = {name: after_plain_kernel(contender) for name, contender in everyone.items()}
     invariant: Contenders = {"ours": functools.partial(ours, batch_invariant=True)}
     return {
@@ -169,8 +216,32 @@ def tables(with_vllm: bool) -> dict[str, tuple[list[Case], Contenders, dict[str,
         "batch-invariant": (LARGE, invariant, {}),
         "mla": (LATENT + MANY_HEADS, latent, {}),
         "mla-fp8": (LATENT, mine, {"cache_dtype": torch.float8_e4m3fn}),
-        "prefill": (PREFILL, {**with_fa3, "sdpa-flash": sdpa_flash}, {}),
+        "prefill": (PREFILL, with_fa3, {}),
+        "prefill-pages-1": (PREFILL, mine, {"page_size": 1}),
+        "prefill-pages-256": (PREFILL, with_fa3, {"page_size": 256}),
+        "prefill-fp8": (PREFILL, mine, {"cache_dtype": torch.float8_e4m3fn}),
+        "other-prompts": (OTHER_PROMPTS, with_fa3, {}),
         "chunks": (CHUNKS, with_fa3, {}),
+        "plain-prompts": (PROMPTS, {**mine, "sdpa-flash": sdpa_flash}, {}),
+        "shared-prefix": (
+            SHARED,
+            {**with_fa3, "unshared": functools.partial(ours, shared_prefix=None)},
+            {},
+        ),
+        "trees": (
+            TREES,
+            {**mine, "causal": functools.partial(ours, tree_mask=None)},
+            {"tree": True},
+        ),
+        "ragged": (
+            RAGGED,
+            {
+                **mine,
+                "ragged": functools.partial(as_ragged, max_query_len=1),
+                "no-limit": as_ragged,
+            },
+            {},
+        ),
     }
 
 
@@ -189,12 +260,13 @@ def main() -> None:
         vllm_peers.load(options.vllm)
     else:
         print("Without --vllm, FlashAttention-3 and FlashMLA are left out.")
-    if not flashinfer:
+    if not flashinfer_peers.PEERS:
         print("FlashInfer is not installed, so it is left out.")
     benchmark = Benchmark(options.output, **({"vllm": vllm_peers.WHEEL} if options.vllm else {}))
     for table in options.tables:
         cases, contenders, shape = tables(bool(options.vllm))[table]
-        with forced(options.family, **dict(options.tiling)):
+        family = options.family or ("prompt" if table == "plain-prompts" else None)
+        with forced(family, **dict(options.tiling)):
             for case in cases:
                 measure(benchmark, table, case, contenders, **shape)
         rows = [row.device_us for row in benchmark.rows if row.table == table]

@@ -40,9 +40,13 @@ def _flash_attention_3(inputs: PagedInputs, splits: int) -> Any:
     if keys.shape[3] > 256:  # MLA: the latent part of the query meets the values
         latent, flat = flat.tensor_split([values.shape[3]], -1)
         keys = keys[..., values.shape[3] :]
+    bounds = inputs.options.get("cu_seqlens_q")
+    if bounds is None:
+        bounds = torch.arange(len(lengths) + 1, device="cuda").int() * tokens
+    tokens = int(bounds.diff().max())
     shared = {
         "seqused_k": lengths,
-        "cu_seqlens_q": torch.arange(len(lengths) + 1, device="cuda").int() * tokens,
+        "cu_seqlens_q": bounds,
         "max_seqlen_q": tokens,
         "max_seqlen_k": int(lengths.max()),
         "is_causal": tokens > 1,  # the same for one token, and quicker

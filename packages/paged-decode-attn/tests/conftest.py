@@ -25,3 +25,13 @@ def _check(inputs, **options):
 def check():
     """Run the kernel into a guarded output, and compare its output and LSE with float64."""
     return _check
+
+
+@pytest.fixture(scope="session")
+def needs_family(device):
+    def skip_unless_it_runs(name):
+        on_hopper = device.type == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+        if name == "hopper" and not on_hopper:
+            pytest.skip("the interpreter does not run Gluon, and other cards lack its instructions")
+
+    return skip_unless_it_runs

@@ -121,3 +121,39 @@ def test_merged_shards_equal_the_whole_row(device):
     whole, whole_lse = paged_decode_attention(*inputs.tensors, sinks=sinks, return_lse=True)
     torch.testing.assert_close(merged, whole, atol=4e-3, rtol=1e-2)
     torch.testing.assert_close(lse, whole_lse)
+
+
+@pytest.mark.parametrize("states", [1, 2, 4])
+def test_merge_reads_sequences_in_place(device, states):
+    outputs, lses = (
+        torch.randn(states, 3, 4, 40, device=device).half(),
+        torch.randn(states, 3, 4, device=device),
+    )
+    apart = [
+        x.transpose(0, 1).contiguous().transpose(0, 1) if n % 2 else x.clone()
+        for n, x in enumerate(outputs)
+    ]
+    exact, exact_lse = reference.merge_states(outputs.double(), lses)
+    out = Guarded((3, 4, 40), torch.float16, device, row_gap=8)
+    for given in ((apart, lses), (outputs, [x.T.contiguous().T for x in lses]), (outputs, lses)):
+        result, lse = merge_states(*given, out=out.tensor.fill_(torch.nan))
+        assert result is out.tensor
+        assert_close_to_float64(result, exact, ulps=0.5, atol=1e-5)
+        assert_close_to_float64(lse, exact_lse, atol=1e-5)
+    out.assert_intact()
+
+
+def test_merge_refuses_a_bad_sequence_before_it_writes(device):
+    output, lse, out = (
+        torch.ones(3, 8, device=device),
+        torch.ones(3, device=device),
+        torch.zeros(3, 8, device=device),
+    )
+    for outputs, lses, message in (
+        ([output] * 2, [lse], "outputs has 2 states and lses 1"),
+        ([], [], "expected as many, 1 or more"),
+        ([output, output, output[:2]], [lse] * 3, "outputs has shape"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            merge_states(outputs, lses, out=out)
+    assert not out.any()

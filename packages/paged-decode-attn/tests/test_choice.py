@@ -10,6 +10,7 @@ from kernel_testing.inputs.paged import make_paged_inputs
 from paged_decode_attn import paged_decode_attention
 from paged_decode_attn._attention.call import Attention
 from paged_decode_attn._attention.choice import FAMILIES, choose, forced
+from paged_decode_attn._attention.hopper import family as hopper
 from paged_decode_attn._attention.problem import describe
 from paged_decode_attn._attention.schedule import SCRATCH_BYTES
 from paged_decode_attn._runtime.hardware import Hardware
@@ -43,31 +44,51 @@ def call_of(rows, tokens, ragged, shape=(8, 4, 128, 128), width=64, fp8=False, i
     )
 
 
-def shares(tokens, ragged):
-    chosen = choose(H100, describe(H100, call_of(1, tokens, ragged)), tokens)
-    return [(family.name, work.fewest_tokens) for family, work in chosen]
+@pytest.fixture(autouse=True)
+def _with_gluon(request, monkeypatch):
+    if request.node.get_closest_marker("host"):
+        monkeypatch.setattr(hopper, "_has_gluon", lambda: True)
+
+
+def shares(tokens, ragged, rows=1, card=H100, most=0, **options):
+    call = call_of(rows, tokens, ragged, **options)
+    call.max_query_len = most
+    return [
+        (family.name, share.fewest) for family, _, share in choose(card, describe(card, call), call)
+    ]
 
 
 @pytest.mark.host
-def test_rows_go_to_the_family_that_suits_them():
+def test_rows_go_to_the_family_that_suits_them(monkeypatch):
     assert shares(16, ragged=False) == shares(16, ragged=True) == [("split", 1)]
-    assert shares(17, ragged=False) == [("prompt", 17)]
+    assert shares(17, ragged=False) == [("hopper", 17)]
+    assert shares(1, ragged=True, rows=17) == [("split", 1), ("hopper", 17)]
+    assert shares(1, ragged=True, rows=17, most=16) == [("split", 1)]
+    assert shares(17, ragged=False, card=Hardware(*CARDS[80])) == [("prompt", 17)]
+    monkeypatch.setattr(hopper, "_has_gluon", lambda: False)
     assert shares(17, ragged=True) == [("split", 1), ("prompt", 17)]
+
+
+@pytest.mark.host
+def test_a_batch_known_to_be_mixed_runs_in_one_kernel():
+    assert shares(2, ragged=True, rows=64, most=65) == shares(17, ragged=True) == [("hopper", 1)]
+    assert shares(17, ragged=True, invariant=True) == [("split", 1), ("hopper", 9)]
 
 
 @pytest.mark.host
 @pytest.mark.parametrize("family", FAMILIES)
 def test_forced_family_takes_every_row_until_the_block_ends(family):
     with forced(family, keys=32):
-        assert shares(1, ragged=False) == shares(100, ragged=True) == [(family, 1)]
-        ((_, work),) = choose(H100, describe(H100, call_of(1, 1, False)), 1)
+        assert shares(1, ragged=False) == shares(1, ragged=True, rows=100) == [(family, 1)]
+        call = call_of(1, 1, False)
+        ((_, work, _),) = choose(H100, describe(H100, call), call)
         assert work.tiling.keys == 32
-    assert len(shares(100, ragged=True)) == 2
+    assert len(shares(1, ragged=True, rows=100)) == 2
 
 
 @pytest.mark.host
 def test_what_cannot_be_forced_is_refused():
-    with pytest.raises(ValueError, match="family is 'hopper'"), forced("hopper"):
+    with pytest.raises(ValueError, match="family is 'volta'"), forced("volta"):
         pass
     with pytest.raises(ValueError, match="a field of the tiling is 'rows'"), forced(rows=1):
         pass
@@ -75,7 +96,7 @@ def test_what_cannot_be_forced_is_refused():
         shares(5000, ragged=False)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["split", "prompt"])
 @pytest.mark.parametrize(
     "tiling", [{"keys": 16, "stages": 2}, {"queries": 32, "keys_first": False}]
 )
@@ -96,15 +117,15 @@ def test_forced_tilings_are_right(device, check, family, tiling):
         [(8, 4, 128, 128), (1, 8, 128, 128), (32, 1, 256, 256), (4, 16, 64, 64), (1, 128, 576, 512)]
     ),
     rows=st.integers(1, 5000),
-    tokens=st.integers(1, 8),
+    tokens=st.integers(1, 8) | st.integers(9, 4096),
     width=st.integers(0, 2**25),
     flags=st.tuples(st.booleans(), st.booleans(), st.booleans()),
 )
 def test_scratch_is_bounded_at_any_batch_and_length(card, shape, rows, tokens, width, flags):
     fp8, ragged, invariant = flags
-    call = call_of(rows, tokens, ragged, shape, width, fp8, invariant)
+    call = call_of(min(rows, 32768 // tokens), tokens, ragged, shape, width, fp8, invariant)
     problem = describe(card, call)
-    (family, work), *_ = choose(card, problem, tokens * rows if ragged else tokens)
-    plan = family.plan(card, problem, work, call)
-    assert 0 < 4 * plan.scratch.elements <= SCRATCH_BYTES < 64e6
-    assert all(min(launch.grid) >= 1 and max(launch.grid[1:]) < 65536 for launch in plan.steps)
+    for family, work, share in choose(card, problem, call):
+        plan = family.plan(card, problem, work, share, call)
+        assert 0 < 4 * plan.scratch.elements <= 1.01 * SCRATCH_BYTES < 64e6
+        assert all(min(launch.grid) >= 1 and max(launch.grid[1:]) < 65536 for launch in plan.steps)

@@ -21,7 +21,9 @@ def test_any_group(device, check, heads, kv_heads):
     check(make_paged_inputs([300, 17], device, heads=heads, kv_heads=kv_heads, head_dim=128))
 
 
-@pytest.mark.parametrize("dims", [(8, 8), (24, 40), (80, 80), (104, 64), (192, 128), (256, 256)])
+@pytest.mark.parametrize(
+    "dims", [(8, 8), (24, 40), (80, 80), (104, 64), (192, 128), (256, 256), (512, 512)]
+)
 def test_any_head_size(device, check, dims):
     head_dim, value_dim = dims
     check(
@@ -48,7 +50,7 @@ def test_unaligned_and_strided_query(device, check):
     check(inputs)
 
 
-@pytest.mark.parametrize("rows", [31, 32, 33, 530])
+@pytest.mark.parametrize("rows", [31, 32, 33, 256, 257, 530])
 def test_batches_around_the_scan_widths(device, check, rows):
     lengths = [row % 3 * (row % 7 == 0) for row in range(rows)]
     lengths[1], lengths[-1] = 900, 4000
@@ -163,6 +165,12 @@ def test_mla(device, check, dims, layout, tokens, cache_dtype):
             [200, 33], device, layout=layout, tokens=tokens, cache_dtype=cache_dtype, **sizes
         )
     )
+
+
+@pytest.mark.parametrize("cache_dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_mixed_batch_with_heads_of_512(device, check, cache_dtype):
+    shape = {"heads": 4, "kv_heads": 1, "head_dim": 512, "cache_dtype": cache_dtype}
+    check(make_paged_inputs([300, 70], device, tokens=[1, 20], **shape))
 
 
 def test_values_with_the_keys_strides_but_their_own_memory(device, check):

@@ -8,20 +8,27 @@ import torch
 from kernel_testing import CARDS, compile_without_gpu, count_compiles
 from kernel_testing.inputs.paged import make_paged_inputs
 from paged_decode_attn import append_kv, merge_states, paged_decode_attention
+from paged_decode_attn._attention.choice import forced
 
 pytestmark = pytest.mark.host
 MLA = {"heads": 16, "kv_heads": 1, "head_dim": 576, "value_dim": 512, "layout": "mla"}
 
 
-def attend(options=None, **shape):
-    inputs = make_paged_inputs([100, 100], "cpu", **shape)
+def attend(options=None, lengths=(600, 600), **shape):
+    inputs = make_paged_inputs(lengths, "cpu", **shape)
     paged_decode_attention(*inputs.tensors, **inputs.options, **(options or {}))
     return inputs
 
 
 def widest_variants():
     attend()
-    attend(head_dim=256, tokens=[1, 40])
+    with forced("prompt"):
+        attend(head_dim=256, tokens=[1, 40])
+        attend(head_dim=512, tokens=40)
+    attend(head_dim=512)
+    groups = torch.tensor([0, 2]), torch.tensor([50])
+    attend({"shared_prefix": groups, "tree_mask": torch.ones(2, 2).bool()}, tokens=2)
+    attend(lengths=[1] * 300)
     attend(**MLA)
     by_head = {"sinks": torch.ones(32), "alibi_slopes": torch.ones(32), "k_scale": torch.ones(8)}
     options = {**by_head, "softcap": 30.0, "return_lse": True, "batch_invariant": True}
@@ -37,10 +44,8 @@ def widest_variants():
 def test_compiles_for(arch):
     kernels = compile_without_gpu(widest_variants, arch)
     assert {k.name for k in kernels} == {
-        "paged_attention",
-        "combine_pieces",
-        "append",
-        "merge_states",
+        *("paged_attention", "combine_pieces", "write_agenda", "prompt_attention", "join_tasks"),
+        *("pack_tree", "group_rows", "sum_segments", "append", "merge_states"),
     }
     assert all(("griddepcontrol.wait" in k.ptx) == (arch >= 90) for k in kernels)
     assert "cp.async.cg" in kernels[0].ptx
@@ -51,6 +56,31 @@ def assert_few_spills(kernels, arch):
     """None for the usual heads, which come first. The widest ones use every register."""
     assert kernels[0].spilled_bytes == 0
     assert max(kernel.spilled_bytes for kernel in kernels) <= (384 if arch <= 90 else 1024)
+
+
+def hopper_variants():
+    for head_dim, value_dim in ((128, 128), (64, 64), (192, 128), (256, 256)):
+        attend(tokens=100, head_dim=head_dim, value_dim=value_dim)
+    attend(tokens=100, cache_dtype=torch.float8_e4m3fn)
+    by_head = {"sinks": torch.ones(32), "alibi_slopes": torch.ones(32), "k_scale": torch.ones(8)}
+    options = {
+        **by_head,
+        "softcap": 30.0,
+        "return_lse": True,
+        "tree_mask": torch.ones(41, 40).bool(),
+    }
+    attend(options, tokens=[1, 40], window=50, flat_table=True, head_dim=80, page_size=3)
+
+
+def test_hopper_family_keeps_its_sums_in_registers():
+    kernels = [k for k in compile_without_gpu(hopper_variants, 90) if k.name == "hopper_attention"]
+    assert len(kernels) == 6
+    for kernel in kernels:
+        assert "wgmma.mma_async" in kernel.ptx
+        assert (kernel.registers, kernel.shared_memory <= CARDS[90].shared_memory) == (168, True)
+    # Constants of a task, and never of the inner loop, unless every option is on.
+    assert max(kernel.spilled_bytes for kernel in kernels[:-1]) <= 128
+    assert kernels[-1].spilled_bytes <= 1200
 
 
 def fp8_caches():
@@ -81,4 +111,6 @@ def changing_batches():
 
 
 def test_batches_lengths_and_scales_cause_no_compile():
-    assert len(compile_without_gpu(changing_batches, 90)) <= 4  # attention, and three merges
+    assert (
+        len(compile_without_gpu(changing_batches, 90)) <= 5
+    )  # attention, segments' sums, three merges

@@ -2,10 +2,12 @@
 
 import torch
 
+from ._runtime.integers import ceil_div
 from ._runtime.spec import FP8_DTYPES, Spec
 
+Tensor = torch.Tensor
 LONGEST_ROW = 1 << 29  # so that sums of a position, a window and a tile fit 32 bits
-MLA_DIMS = ((576, 512), (320, 256))
+LARGE_DIMS = ((512, 512), (576, 512), (320, 256))
 
 
 def require_caches(key_cache: Spec, value_cache: Spec, dtype: torch.dtype) -> None:
@@ -21,40 +23,70 @@ def require_caches(key_cache: Spec, value_cache: Spec, dtype: torch.dtype) -> No
 
 
 def require_head_sizes(key_cache: Spec, value_cache: Spec) -> None:
-    if (key_cache.shape[3], value_cache.shape[3]) not in MLA_DIMS:
+    if (key_cache.shape[3], value_cache.shape[3]) not in LARGE_DIMS:
         for cache in (key_cache, value_cache):
             if cache.shape[3] not in range(8, 257, 8):
                 raise ValueError(
                     f"{cache.name} has a head size of {cache.shape[3]}; expected a multiple of 8 "
-                    "up to 256, or MLA's key and value sizes 576 and 512, or 320 and 256"
+                    "up to 256, 512 for both, or MLA's key and value sizes 576 and 512, or 320 and 256"
                 )
 
 
+def pages_of(block_table: Tensor, page_indptr: Tensor | None, table_row: int) -> Tensor:
+    """No pages, where the row or its bounds lie outside the table."""
+    height = len(block_table) if page_indptr is None else len(page_indptr) - 1
+    if not 0 <= table_row < height:
+        return block_table.new_empty(0)
+    if page_indptr is None:
+        return block_table[table_row]
+    start, end = page_indptr[table_row : table_row + 2].tolist()
+    return block_table[start:end] if 0 <= start <= end <= len(block_table) else block_table[:0]
+
+
 def validate_rows(
-    key_cache: torch.Tensor,
-    block_table: torch.Tensor,
-    seq_lens: torch.Tensor,
-    cu_seqlens_q: torch.Tensor | None,
-    page_indptr: torch.Tensor | None,
+    key_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
     tokens: int,
-    window: int,
+    *,
+    cu_seqlens_q: Tensor | None,
+    page_indptr: Tensor | None,
+    table_rows: Tensor | None,
+    window: int | None,
     new_tokens_cached: bool,
+    tree_mask: Tensor | None,
+    shared_prefix: tuple[Tensor, Tensor] | None,
+    max_query_len: int | None,
 ) -> None:
-    """Raise for the first row that the kernel would answer with NaN. This syncs."""
+    """Raise for the first row that the kernel would answer with NaN, or that breaks a promise."""
     pages, page_size = key_cache.shape[:2]
-    table = block_table.cpu()
+    table, indptr = block_table.cpu(), None if page_indptr is None else page_indptr.cpu()
     bounds = None if cu_seqlens_q is None else cu_seqlens_q.tolist()
-    starts = None if page_indptr is None else page_indptr.tolist()
-    for row, length in enumerate(seq_lens.tolist()):
+    starts = None if indptr is None else indptr.tolist()
+    height = len(table) if starts is None else len(starts) - 1
+    sources = range(len(seq_lens)) if table_rows is None else table_rows.tolist()
+    limits = {
+        "max_query_len": max_query_len,
+        "tree_mask": None if tree_mask is None else tree_mask.shape[-1],
+    }
+    older: dict[int, Tensor] = {}  # the pages of each row whose new tokens see all older keys
+    for row, (length, source) in enumerate(zip(seq_lens.tolist(), sources, strict=True)):
         row_tokens = tokens
         if bounds is not None:
             _require_span("cu_seqlens_q", bounds, row, tokens)
             row_tokens = bounds[row + 1] - bounds[row]
         if length <= 0 or row_tokens == 0:
             continue
+        for name, limit in limits.items():
+            if limit is not None and row_tokens > limit:
+                raise ValueError(
+                    f"cu_seqlens_q gives row {row} {row_tokens} tokens; expected at most {name}'s {limit}"
+                )
+        if not 0 <= source < height:
+            raise ValueError(f"table_rows is {source} in row {row}; expected 0 to {height - 1}")
         if starts is not None:
-            _require_span("page_indptr", starts, row, len(table))
-        ids = table[row] if starts is None else table[starts[row] : starts[row + 1]]
+            _require_span("page_indptr", starts, source, len(table))
+        ids = pages_of(table, indptr, source)
         capacity = min(len(ids) * page_size, LONGEST_ROW)
         if length > capacity:
             raise ValueError(
@@ -70,11 +102,33 @@ def validate_rows(
             raise ValueError(
                 f"block_table has page id {int(bad[0])} in row {row}; expected 0 to {pages - 1}"
             )
+        if first_key == 0:
+            older[row] = live
+    if shared_prefix is not None:
+        _require_shared(*shared_prefix, older, len(seq_lens), page_size)
 
 
-def _require_span(name: str, bounds: list[int], row: int, size: int) -> None:
+def _require_shared(
+    group_bounds: Tensor, prefix_lens: Tensor, pages: dict[int, Tensor], rows: int, page_size: int
+) -> None:
+    bounds = group_bounds.tolist()
+    for group, length in enumerate(prefix_lens.tolist()):
+        _require_span("group_bounds", bounds, group, rows, "group")
+        count = ceil_div(max(length, 0), page_size)
+        members = [
+            row for row in range(*bounds[group : group + 2]) if len(pages.get(row, ())) >= count > 0
+        ]
+        for row in members:
+            if not torch.equal(pages[row][:count], pages[members[0]][:count]):
+                raise ValueError(
+                    f"block_table has other pages in row {row} than in row {members[0]}; "
+                    f"expected the same for group {group}'s first {length} keys"
+                )
+
+
+def _require_span(name: str, bounds: list[int], row: int, size: int, unit: str = "row") -> None:
     if not 0 <= bounds[row] <= bounds[row + 1] <= size:
         raise ValueError(
-            f"{name} gives row {row} the range {bounds[row]} to {bounds[row + 1]}; "
+            f"{name} gives {unit} {row} the range {bounds[row]} to {bounds[row + 1]}; "
             f"expected an ascending range within 0 to {size}"
         )

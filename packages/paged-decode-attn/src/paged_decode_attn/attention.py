@@ -73,6 +73,11 @@ def paged_decode_attention(  # type: ignore[misc]  # the overloads abbreviate th
     out: Tensor | None = None,
     lookahead: int = 0,
     new_tokens_cached: bool = True,
+    table_rows: Tensor | None = None,
+    tree_mask: Tensor | None = None,
+    shared_prefix: tuple[Tensor, Tensor] | None = None,
+    max_query_len: int | None = None,
+    lse_out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention of each row's new tokens over its keys in a paged cache.
 
@@ -98,6 +103,13 @@ def paged_decode_attention(  # type: ignore[misc]  # the overloads abbreviate th
         lookahead: How many later new tokens a query also sees; 0 is causal.
         new_tokens_cached: False if the cache and `seq_lens` hold only the keys before the new
             tokens, whose own part is then for `merge_states` to add.
+        table_rows: `[B]`; row b's pages are row `table_rows[b]` of the table.
+        tree_mask: Boolean `[T, T]`, `[B, T, T]`, or `[tokens, most T]` if ragged; T up to 64.
+            Query i sees new token j where it says so, and every older key.
+        shared_prefix: `(group_bounds [G + 1], prefix_lens [G])`. A promise that each group's rows
+            have the same pages for so many first keys, which are then read once.
+        max_query_len: A promise that no ragged row has more new tokens. It saves launches.
+        lse_out: Receives the LSE, contiguous and in fp32.
     """
     require_tensor("query", query, 3, 4)
     shape = query.shape
@@ -128,7 +140,21 @@ def paged_decode_attention(  # type: ignore[misc]  # the overloads abbreviate th
         call.softcap, call.capped = positive("softcap", softcap), True
     if window is not None:
         call.window = min(integer("window", window, 1), LONGEST_ROW)
-    if return_lse:
-        call.lse = query.new_empty(size=shape[:-1], dtype=torch.float32)
+    if max_query_len is not None:
+        call.max_query_len = min(integer("max_query_len", max_query_len, 1), LONGEST_ROW)
+    if shared_prefix is not None:
+        call.group_bounds, call.prefix_lens = _pair(shared_prefix)
+    if return_lse and lse_out is None:
+        lse_out = query.new_empty(size=shape[:-1], dtype=torch.float32)
+    call.table_rows, call.tree_mask, call.lse = table_rows, tree_mask, lse_out
     attention_op.run(call)
-    return out if call.lse is None else (out, call.lse)
+    return (out, lse_out) if return_lse and lse_out is not None else out
+
+
+def _pair(shared_prefix: Any) -> tuple[Tensor, Tensor]:
+    if not isinstance(shared_prefix, (tuple, list)) or len(shared_prefix) != 2:
+        kind = type(shared_prefix).__name__
+        raise TypeError(f"shared_prefix is a {kind}; expected (group_bounds, prefix_lens)")
+    for name, tensor in zip(("group_bounds", "prefix_lens"), shared_prefix, strict=True):
+        require_tensor(name, tensor, 1)
+    return shared_prefix[0], shared_prefix[1]

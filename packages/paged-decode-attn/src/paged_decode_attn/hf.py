@@ -112,6 +112,6 @@ def _attention(
             *pool, read_index, key_bounds.diff() - new_lengths,
             page_indptr=key_bounds, new_tokens_cached=False, return_lse=True,
         )  # fmt: skip
-        result, _ = merge_states(torch.stack((result, past)), torch.stack((lse, past_lse)))
+        result, _ = merge_states((result, past), (lse, past_lse))
     append_kv(key, value, *pool, slots)
     return result[None], None

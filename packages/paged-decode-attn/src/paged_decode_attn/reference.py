@@ -3,9 +3,11 @@
 They compute in float64 and round once, so a float64 query gives the exact answer.
 """
 
+from collections.abc import Sequence
+
 import torch
 
-from ._checks import validate_rows
+from ._checks import pages_of, validate_rows
 from ._runtime.arguments import Scale
 from ._runtime.fp8_reference import round_to_fp8, scale_by_head
 from ._runtime.slots import validate_slots, write_slots
@@ -36,23 +38,24 @@ def paged_decode_attention(
     out: Tensor | None = None,
     lookahead: int = 0,
     new_tokens_cached: bool = True,
+    table_rows: Tensor | None = None,
+    tree_mask: Tensor | None = None,
+    shared_prefix: tuple[Tensor, Tensor] | None = None,
+    max_query_len: int | None = None,
+    lse_out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Each row is computed alone, so the result is batch-invariant in any case."""
+    """Each row is computed alone, so the result is batch-invariant and needs no promise."""
     pages, page_size, kv_heads, head_dim = key_cache.shape
     heads, device = query.shape[-2], query.device
     flat = query.flatten(0, -3).double() * (head_dim**-0.5 if scale is None else scale)
     tokens = query.shape[-3] if cu_seqlens_q is not None or query.dim() == 4 else 1
     if validate:
         validate_rows(
-            key_cache,
-            block_table,
-            seq_lens,
-            cu_seqlens_q,
-            page_indptr,
-            tokens,
-            window or 0,
-            new_tokens_cached,
-        )
+            key_cache, block_table, seq_lens, tokens, cu_seqlens_q=cu_seqlens_q,
+            page_indptr=page_indptr, table_rows=table_rows, window=window,
+            new_tokens_cached=new_tokens_cached, tree_mask=tree_mask, shared_prefix=shared_prefix,
+            max_query_len=max_query_len,
+        )  # fmt: skip
     uniform = [row * tokens for row in range(len(seq_lens) + 1)]
     bounds = uniform if cu_seqlens_q is None else cu_seqlens_q.tolist()
     result = flat.new_zeros(len(flat), heads, value_cache.shape[3])
@@ -61,8 +64,11 @@ def paged_decode_attention(
     for row, length in enumerate(seq_lens.tolist()):
         first, end = bounds[row : row + 2]
         own = slice(max(first, 0), max(end, 0))
-        ids = _page_ids(block_table, page_indptr, row)
-        if first < 0 or end > len(flat) or length > len(ids) * page_size:
+        ids = pages_of(
+            block_table, page_indptr, row if table_rows is None else int(table_rows[row])
+        )
+        too_wide = tree_mask is not None and end - first > tree_mask.shape[-1] and length > 0
+        if first < 0 or end > len(flat) or length > len(ids) * page_size or too_wide:
             result[own], lse[own] = torch.nan, torch.nan
             continue
         first_position = length - (end - first) * new_tokens_cached
@@ -77,9 +83,20 @@ def paged_decode_attention(
         keys = _gather(key_cache, ids, offsets) * scale_by_head(k_scale, device)
         values = _gather(value_cache, ids, offsets) * scale_by_head(v_scale, device)
 
+        query_places, key_places = (
+            first_position + torch.arange(end - first, device=device),
+            positions,
+        )
+        if tree_mask is not None:
+            branches = tree_mask[row] if tree_mask.dim() == 3 else tree_mask
+            branches = branches if cu_seqlens_q is None else branches[own, : end - first]
+            query_places = first_position + (branches.sum(1) - 1).clamp(min=0)
+            new_token = (positions - first_position).clamp(min=0)
+            key_places = torch.where(positions < first_position, positions, query_places[new_token])
+
         step = max(_MOST_SCORES // (heads * len(positions)), 1)
         for chunk in torch.arange(first, end, device=device).split(step):
-            ahead = (positions - (first_position + chunk - first)[:, None])[:, None]
+            ahead = (key_places - query_places[chunk - first, None])[:, None]
             grouped = flat[chunk].unflatten(1, (kv_heads, -1))
             scores = torch.einsum("thgd,khd->thgk", grouped, keys).flatten(1, 2)
             if softcap is not None:
@@ -87,8 +104,12 @@ def paged_decode_attention(
             if alibi_slopes is not None:
                 slopes = alibi_slopes[row] if alibi_slopes.dim() == 2 else alibi_slopes
                 scores -= slopes.double()[:, None] * ahead.abs()
-            hidden = (ahead > lookahead) | (ahead <= -window) if window else ahead > lookahead
-            scores.masked_fill_(hidden, -torch.inf)
+            hidden = ahead > lookahead
+            if tree_mask is not None:
+                hidden = (positions >= first_position) & ~branches[chunk - first, None][
+                    ..., new_token
+                ]
+            scores.masked_fill_(hidden | (ahead <= -window) if window else hidden, -torch.inf)
             total = scores.logsumexp(-1)
             saw_nothing = total.isneginf()
             if sinks is not None:
@@ -101,6 +122,7 @@ def paged_decode_attention(
     result = result.view(*query.shape[:-1], value_cache.shape[3])
     out = result.to(query.dtype) if out is None else out.copy_(result)
     lse = lse.view(query.shape[:-1]).to(torch.promote_types(query.dtype, torch.float32))
+    lse = lse if lse_out is None else lse_out.copy_(lse)
     return (out, lse) if return_lse else out
 
 
@@ -125,19 +147,19 @@ def append_kv(
         write_slots(cache, slots.flatten(), rounded)
 
 
-def merge_states(outputs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+def merge_states(
+    outputs: Tensor | Sequence[Tensor],
+    lses: Tensor | Sequence[Tensor],
+    *,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    outputs, lses = (x if isinstance(x, Tensor) else torch.stack(list(x)) for x in (outputs, lses))
     lses = lses.masked_fill(lses.isinf(), -torch.inf)
     lse = lses.double().logsumexp(0)
     shares = (lses.double() - lse).exp()[..., None] * outputs.double()
     merged = shares.masked_fill(lses.isneginf()[..., None], 0).sum(0)
-    return merged.to(outputs.dtype), lse.to(torch.promote_types(outputs.dtype, torch.float32))
-
-
-def _page_ids(block_table: Tensor, page_indptr: Tensor | None, row: int) -> Tensor:
-    if page_indptr is None:
-        return block_table[row]
-    start, end = page_indptr[row : row + 2].tolist()
-    return block_table[start:end] if 0 <= start <= end <= len(block_table) else block_table[:0]
+    out = merged.to(outputs.dtype) if out is None else out.copy_(merged)
+    return out, lse.to(torch.promote_types(outputs.dtype, torch.float32))
 
 
 def _gather(cache: Tensor, ids: Tensor, offsets: Tensor) -> Tensor:

@@ -49,12 +49,18 @@ def expert_linear(
     pair = (tl.program_id(0) // blocks).to(tl.int64)
     first_output = tl.program_id(0) % blocks * T.outputs
     outputs = first_output + tl.arange(0, T.outputs)
-    existing = tl.max_contiguous(tl.multiple_of(outputs % width, 8), 8)
+    existing = tl.max_contiguous(
+        tl.multiple_of(tl.where(outputs < width, outputs, outputs % 8), 8), 8
+    )
     wait_for_previous(DEPENDENT)
     let_next_start(DEPENDENT)
     expert = tl.minimum(tl.maximum(tl.load(chosen + pair), 0), experts - 1).to(tl.int64)
-    step = tl.cast(1 if TRANSPOSED else weight_stride, tl.int64)
-    rows = weight + expert * expert_stride + existing * step
+    weight += expert * expert_stride
+    if TRANSPOSED:
+        rows, up_rows = weight + existing, weight + width + existing
+    else:
+        rows = weight + existing.to(tl.int64) * weight_stride
+        up_rows = rows + width.to(tl.int64) * weight_stride
     states += pair // pairs_per_row * state_stride
     # The tensor cores take several rows at once, of which one is used.
     in_use = tl.arange(0, T.rows) == 0
@@ -66,7 +72,6 @@ def expert_linear(
         inputs = tl.trans(tl.load(places, in_use[:, None] & (columns < depth), other=0))
         first = tl.dot(_weights(rows, columns, depth, weight_stride, TRANSPOSED), inputs, first)
         if ACTIVATION is not None:
-            up_rows = rows + width * step
             up = _weights(up_rows, columns, depth, weight_stride, TRANSPOSED)
             second = tl.dot(up, inputs, second)
     result = rounded(first, DTYPE)

@@ -94,6 +94,27 @@ def make_paged_inputs(
     return PagedInputs(query, *caches, indices(table), indices(list(lengths)), options)
 
 
+def random_tree(tokens: int, device: Device) -> torch.Tensor:
+    """A mask in which each token sees itself and its ancestors."""
+    mask = torch.eye(tokens, dtype=torch.bool, device="cpu")
+    for token in range(1, tokens):
+        mask[token] |= mask[int(torch.randint(token, ()))]
+    return mask.to(device)
+
+
+def share_prefixes(inputs: PagedInputs, bounds: Sequence[int], lengths: Sequence[int]) -> None:
+    """Give each group's rows the pages of its longest one for a prefix, and add the option."""
+    table, indptr = inputs.block_table, inputs.options.get("page_indptr")
+    rows = list(table) if indptr is None else table.tensor_split(indptr[1:-1].tolist())
+    for (first, end), length in zip(itertools.pairwise(bounds), lengths, strict=True):
+        if first < end:
+            source = rows[first + int(inputs.seq_lens[first:end].argmax())]
+            pages = source[: math.ceil(length / inputs.key_cache.shape[1])].clone()
+            for row in rows[first:end]:
+                row[: len(pages)] = pages[: len(row)]
+    inputs.options["shared_prefix"] = tuple(table.new_tensor(list(x)) for x in (bounds, lengths))
+
+
 def assert_attention_close(
     actual: torch.Tensor, exact: torch.Tensor, value_size: float = 1
 ) -> None:

@@ -9,6 +9,7 @@ from .._runtime.arguments import require_scale
 from .._runtime.call import Call, T, Written
 from .._runtime.spec import HALF_DTYPES, INDEX_DTYPES, Spec
 
+MOST_TREE_TOKENS = 64
 _BIAS_DTYPES = (torch.float32, *HALF_DTYPES)
 
 
@@ -23,6 +24,10 @@ class Attention(Call[T]):
     scale: float
     cu_seqlens_q: T | None = None
     page_indptr: T | None = None
+    table_rows: T | None = None
+    tree_mask: T | None = None
+    group_bounds: T | None = None
+    prefix_lens: T | None = None
     sinks: T | None = None
     alibi_slopes: T | None = None
     lse: Written[T] | None = None
@@ -37,12 +42,26 @@ class Attention(Call[T]):
     new_tokens_cached: bool = True
     batch_invariant: bool = False
     validate: bool = False
+    max_query_len: int = 0  # for unknown
+    # What `preludes` makes of a tree's mask and of shared prefixes.
+    tree: T | None = None
+    tree_width: int = 0
+    shared_keys: T | None = None
+    shared_lse: T | None = None
 
 
 def tokens_of(call: Attention[Spec] | Attention[torch.Tensor]) -> int:
     """The new tokens of each row, or of the whole batch if it is ragged."""
     shape = call.query.shape
     return shape[-3] if call.cu_seqlens_q is not None or len(shape) == 4 else 1
+
+
+def most_tokens_of(call: Attention[Spec]) -> int | None:
+    """The most new tokens of a row, if the host knows."""
+    if call.cu_seqlens_q is None:
+        return tokens_of(call)
+    limits = [limit for limit in (call.max_query_len, call.tree_width) if limit]
+    return min(tokens_of(call), *limits) if limits else None
 
 
 def check(call: Attention[Spec]) -> None:
@@ -60,10 +79,9 @@ def check(call: Attention[Spec]) -> None:
         raise ValueError(f"query has {heads} heads; expected a multiple of key_cache's {kv_heads}")
     call.seq_lens.require_rows(INDEX_DTYPES, ("B" if ragged else query.shape[0],))
     rows = call.seq_lens.shape[0]
-    call.block_table.require_rows(INDEX_DTYPES, ("ids",) if call.page_indptr else (rows, "width"))
-    for bounds in (call.cu_seqlens_q, call.page_indptr):
-        if bounds:
-            bounds.require_rows(INDEX_DTYPES, (rows + 1,))
+    _check_rows(call, rows)
+    if call.tree_mask:
+        _check_tree(call, call.tree_mask, rows)
     if call.sinks:
         call.sinks.require_rows(_BIAS_DTYPES, (heads,))
     if call.alibi_slopes:
@@ -71,3 +89,46 @@ def check(call: Attention[Spec]) -> None:
     require_scale(call.k_scale, kv_heads)
     require_scale(call.v_scale, kv_heads)
     call.out.require_rows((query.dtype,), (*query.shape[:-1], call.value_cache.shape[3]))
+    if call.lse:
+        call.lse._replace(name="lse_out").require_rows((torch.float32,), query.shape[:-1])
+        if not call.lse.empty and not call.lse.contiguous:
+            raise ValueError(
+                f"lse_out has strides {list(call.lse.strides)}; expected a contiguous tensor"
+            )
+
+
+def _check_rows(call: Attention[Spec], rows: int) -> None:
+    height = "table rows" if call.table_rows else rows
+    call.block_table.require_rows(INDEX_DTYPES, ("ids",) if call.page_indptr else (height, "width"))
+    if call.page_indptr:
+        call.page_indptr.require_rows(
+            INDEX_DTYPES, ("table rows + 1" if call.table_rows else rows + 1,)
+        )
+    if call.cu_seqlens_q:
+        call.cu_seqlens_q.require_rows(INDEX_DTYPES, (rows + 1,))
+    if call.table_rows:
+        call.table_rows.require_rows(INDEX_DTYPES, (rows,))
+    if call.prefix_lens and call.group_bounds:
+        call.prefix_lens.require_rows(INDEX_DTYPES, ("G",))
+        call.group_bounds.require_rows(INDEX_DTYPES, (call.prefix_lens.shape[0] + 1,))
+    if call.cu_seqlens_q is None and 0 < call.max_query_len < tokens_of(call):
+        raise ValueError(
+            f"max_query_len is {call.max_query_len}; expected at least the query's {tokens_of(call)} tokens"
+        )
+
+
+def _check_tree(call: Attention[Spec], mask: Spec, rows: int) -> None:
+    tokens = tokens_of(call)
+    mask.require_dtype(torch.bool)
+    if call.cu_seqlens_q:
+        mask.require_shape((tokens, "most T"))
+    else:
+        mask.require_shape((tokens, tokens), (rows, tokens, tokens))
+    if tokens and not 1 <= mask.shape[-1] <= MOST_TREE_TOKENS:
+        raise ValueError(
+            f"tree_mask has {mask.shape[-1]} columns; expected 1 to {MOST_TREE_TOKENS}"
+        )
+    if call.lookahead:
+        raise ValueError(
+            f"lookahead is {call.lookahead}; expected 0, as tree_mask says what is seen"
+        )

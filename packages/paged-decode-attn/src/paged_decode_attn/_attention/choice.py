@@ -6,29 +6,44 @@ from typing import Any
 
 from .._runtime.arguments import require_choice
 from .._runtime.hardware import Hardware
+from .._runtime.integers import ceil_div
 from .._runtime.operator import forget_plans
-from .family import Family, Tiling, Work
+from .._runtime.spec import Spec
+from .call import Attention, most_tokens_of, tokens_of
+from .family import Family, Share, Tiling, Work
+from .hopper.family import HopperFamily
 from .plain.families import PromptFamily, SplitFamily
 from .problem import Problem
 from .schedule import describe_work
 
 # In order of preference. Each takes the rows that suit it, of those that are left.
-FAMILIES: dict[str, Family] = {family.name: family for family in (SplitFamily(), PromptFamily())}
+FAMILIES: dict[str, Family] = {
+    family.name: family for family in (SplitFamily(), HopperFamily(), PromptFamily())
+}
 _forcing: tuple[str | None, dict[str, Any]] = (None, {})
 
 
-def choose(card: Hardware, problem: Problem, tokens: int) -> list[tuple[Family, Work]]:
-    """`tokens` is each row's count or, if ragged, the total, so that a row may have any up to it."""
+def choose(
+    card: Hardware, problem: Problem, call: Attention[Spec]
+) -> list[tuple[Family, Work, Share]]:
     name, changes = _forcing
-    tokens_matter = not (problem.ragged or problem.batch_invariant)
-    queries = tokens * problem.heads.group if tokens_matter else None
-    chosen, fewest = [], 1
+    known, total = most_tokens_of(call), tokens_of(call)
+    tokens = total if known is None else known
+    # As far as the host can tell, some row has so many.
+    reached = known or ceil_div(total, call.seq_lens.shape[0] or 1)
+    chosen: list[tuple[Family, Work, Share]] = []
+    fewest = 1
     for family in [FAMILIES[name]] if name else FAMILIES.values():
-        most = family.serves(card, problem)
-        most = most if name else min(most, family.suits(card, problem))
+        most = family.serves(card, problem) if name else family.suits(card, problem)
         if fewest <= most and (problem.ragged or tokens <= most):
-            tiling = family.tiling(card, problem, queries)._replace(**changes)
-            chosen.append((family, describe_work(card, problem, family, tiling, fewest, most)))
+            mixed = problem.ragged and reached >= fewest and not problem.batch_invariant
+            if mixed and family.overlaps(problem):
+                chosen, fewest = [], 1
+            sized = known is not None and known <= most and not problem.batch_invariant
+            tiling = family.tiling(card, problem, tokens * problem.heads.group if sized else None)
+            work = describe_work(card, problem, family, tiling._replace(**changes))
+            limit = most if family.has_agenda else min(most, tokens)
+            chosen.append((family, work, Share(fewest, limit, tokens <= limit < total)))
         fewest = max(fewest, most + 1)
         if tokens < fewest:
             return chosen

@@ -6,7 +6,7 @@ from .._runtime.integers import ceil_div
 from .._runtime.launch import Kernel, Launch
 from .family import Work
 from .problem import Problem
-from .schedule import Sizes, SplitSchedule
+from .schedule import SplitSchedule
 
 _COMBINE = Kernel(".kernels.combine", "combine_pieces", __package__)
 
@@ -29,22 +29,23 @@ _MANY_PIECES = _Block(256, 1, 16, 4)
 
 
 def combine_launch(
-    problem: Problem, work: Work, sizes: Sizes, schedule: SplitSchedule, shared: dict[str, int]
+    problem: Problem, work: Work, schedule: SplitSchedule, shared: dict[str, int], fills: int
 ) -> Launch:
     """`shared` holds the integers that the attention launch before it got too."""
     heads, workers = problem.heads, schedule.workers
-    block = _block(problem, work, ceil_div(workers, sizes.rows))
+    rows, tokens = shared["rows"] or 1, shared["tokens"]
+    block = _block(problem, work, ceil_div(workers, rows))
     channels = min(block.channels, heads.value_block)
-    usual_tokens = ceil_div(sizes.tokens, sizes.rows) if problem.ragged else sizes.tokens
-    queries = min(min(usual_tokens, work.most_tokens) * heads.group, work.tiling.queries)
-    by_row = problem.batch_invariant or sizes.rows <= workers
+    usual_tokens = ceil_div(tokens, rows) if problem.ragged else tokens
+    queries = min(min(usual_tokens, shared["most_tokens"]) * heads.group, work.tiling.queries)
+    by_row = problem.batch_invariant or rows <= workers
     grid = (
         ceil_div(queries, block.queries) * heads.value_block // channels,
         heads.kv_heads * schedule.query_tiles,
-        shared["end_row"] - shared["first_row"] if by_row else workers,
+        (shared["end_row"] - shared["first_row"] or 1) if by_row else workers,
     )
     return Launch(
-        _COMBINE, grid, **shared, workers=workers, P=problem, W=work,
+        _COMBINE, grid, **shared, workers=workers, fills=fills, P=problem, W=work,
         BY_ROW=by_row, PIECES=block.pieces, QUERIES=block.queries, CHANNELS=channels,
         num_warps=block.warps, num_stages=1, launch_pdl=work.dependent_launch,
         enable_fp_fusion=not problem.batch_invariant,

@@ -25,13 +25,19 @@ class Tiling(NamedTuple):
         return min(65536 // (32 * self.warps * self.programs_per_sm) // 8 * 8, 255)
 
 
-class Work(NamedTuple):
-    """One family's share of a problem: the rows with `fewest_tokens` to `most_tokens` new ones."""
+class Share(NamedTuple):
+    """One family's part of a call: the rows with `fewest` to `most` new tokens."""
 
-    fewest_tokens: int
-    most_tokens: int
+    fewest: int
+    most: int
+    broken_beyond: bool  # no family takes rows with more, which break `max_query_len`
+
+
+class Work(NamedTuple):
+    """What a family's kernels are compiled for, besides the problem."""
+
     tiling: Tiling
-    splits_keys: bool  # else a program takes whole query tiles, and nothing is left to combine
+    has_agenda: bool  # else workers take equal runs of the rows' keys
     run: int  # keys of a tile that always share a page
     invariant_pieces: int  # the most that a batch-invariant row of one token is cut into
     dependent_launch: bool
@@ -39,7 +45,7 @@ class Work(NamedTuple):
 
 class Family(Protocol):
     name: str
-    splits_keys: bool
+    has_agenda: bool
 
     def serves(self, card: Hardware, problem: Problem) -> int:
         """The most new tokens of a row that it can take; 0 if it cannot take this problem."""
@@ -47,7 +53,12 @@ class Family(Protocol):
     def suits(self, card: Hardware, problem: Problem) -> int:
         """The most for which it is quicker than the families after it."""
 
-    def tiling(self, card: Hardware, problem: Problem, queries: int | None) -> Tiling:
-        """For rows of `queries`, their tokens times the group; None if that must not matter."""
+    def overlaps(self, problem: Problem) -> bool:
+        """Whether it should take a mixed batch's short rows too, to run them beside the long ones."""
 
-    def plan(self, card: Hardware, problem: Problem, work: Work, call: Attention[Spec]) -> Plan: ...
+    def tiling(self, card: Hardware, problem: Problem, queries: int | None) -> Tiling:
+        """For rows of `queries`, their tokens times the group; None if that is not known."""
+
+    def plan(
+        self, card: Hardware, problem: Problem, work: Work, share: Share, call: Attention[Spec]
+    ) -> Plan: ...

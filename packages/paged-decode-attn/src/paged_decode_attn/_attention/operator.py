@@ -1,6 +1,9 @@
 """The operator behind `paged_decode_attention`."""
 
-import torch
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
 
 from .. import reference
 from .._checks import validate_rows
@@ -9,6 +12,7 @@ from .._runtime.hardware import Hardware
 from .._runtime.operator import Operator
 from .._runtime.plan import Plan, Step
 from .._runtime.spec import Spec
+from . import preludes
 from .call import Attention, check, tokens_of
 from .choice import choose
 from .problem import describe
@@ -21,45 +25,66 @@ def _plan(card: Hardware | None, call: Attention[Spec]) -> Plan:
     steps: list[Step] = [_validate] if call.validate else []
     if card is None:
         return Plan([*steps, _run_reference])
+    if call.tree_mask:
+        return Plan([*steps, _after(preludes.with_packed_tree)])
+    if call.prefix_lens:
+        prelude = preludes.in_two_passes if preludes.can_share(call) else preludes.without_sharing
+        return Plan([*steps, _after(prelude)])
     problem, scratch = describe(card, call), None
-    for family, work in choose(card, problem, tokens_of(call)):
-        part = family.plan(card, problem, work, call)
+    for family, work, share in choose(card, problem, call):
+        part = family.plan(card, problem, work, share, call)
         steps += part.steps
         if part.scratch and not (scratch and scratch.elements > part.scratch.elements):
             scratch = part.scratch  # the families run in turn, so the largest serves all
     return Plan(steps, scratch)
 
 
-def _validate(call: Attention[torch.Tensor]) -> None:
+def _after(prelude: Callable[[Attention[Tensor]], list[Attention[Tensor]]]) -> Step:
+    def run(call: Attention[Tensor]) -> None:
+        for simpler in prelude(call):
+            attention_op.run(simpler)
+
+    return run
+
+
+def _validate(call: Attention[Tensor]) -> None:
     validate_rows(
-        call.key_cache, call.block_table, call.seq_lens, call.cu_seqlens_q, call.page_indptr,
-        tokens_of(call), call.window, call.new_tokens_cached,
-    )  # fmt: skip
+        call.key_cache, call.block_table, call.seq_lens, tokens_of(call), **_row_options(call)
+    )
 
 
-def _run_reference(call: Attention[torch.Tensor]) -> None:
-    _, lse = reference.paged_decode_attention(
+def _row_options(call: Attention[Tensor]) -> dict[str, Any]:
+    groups = None if call.prefix_lens is None else (call.group_bounds, call.prefix_lens)
+    return {
+        "cu_seqlens_q": call.cu_seqlens_q,
+        "page_indptr": call.page_indptr,
+        "table_rows": call.table_rows,
+        "window": call.window or None,
+        "new_tokens_cached": call.new_tokens_cached,
+        "tree_mask": call.tree_mask,
+        "shared_prefix": groups,
+        "max_query_len": call.max_query_len or None,
+    }
+
+
+def _run_reference(call: Attention[Tensor]) -> None:
+    reference.paged_decode_attention(
         call.query,
         call.key_cache,
         call.value_cache,
         call.block_table,
         call.seq_lens,
         scale=call.scale,
-        cu_seqlens_q=call.cu_seqlens_q,
-        page_indptr=call.page_indptr,
-        window=call.window or None,
         softcap=call.softcap if call.capped else None,
         sinks=call.sinks,
         alibi_slopes=call.alibi_slopes,
         k_scale=join_scale(call.k_scale, call.k_factor),
         v_scale=join_scale(call.v_scale, call.v_factor),
-        return_lse=True,
         out=call.out,
         lookahead=call.lookahead,
-        new_tokens_cached=call.new_tokens_cached,
+        lse_out=call.lse,
+        **_row_options(call),
     )
-    if call.lse is not None:
-        call.lse.copy_(lse)
 
 
 attention_op = Operator("paged_decode_attn::attention", Attention, _plan)

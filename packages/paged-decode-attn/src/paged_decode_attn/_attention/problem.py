@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from .._runtime.formats import CacheFormat, cache_format
+from .._runtime.formats import CacheFormat, Element, cache_format
 from .._runtime.hardware import Hardware
 from .._runtime.integers import power_of_two_above, power_of_two_below
 from .._runtime.spec import Spec
-from .call import Attention, tokens_of
+from .call import Attention, most_tokens_of
 
 
 class Heads(NamedTuple):
@@ -32,6 +32,12 @@ class Problem(NamedTuple):
     sinks: bool = False
     lse: bool = False
     batch_invariant: bool = False
+    table_rows: bool = False
+    tree: bool = False
+    shared_keys: bool = False
+    aligned: bool = (
+        False  # each row of the query and of the caches starts at a multiple of 16 bytes
+    )
 
 
 def describe(card: Hardware, call: Attention[Spec]) -> Problem:
@@ -41,7 +47,7 @@ def describe(card: Hardware, call: Attention[Spec]) -> Problem:
         key_format=cache_format(card, keys, call.k_scale),
         value_format=cache_format(card, values, call.v_scale),
         ragged=ragged,
-        several_tokens=ragged or tokens_of(call) > 1,
+        several_tokens=most_tokens_of(call) != 1,
         flat_table=call.page_indptr is not None,
         new_tokens_cached=call.new_tokens_cached,
         window=call.window > 0,
@@ -50,6 +56,23 @@ def describe(card: Hardware, call: Attention[Spec]) -> Problem:
         sinks=call.sinks is not None,
         lse=call.lse is not None,
         batch_invariant=call.batch_invariant,
+        table_rows=call.table_rows is not None,
+        tree=call.tree is not None,
+        shared_keys=call.shared_keys is not None,
+        aligned=all(spec.rows_aligned(16) for spec in (call.query, keys, values)),
+    )
+
+
+def rows_alone(problem: Problem) -> Problem:
+    """Without all that reading the rows does not depend on, so that such kernels compile seldom."""
+    pages = CacheFormat(
+        Element(0, False, False), False, 0, 0, problem.key_format.page_size, 0, 0, 0, False
+    )
+    return problem._replace(
+        heads=Heads(problem.heads.kv_heads, problem.heads.group, False, 0, 0, 0),
+        key_format=pages,
+        value_format=pages,
+        **dict.fromkeys(("softcap", "alibi", "sinks", "lse", "batch_invariant", "aligned"), False),
     )
 
 

@@ -8,20 +8,18 @@ from typing import NamedTuple
 
 from .._runtime.hardware import Hardware
 from .._runtime.integers import ceil_div
+from .._runtime.launch import Kernel, Launch
+from .._runtime.plan import Step
 from .._runtime.spec import Spec
-from .call import Attention, tokens_of
-from .family import Family, Tiling, Work
-from .problem import Problem
+from .call import Attention
+from .family import Family, Share, Tiling, Work
+from .problem import Problem, rows_alone
 
 SCRATCH_BYTES = 60_000_000
 INVARIANT_PIECE_KEYS = 512  # long enough to hide the start of a piece's pipeline
+SEGMENT_ROWS = 256  # the most whose lengths one program reads
 _LARGEST_GRID_AXIS = 65535
-
-
-class Sizes(NamedTuple):
-    rows: int  # with two more if ragged; see `kernels.rows.read_row`
-    tokens: int  # of each row, or of the whole batch if ragged
-    longest: int  # no row has more keys
+_SUM_SEGMENTS = Kernel(".kernels.schedule", "sum_segments", __package__)
 
 
 class SplitSchedule(NamedTuple):
@@ -32,40 +30,37 @@ class SplitSchedule(NamedTuple):
     block_partials: int
 
 
-def sizes_of(call: Attention[Spec]) -> Sizes:
-    rows = call.seq_lens.shape[0] + (2 if call.cu_seqlens_q else 0)
-    return Sizes(rows, tokens_of(call), call.block_table.shape[-1] * call.key_cache.shape[1])
+def longest_row(call: Attention[Spec]) -> int:
+    return call.block_table.shape[-1] * call.key_cache.shape[1]
 
 
-def batch_arguments(call: Attention[Spec], sizes: Sizes) -> dict[str, int]:
-    """The integers of `kernels.rows.Batch` and `kernels.results.Output` that a call fixes."""
-    table, out = call.block_table, call.out
-    return {
-        "rows": call.seq_lens.shape[0],
-        "tokens": sizes.tokens,
-        "table_stride": table.stride(0),
-        "table_width": table.shape[-1] if call.key_cache.shape[0] else 0,
-        "window": call.window,
-        "lookahead": call.lookahead,
-        "out_row_stride": 0 if call.cu_seqlens_q else out.stride(0),
-        "out_token_stride": out.stride(-3) if sizes.tokens > 1 else 0,
-        "out_head_stride": out.stride(-2),
-    }
+def aligned(words: int) -> int:
+    """Triton compiles anew for an offset that is no multiple of 16."""
+    return ceil_div(words, 16) * 16
 
 
-def describe_work(
-    card: Hardware, problem: Problem, family: Family, tiling: Tiling, fewest: int, most: int
-) -> Work:
+def describe_work(card: Hardware, problem: Problem, family: Family, tiling: Tiling) -> Work:
     run = math.gcd(problem.key_format.page_size, tiling.keys)
     return Work(
-        fewest_tokens=fewest,
-        most_tokens=most,
         tiling=tiling,
-        splits_keys=family.splits_keys,
+        has_agenda=family.has_agenda,
         run=run if 8 * run >= tiling.keys else 1,  # more than 8 page lookups a tile go by key
         invariant_pieces=_workers(card, problem, tiling, problem.heads.group),
         dependent_launch=card.dependent_launch,
     )
+
+
+def segment_sums(
+    problem: Problem, work: Work, batch: dict[str, int], query_tiles: int, costs_start: int
+) -> list[Step]:
+    """The launch that a batch of several segments needs first."""
+    segments = ceil_div(batch["end_row"] - batch["first_row"], SEGMENT_ROWS)
+    if segments <= 1:
+        return []
+    options = {"P": rows_alone(problem), "W": work, "launch_pdl": work.dependent_launch}
+    return [
+        Launch(_SUM_SEGMENTS, (segments, query_tiles), **batch, costs_start=costs_start, **options)
+    ]
 
 
 def partial_words(problem: Problem) -> int:
@@ -76,9 +71,11 @@ def most_partials(problem: Problem) -> int:
     return SCRATCH_BYTES // (4 * partial_words(problem))
 
 
-def split_schedule(card: Hardware, problem: Problem, work: Work, sizes: Sizes) -> SplitSchedule:
-    (rows, tokens, longest), heads, tile = sizes, problem.heads, work.tiling.queries
-    most_tokens = min(tokens, work.most_tokens)
+def split_schedule(
+    card: Hardware, problem: Problem, work: Work, share: Share, call: Attention[Spec]
+) -> SplitSchedule:
+    heads, tile, most_tokens = problem.heads, work.tiling.queries, share.most
+    rows, longest = call.seq_lens.shape[0] or 1, longest_row(call)
     most_queries = most_tokens * heads.group
     query_tiles = ceil_div(most_queries, tile)
     # Most rows of a ragged batch have one token, which leaves the later query tiles idle.
@@ -96,14 +93,6 @@ def split_schedule(card: Hardware, problem: Problem, work: Work, sizes: Sizes) -
     worker_partials = 2 * heads.kv_heads * query_tiles * block_partials
     workers = min(workers, most_partials(problem) // worker_partials or 1)
     return SplitSchedule(query_tiles, workers, rows, workers * worker_partials, block_partials)
-
-
-def unsplit_workers(problem: Problem, work: Work, sizes: Sizes) -> int:
-    """At least as many as a KV head has query tiles."""
-    tiles = ceil_div(sizes.tokens * problem.heads.group, work.tiling.queries)
-    if problem.ragged:
-        return tiles + min(sizes.rows, sizes.tokens // work.fewest_tokens)
-    return tiles * sizes.rows
 
 
 def _workers(card: Hardware, problem: Problem, tiling: Tiling, queries: int) -> int:

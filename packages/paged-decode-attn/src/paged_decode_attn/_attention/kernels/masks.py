@@ -8,6 +8,8 @@ import triton.language as tl
 from ..._kernels.softmax import LOG2_E, MINUS_INFINITY
 from .rows import Batch, Row, queries_served
 
+_TREE_BITS = tl.constexpr(64)
+
 
 class Span(NamedTuple):
     """Keys of one row."""
@@ -26,6 +28,10 @@ class Scoring(NamedTuple):
     window: tl.tensor
     lookahead: tl.tensor
     softcap: tl.tensor
+    first_new: tl.tensor  # the position of the row's first new token
+    tokens: tl.tensor
+    tree: tl.tensor  # points at the row's mask, a word for each token
+    branches: tl.tensor  # each query's word
 
 
 @triton.jit
@@ -39,20 +45,61 @@ def keys_seen(
     batch: Batch, row: Row, query_tile: tl.tensor, P: tl.constexpr, W: tl.constexpr
 ) -> Span:
     """The keys that any query of the tile sees."""
-    begin, end = tl.zeros_like(row.length), row.length
-    first_token = 0
-    if P.several_tokens:
-        first_query = query_tile * W.tiling.queries
+    begin, end = row.shared, row.length
+    first_query, first_token = query_tile * W.tiling.queries, 0
+    if P.several_tokens and not P.tree:
         first_token = first_query // P.heads.group
-        end_token = tl.minimum(
-            (first_query + W.tiling.queries - 1) // P.heads.group + 1, row.tokens
-        )
+        end_token = (first_query + W.tiling.queries - 1) // P.heads.group + 1
+        end_token = tl.minimum(end_token, row.tokens)
         end = tl.minimum(first_position(row, P) + end_token + batch.lookahead, end)
-        end = tl.where(first_query < queries_served(row, P, W), end, 0)
+    if P.several_tokens or P.ragged:
+        end = tl.where(first_query < queries_served(batch, row, P), end, 0)
     if P.window:
-        begin = tl.maximum(first_position(row, P) + first_token + 1 - batch.window, 0)
+        begin = tl.maximum(first_position(row, P) + first_token + 1 - batch.window, begin)
     end = tl.maximum(begin, end)
     return Span(tl.where(begin < end, begin & -W.run, end), begin, end)
+
+
+@triton.jit
+def keys_all_see(
+    span: Span, scoring: Scoring, first_query: tl.tensor, QUERIES: tl.constexpr, P: tl.constexpr
+) -> tl.tuple:
+    """The range of keys that need no mask for any of these queries."""
+    begin, end = span.begin, scoring.first_new
+    last_token = tl.minimum((first_query + QUERIES - 1) // P.heads.group, scoring.tokens - 1)
+    if P.tree:
+        last_token = scoring.tokens - 1
+    else:
+        end += first_query // P.heads.group + scoring.lookahead + 1
+    if P.window:
+        begin = tl.maximum(scoring.first_new + last_token + 1 - scoring.window, begin)
+    return begin, tl.minimum(end, span.end)
+
+
+@triton.jit
+def depth_in_tree(words: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """One less than the count of a word's bits, of the first `tokens`."""
+    bits = words.to(tl.uint64) << tl.maximum(-tokens + _TREE_BITS, 0).to(tl.uint64)
+    count = _ones(bits.to(tl.uint32)) + _ones((bits >> 32).to(tl.uint32))
+    return tl.maximum(count - 1, 0)
+
+
+@triton.jit
+def _ones(bits: tl.tensor) -> tl.tensor:
+    bits -= (bits >> 1) & 0x55555555
+    bits = (bits & 0x33333333) + ((bits >> 2) & 0x33333333)
+    return ((((bits + (bits >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
+
+
+@triton.jit
+def _key_places(scoring: Scoring, first: tl.tensor, keys: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """The keys' positions less `first`. In a tree, a new token stands at its depth."""
+    if P.tree:
+        token = first + keys - scoring.first_new
+        new = (token >= 0) & (token < scoring.tokens)
+        depths = depth_in_tree(tl.load(scoring.tree + token, new, other=0), scoring.tokens)
+        keys = tl.where(new, keys - token + depths, keys)
+    return keys
 
 
 @triton.jit
@@ -66,7 +113,7 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def in_span(span: Span, first: tl.tensor, keys: tl.tensor, P: tl.constexpr) -> tl.tensor:
     inside = keys < span.end - first
-    if P.window:
+    if P.window or P.shared_keys:
         inside &= keys >= span.begin - first
     return inside
 
@@ -75,24 +122,45 @@ def in_span(span: Span, first: tl.tensor, keys: tl.tensor, P: tl.constexpr) -> t
 def logits_of(
     scores: tl.tensor,
     scoring: Scoring,
+    first: tl.tensor,
+    keys: tl.tensor,
+    KEY_AXIS: tl.constexpr,
+    P: tl.constexpr,
+) -> tl.tensor:
+    """Scale, cap and bias the scores of `keys`, which count from key `first`."""
+    logits = scores * tl.expand_dims(scoring.scale, KEY_AXIS)
+    if P.softcap:
+        logits = _tanh(logits) * (scoring.softcap * LOG2_E)
+    if P.alibi:
+        places = tl.expand_dims(_key_places(scoring, first, keys, P), 1 - KEY_AXIS)
+        distances = tl.abs(places - tl.expand_dims(scoring.positions - first, KEY_AXIS))
+        logits -= tl.expand_dims(scoring.slopes, KEY_AXIS) * distances.to(tl.float32)
+    return logits
+
+
+@triton.jit
+def masked(
+    logits: tl.tensor,
+    scoring: Scoring,
     span: Span,
     first: tl.tensor,
     keys: tl.tensor,
     KEY_AXIS: tl.constexpr,
     P: tl.constexpr,
 ) -> tl.tensor:
-    """Scale, cap, bias and mask the scores of `keys`, which count from key `first`."""
-    keys = tl.expand_dims(keys, 1 - KEY_AXIS)
+    columns = tl.expand_dims(keys, 1 - KEY_AXIS)
     positions = tl.expand_dims(scoring.positions - first, KEY_AXIS)
-    logits = scores * tl.expand_dims(scoring.scale, KEY_AXIS)
-    if P.softcap:
-        logits = _tanh(logits) * (scoring.softcap * LOG2_E)
-    if P.alibi:
-        logits -= tl.expand_dims(scoring.slopes, KEY_AXIS) * tl.abs(keys - positions).to(tl.float32)
-    if P.several_tokens:
-        visible = keys <= tl.minimum(positions + scoring.lookahead, span.end - first - 1)
-        if P.window:
-            visible &= keys > positions - scoring.window
+    if P.several_tokens and not P.tree:
+        visible = columns <= tl.minimum(positions + scoring.lookahead, span.end - first - 1)
+        if P.shared_keys:
+            visible &= columns >= span.begin - first
     else:
-        visible = in_span(span, first, keys, P)
+        visible = in_span(span, first, columns, P)
+    if P.tree:
+        token = first + columns - scoring.first_new
+        bit = tl.where(token < 0, 0, tl.cast(1, tl.int64) << (token & (_TREE_BITS - 1)))
+        visible &= (tl.expand_dims(scoring.branches, KEY_AXIS) & bit) == bit
+    if P.window and P.several_tokens:
+        places = tl.expand_dims(_key_places(scoring, first, keys, P), 1 - KEY_AXIS)
+        visible &= places > positions - scoring.window
     return tl.where(visible, logits, MINUS_INFINITY)

@@ -1,6 +1,6 @@
-"""Where results go: finished ones to the output, and pieces of split rows to the scratch buffer.
+"""Where results go: finished ones to the output, and those of pieces of rows to the scratch buffer.
 
-The scratch buffer holds each partial result's weighted values, then each one's max logit and sum.
+A state is `(sum of p * v, max logit, sum of p)` for each query, with `p = 2 ** (logit - max logit)`.
 """
 
 from typing import NamedTuple
@@ -10,12 +10,13 @@ import triton.language as tl
 
 from ..._kernels.softmax import LOG2_E, MINUS_INFINITY, finite_or_zero
 from ..._runtime.device.fp8 import load_scale
-from .rows import token_and_head
+from .rows import Row, token_and_head
 
 
 class Output(NamedTuple):
     out: tl.tensor
     lse: tl.tensor
+    shared_lse: tl.tensor  # of the shared keys, whose result `out` holds
     sinks: tl.tensor
     v_scale: tl.tensor
     v_factor: tl.tensor
@@ -25,67 +26,109 @@ class Output(NamedTuple):
     row_tokens: tl.tensor
 
 
-class Scratch(NamedTuple):
+class Partials(NamedTuple):
+    """The buffer holds each state's weighted values, then each one's max logit and sum."""
+
     buffer: tl.tensor
-    partials: tl.tensor
-    block_partials: tl.tensor  # what one worker's piece, or one batch-invariant row, may fill
-    lane: tl.tensor
-    lanes: tl.tensor
+    size: tl.tensor
 
 
 @triton.jit
-def worker_block(worker: tl.tensor, starts_row: tl.tensor) -> tl.tensor:
-    """A worker leaves at most two pieces: the end of one row and the start of another."""
-    return 2 * worker + starts_row.to(tl.int32)
+def _partial_pointers(partials: Partials, index: tl.tensor, P: tl.constexpr) -> tl.tuple:
+    statistics = partials.buffer + partials.size * P.value_format.channels + 2 * index
+    return statistics, partials.buffer + index * P.value_format.channels
 
 
 @triton.jit
-def partial_pointers(
-    scratch: Scratch, block: tl.tensor, within: tl.tensor, P: tl.constexpr
+def store_partials(
+    partials: Partials,
+    state: tl.tuple,
+    index: tl.tensor,
+    live: tl.tensor,
+    channels: tl.tensor,
+    P: tl.constexpr,
+) -> None:
+    statistics, values = _partial_pointers(partials, index, P)
+    mask = live[:, None] & (channels < P.value_format.channels)[None, :]
+    tl.store(values[:, None] + channels[None, :], state[0], mask)
+    tl.store(statistics, state[1], live)
+    tl.store(statistics + 1, state[2], live)
+
+
+@triton.jit
+def empty_state(QUERIES: tl.constexpr, CHANNELS: tl.constexpr) -> tl.tuple:
+    maximum = tl.full([QUERIES], MINUS_INFINITY, tl.float32)
+    return tl.zeros([QUERIES, CHANNELS], tl.float32), maximum, tl.zeros([QUERIES], tl.float32)
+
+
+@triton.jit
+def add_partials(
+    state: tl.tuple,
+    partials: Partials,
+    index: tl.tensor,
+    live: tl.tensor,
+    channels: tl.tensor,
+    P: tl.constexpr,
 ) -> tl.tuple:
-    """Where partial results have their statistics and their values."""
-    if P.batch_invariant:
-        block = block * P.heads.kv_heads + scratch.lane % P.heads.kv_heads
-    else:
-        block = block * scratch.lanes + scratch.lane
-    index = block * scratch.block_partials + within
-    values = scratch.buffer + index * P.value_format.channels
-    return scratch.buffer + scratch.partials * P.value_format.channels + 2 * index, values
+    """`index` and `live` are `[pieces, queries]`."""
+    sums, previous, total = state
+    statistics, values = _partial_pointers(partials, index, P)
+    maxima = tl.load(statistics, live, other=MINUS_INFINITY)
+    totals = tl.load(statistics + 1, live, other=0)
+    mask = live[:, :, None] & (channels < P.value_format.channels)
+    weighted = tl.load(values[:, :, None] + channels, mask, other=0)
+    maximum = tl.maximum(previous, tl.max(maxima, 0))
+    shift = finite_or_zero(maximum)
+    decay, weights = tl.exp2(previous - shift), tl.exp2(maxima - shift)
+    sums = sums * decay[:, None] + tl.sum(weighted * weights[:, :, None], 0)
+    return sums, maximum, total * decay + tl.sum(totals * weights, 0)
+
+
+@triton.jit
+def _with_logit(maximum: tl.tensor, total: tl.tensor, logit: tl.tensor) -> tl.tuple:
+    """The new maximum and total, the old terms' decay, and the new one's weight."""
+    shift = finite_or_zero(tl.maximum(maximum, logit))
+    decay, weight = tl.exp2(maximum - shift), tl.exp2(logit - shift)
+    return shift, total * decay + weight, decay, weight
 
 
 @triton.jit
 def finish(
     output: Output,
     state: tl.tuple,
-    row: tl.tensor,
-    first_token: tl.tensor,
+    index: tl.tensor,
+    row: Row,
     kv_head: tl.tensor,
     queries: tl.tensor,
     live: tl.tensor,
     channels: tl.tensor,
     P: tl.constexpr,
 ) -> None:
-    """Add the sinks, normalise and store. A query that saw no key gives zeros and -inf."""
+    """Add the shared keys and the sinks, normalise and store. No key at all gives zeros and -inf."""
     weighted, maximum, total = state
     tokens, heads = token_and_head(queries, kv_head, P)
-    tokens = (first_token + tokens).to(tl.int64)
-    saw_nothing = total == 0
+    tokens = (row.first_token + tokens).to(tl.int64)
+    offsets = index.to(tl.int64) * output.row_stride + tokens * output.token_stride
+    rows = output.out + offsets + heads.to(tl.int64) * output.head_stride
+    pointers = rows[:, None] + channels[None, :]
+    mask = live[:, None] & (channels < P.value_format.channels)[None, :]
+    if not P.ragged:
+        tokens += index.to(tl.int64) * output.row_tokens
+    lse_offsets = tokens * (P.heads.kv_heads * P.heads.group) + heads
+
     factor = load_scale(output.v_scale, kv_head, P.value_format.scale_stride, output.v_factor)
+    if P.shared_keys:
+        earlier = tl.load(output.shared_lse + lse_offsets, live & (row.shared > 0), MINUS_INFINITY)
+        maximum, total, decay, weight = _with_logit(maximum, total, earlier * LOG2_E)
+        before = tl.load(pointers, mask & (row.shared > 0), other=0).to(tl.float32)
+        weighted = weighted * (factor * decay)[:, None] + before * weight[:, None]
+        factor = 1.0
+    saw_nothing = total == 0
     if P.sinks:
         sinks = tl.load(output.sinks + heads).to(tl.float32) * LOG2_E
-        shift = finite_or_zero(tl.maximum(maximum, sinks))
-        decay = tl.exp2(maximum - shift)
-        total = total * decay + tl.exp2(sinks - shift)
-        maximum = shift
+        maximum, total, decay, _ = _with_logit(maximum, total, sinks)
         factor = factor * decay
-    result = tl.where(saw_nothing[:, None], 0.0, weighted * (factor / total)[:, None])
-
-    offsets = row.to(tl.int64) * output.row_stride + tokens * output.token_stride
-    pointers = output.out + offsets + heads.to(tl.int64) * output.head_stride
-    mask = live[:, None] & (channels < P.value_format.channels)[None, :]
-    tl.store(pointers[:, None] + channels[None, :], result, mask)
+    tl.store(pointers, weighted * tl.where(saw_nothing, 0.0, factor / total)[:, None], mask)
     if P.lse:
         lse = tl.where(saw_nothing, MINUS_INFINITY, (maximum + tl.log2(total)) * (1 / LOG2_E))
-        if not P.ragged:
-            tokens += row.to(tl.int64) * output.row_tokens
-        tl.store(output.lse + tokens * (P.heads.kv_heads * P.heads.group) + heads, lse, live)
+        tl.store(output.lse + lse_offsets, lse, live)

@@ -1,4 +1,4 @@
-"""The plan step, done on the device: which keys of which rows each program attends to.
+"""The plan step, done on the device: what rows cost, and which of their keys a worker takes.
 
 A row's queries are cut into query tiles, and the keys that a query tile sees into key tiles.
 """
@@ -6,14 +6,17 @@ A row's queries are cut into query tiles, and the keys that a query tile sees in
 import triton
 import triton.language as tl
 
-from ..schedule import INVARIANT_PIECE_KEYS
+from ..._runtime.device.dependent_launch import let_next_start, wait_for_previous
+from ..agenda import HEADER_WORDS
+from ..schedule import INVARIANT_PIECE_KEYS, SEGMENT_ROWS
 from .masks import Span, keys_seen
-from .rows import Batch, Row, queries_served, read_row
+from .rows import BATCH_INTEGERS, BATCH_TENSORS, Batch, Row, queries_served, read_row
+from .tasks import agenda_in
 
 _INVARIANT_PIECE_KEYS = tl.constexpr(INVARIANT_PIECE_KEYS)
-_RESTART_KEYS = tl.constexpr(128)  # what a program could read while it starts a row
 _FEW_ROWS = tl.constexpr(32)  # one warp scans these with no barrier
-_MANY_ROWS = tl.constexpr(256)
+SEGMENT = tl.constexpr(SEGMENT_ROWS)
+_HEADER_WORDS = tl.constexpr(HEADER_WORDS)
 
 
 @triton.jit
@@ -23,18 +26,23 @@ def divide_up(dividend: tl.tensor, divisor: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def key_tiles(span: Span, W: tl.constexpr) -> tl.tensor:
+    """At least one, so that every query has an owner."""
+    return tl.maximum(divide_up(tl.maximum(span.end - span.first, 0), W.tiling.keys), 1)
+
+
+@triton.jit
 def row_cost(
     batch: Batch, row: Row, query_tile: tl.tensor, P: tl.constexpr, W: tl.constexpr
 ) -> tl.tensor:
-    """Query tiles if keys are not split. Else key tiles, at least one so that a row has an owner."""
-    if not W.splits_keys:
-        cost = tl.cdiv(queries_served(row, P, W), W.tiling.queries)
+    """In key tiles: of one query tile or, for an agenda, about that of all."""
+    if W.has_agenda:
+        tiles = divide_up(queries_served(batch, row, P), W.tiling.queries)
+        middle = key_tiles(keys_seen(batch, row, tiles // 2, P, W), W)
+        cost = tl.minimum(tiles.to(tl.int64) * middle, 1 << 22).to(tl.int32)
     else:
         span = keys_seen(batch, row, query_tile, P, W)
-        cost = tl.maximum(divide_up(span.end - span.first, W.tiling.keys), 1)
-        if not P.batch_invariant:
-            # Starting a row drains the pipeline. With few rows, counting that only spoils the spread.
-            cost += batch.crowded * (_RESTART_KEYS // W.tiling.keys)
+        cost = tl.maximum(divide_up(span.end - span.first, W.tiling.keys), 1) + batch.restart_cost
     return cost
 
 
@@ -45,8 +53,19 @@ def part_of(span: Span, first_tile: tl.tensor, end_tile: tl.tensor, W: tl.conste
 
 
 @triton.jit
-def queries_in_tile(row: Row, query_tile: tl.tensor, P: tl.constexpr, W: tl.constexpr) -> tl.tensor:
-    return tl.minimum(queries_served(row, P, W) - query_tile * W.tiling.queries, W.tiling.queries)
+def queries_in_tile(
+    batch: Batch, row: Row, query_tile: tl.tensor, P: tl.constexpr, W: tl.constexpr
+) -> tl.tensor:
+    left = queries_served(batch, row, P) - query_tile * W.tiling.queries
+    return tl.minimum(left, W.tiling.queries)
+
+
+@triton.jit
+def worker_partials(
+    worker: tl.tensor, starts_row: tl.tensor, lane: tl.tensor, lanes: tl.tensor, size: tl.tensor
+) -> tl.tensor:
+    """A worker leaves at most two pieces of `size` states: a row's end, and another's start."""
+    return ((2 * worker + starts_row.to(tl.int32)) * lanes + lane) * size
 
 
 @triton.jit
@@ -81,9 +100,48 @@ def _rows_before(costs: tl.tensor, target: tl.tensor, BY_ROW: tl.constexpr) -> t
     return tl.sum(passed.to(tl.int32)), tl.sum(tl.where(passed, costs, 0))
 
 
+@triton.jit(do_not_specialize=BATCH_INTEGERS, do_not_specialize_on_alignment=BATCH_TENSORS)
+def sum_segments(
+    scratch, seq_lens, cu_seqlens_q, page_indptr, table_rows, shared_keys,
+    rows: int, tokens: int, table_stride: tl.tensor, table_width: int, table_height: int,
+    window: int, lookahead: int, tree_width: int, fewest_tokens: int, most_tokens: int,
+    first_row: int, end_row: int, restart_cost: int,
+    costs_start: int, P: tl.constexpr, W: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each segment's cost, so that no program need read all rows. The grid is (segments, query tiles)."""
+    batch = Batch(
+        seq_lens, cu_seqlens_q, page_indptr, table_rows, shared_keys, rows, tokens, table_stride,
+        table_width, table_height, window, lookahead, tree_width, fewest_tokens, most_tokens,
+        first_row, end_row, restart_cost,
+    )  # fmt: skip
+    segment, query_tile = tl.program_id(0), tl.program_id(1)
+    let_next_start(W.dependent_launch)
+    wait_for_previous(W.dependent_launch)
+    costs = _costs(batch, first_row + segment * SEGMENT, query_tile, P, W, "", SEGMENT)
+    sums = (scratch + costs_start).to(tl.pointer_type(tl.int32))
+    tl.store(sums + query_tile * tl.num_programs(0) + segment, tl.sum(costs))
+    if W.has_agenda:
+        tl.store(agenda_in(scratch, 0).header + tl.arange(0, _HEADER_WORDS), 0, segment == 0)
+
+
+@triton.jit
+def _segment_costs(sums, first: tl.tensor, segments: tl.tensor) -> tl.tensor:
+    indices = first + tl.arange(0, SEGMENT)
+    return tl.load(sums + indices, indices < segments, other=0, cache_modifier=".cg")
+
+
+@triton.jit
+def summed_costs(sums, segments: tl.tensor) -> tl.tensor:
+    costs = tl.zeros([SEGMENT], tl.int64)
+    for first in tl.range(0, segments, SEGMENT, num_stages=1):
+        costs += _segment_costs(sums, first, segments)
+    return tl.sum(costs)
+
+
 @triton.jit
 def find_work(
     batch: Batch,
+    sums,
     target: tl.tensor,
     workers: tl.tensor,
     query_tile: tl.tensor,
@@ -95,29 +153,30 @@ def find_work(
     """Lay the rows' costs end to end and give each worker an equal share.
 
     Returns the share, the total, and the index and the start of one row: the one in which the
-    share of worker `target` starts or, with `BY_ROW`, row `target` of this launch.
+    share of worker `target` starts or, with `BY_ROW`, row `target` of this launch. With more than
+    a segment of rows, `sums` must hold what `sum_segments` gave.
     """
-    if batch.end_row - batch.first_row <= _FEW_ROWS:
+    rows = batch.end_row - batch.first_row
+    if rows <= _FEW_ROWS:
         few = _costs(batch, batch.first_row, query_tile, P, W, CACHE, _FEW_ROWS)
         total = tl.sum(few)
         share = divide_up(total, workers)
         skipped, row_start = _rows_before(few, target if BY_ROW else target * share, BY_ROW)
     else:
-        many = _costs(batch, batch.first_row, query_tile, P, W, CACHE, _MANY_ROWS)
-        sums = many
-        for first in tl.range(
-            batch.first_row + _MANY_ROWS, batch.end_row, _MANY_ROWS, num_stages=1
-        ):
-            sums += _costs(batch, first, query_tile, P, W, CACHE, _MANY_ROWS)
-        total = tl.sum(sums)
+        segments, passed, before, total = tl.cdiv(rows, SEGMENT), 0, 0, 0
+        if segments > 1:
+            sums += query_tile * segments
+            total = summed_costs(sums, segments).to(tl.int32)
+            goal = target // SEGMENT if BY_ROW else target * divide_up(total, workers)
+            scanned = 0
+            while (passed == scanned) & (scanned < segments):
+                costs = _segment_costs(sums, scanned, segments)
+                count, cost = _rows_before(costs, goal - (scanned if BY_ROW else before), BY_ROW)
+                passed, before, scanned = passed + count, before + cost, scanned + SEGMENT
+        many = _costs(batch, batch.first_row + passed * SEGMENT, query_tile, P, W, CACHE, SEGMENT)
+        total = tl.where(segments > 1, total, tl.sum(many))
         share = divide_up(total, workers)
-        goal = target if BY_ROW else target * share
-        skipped, row_start = _rows_before(many, goal, BY_ROW)
-        scanned = _MANY_ROWS
-        while (skipped == scanned) & (batch.first_row + scanned < batch.end_row):
-            costs = _costs(batch, batch.first_row + scanned, query_tile, P, W, CACHE, _MANY_ROWS)
-            rows, cost = _rows_before(costs, goal - (scanned if BY_ROW else row_start), BY_ROW)
-            skipped += rows
-            row_start += cost
-            scanned += _MANY_ROWS
+        left = target - passed * SEGMENT if BY_ROW else target * share - before
+        skipped, row_start = _rows_before(many, left, BY_ROW)
+        skipped, row_start = skipped + passed * SEGMENT, row_start + before
     return share, total, batch.first_row + skipped, row_start

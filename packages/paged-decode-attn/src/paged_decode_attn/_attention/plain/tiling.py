@@ -45,3 +45,7 @@ def row_independent_tiling(card: Hardware, problem: Problem) -> Tiling:
     # A wide tile's padding hides behind 16-bit loads, but not behind half as many bytes.
     fp8 = problem.key_format.element.bytes == 1
     return tiling_for(card, problem, max(_USUAL_TOKENS * group, 16) if fp8 else WIDEST_QUERIES)
+
+
+def prompt_tiling(card: Hardware, problem: Problem) -> Tiling:
+    return tiling_for(card, problem, WIDEST_QUERIES)._replace(prefetched_keys=0)

@@ -7,14 +7,49 @@ import triton.language as tl
 
 from ...._kernels.softmax import MINUS_INFINITY, finite_or_zero
 from ...._runtime.device.formats import load
-from ...kernels.masks import Scoring, Span, in_span, logits_of
-from .pages import Pool, load_parts, tile_ids, tile_rows
+from ...kernels.masks import Scoring, Span, in_span, keys_all_see, logits_of, masked
+from ...kernels.pool import Pool
+from ...kernels.queries import QuerySource, head_scale, into_fp16_range, query_rows, scoring_of
+from ...kernels.rows import Row
+from .pages import load_parts, tile_ids, tile_rows
 
 
 class Queries(NamedTuple):
     main: tl.tensor
     tail: tl.tensor  # the channels past the largest power of two
     scoring: Scoring
+
+
+@triton.jit
+def _load_channels(rows, FIRST: tl.constexpr, BLOCK: tl.constexpr, END: tl.constexpr) -> tl.tensor:
+    channels = FIRST + tl.arange(0, BLOCK)[None, :]
+    return tl.load(rows[:, None] + channels, channels < END, other=0)
+
+
+@triton.jit
+def _load_queries(
+    source: QuerySource,
+    index: tl.tensor,
+    row: Row,
+    kv_head: tl.tensor,
+    queries: tl.tensor,
+    P: tl.constexpr,
+) -> Queries:
+    rows = query_rows(source, index, row, kv_head, queries, P)
+    main = _load_channels(rows, 0, P.heads.main_block, P.key_format.channels)
+    tail = main
+    if P.heads.tail_block:
+        tail = _load_channels(rows, P.heads.main_block, P.heads.tail_block, P.key_format.channels)
+    scales = tl.zeros(queries.shape, tl.float32) + head_scale(source, kv_head, P)
+    if P.key_format.element.bytes == 1 and main.dtype == tl.bfloat16:
+        largest = tl.max(tl.abs(main.to(tl.float32)), 1)
+        if P.heads.tail_block:
+            largest = tl.maximum(largest, tl.max(tl.abs(tail.to(tl.float32)), 1))
+        up, down = into_fp16_range(largest)
+        main = (main.to(tl.float32) * up[:, None]).to(tl.float16)
+        tail = (tail.to(tl.float32) * up[:, None]).to(tl.float16)
+        scales *= down
+    return Queries(main, tail, scoring_of(source, index, row, kv_head, queries, scales, P))
 
 
 @triton.jit
@@ -48,12 +83,17 @@ def _add_values(
 
 @triton.jit
 def attend(
-    queries: Queries, pool: Pool, table, ids: tl.tuple, span: Span, P: tl.constexpr, W: tl.constexpr
+    source: QuerySource,
+    pool: Pool,
+    index: tl.tensor,
+    row: Row,
+    kv_head: tl.tensor,
+    first_query: tl.tensor,
+    span: Span,
+    P: tl.constexpr,
+    W: tl.constexpr,
 ) -> tl.tuple:
-    """Each query's `(sum of p * v, max logit, sum of p)`, with `p = 2 ** (logit - max logit)`.
-
-    `ids` are the first tile's. A page id outside the pool makes the sum of p NaN.
-    """
+    """The state of a tile of queries. A bad row or a page id outside the pool makes its sum NaN."""
     H: tl.constexpr = P.heads
     KEY_FORMAT: tl.constexpr = P.key_format
     VALUE_FORMAT: tl.constexpr = P.value_format
@@ -70,6 +110,10 @@ def attend(
     else:
         weighted = tl.zeros([QUERIES, CHANNELS], tl.float32)
         zeros = tl.zeros([QUERIES, KEYS], tl.float32)
+    table = pool.table + row.table_start
+    ids = tile_ids(table, span.first, span.end, P, W)  # in flight together with the queries
+    queries = _load_queries(source, index, row, kv_head, first_query + tl.arange(0, QUERIES), P)
+    clear_begin, clear_end = keys_all_see(span, queries.scoring, first_query, QUERIES, P)
     query_parts, sums = (queries.main,), (weighted,) * PARTS
     if PARTS == 2:
         query_parts = tl.split(tl.reshape(queries.main, [QUERIES, H.main_block // 2, 2]))
@@ -92,7 +136,13 @@ def attend(
         if H.tail_block:
             tail = load(key_rows[:, None], live[:, None], H.main_block, H.tail_block, KEY_FORMAT)
             scores = _score(queries.tail, tail, scores, W)
-        logits = logits_of(scores, queries.scoring, span, first, tl.arange(0, KEYS), KEY_AXIS, P)
+        logits = logits_of(scores, queries.scoring, first, tl.arange(0, KEYS), KEY_AXIS, P)
+        # A branch costs a small tile more than a plain mask does.
+        at_edge = (
+            (first < clear_begin) | (first + KEYS > clear_end) if W.has_agenda or P.tree else True
+        )
+        if at_edge:
+            logits = masked(logits, queries.scoring, span, first, tl.arange(0, KEYS), KEY_AXIS, P)
 
         previous = maximum
         maximum = tl.maximum(previous, tl.max(logits, KEY_AXIS))
@@ -112,7 +162,8 @@ def attend(
 
     total = tl.sum(totals, KEY_AXIS) if SUM_LATE else totals
     largest_id = tl.max(largest_ids) if W.run == 1 else largest_ids
-    total = tl.where(largest_id >= pool.pages.to(largest_id.dtype), float("nan"), total)
+    good = row.valid & (largest_id < pool.pages.to(largest_id.dtype))
+    total = tl.where(good, total, float("nan"))
     weighted = tl.trans(sums[0]) if W.tiling.keys_first else sums[0]
     if PARTS == 2:
         weighted = tl.interleave(weighted, tl.trans(sums[1]) if W.tiling.keys_first else sums[1])

@@ -5,38 +5,14 @@ scalar page id, and the compiler turns a thread's addresses into constant offset
 With small or odd pages, each key has its own id. Either way a tile's ids are a tuple.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
 from ...._runtime.device.dependent_launch import prefetch
 from ...._runtime.device.formats import load, load_even_and_odd, row_offsets
+from ...kernels.pool import Pool, page_ids
 
 _LINE_BYTES = tl.constexpr(128)
-
-
-class Pool(NamedTuple):
-    """One KV head of the caches."""
-
-    key_cache: tl.tensor
-    value_cache: tl.tensor
-    table: tl.tensor
-    pages: tl.tensor
-
-
-@triton.jit
-def _page_ids(
-    table, keys: tl.tensor, end: tl.tensor, P: tl.constexpr, CACHE: tl.constexpr
-) -> tl.tensor:
-    """Unsigned, so that one comparison finds any bad id. Keys past the end give 0."""
-    ids = tl.load(
-        table + tl.cast(keys, tl.uint32) // P.key_format.page_size,
-        keys < end,
-        other=0,
-        cache_modifier=CACHE,
-    )
-    return ids.to(tl.uint64 if ids.dtype == tl.int64 else tl.uint32)
 
 
 @triton.jit
@@ -49,7 +25,7 @@ def tile_ids(table, first: tl.tensor, end: tl.tensor, P: tl.constexpr, W: tl.con
     """The page ids of the tile that starts at key `first`."""
     ids = ()
     for run in tl.static_range(1 if W.run == 1 else W.tiling.keys // W.run):
-        ids += (_page_ids(table, _run_start(first, run, W), end, P, ""),)
+        ids += (page_ids(table, _run_start(first, run, W), end, P, ""),)
     return ids
 
 
@@ -110,7 +86,7 @@ def prefetch_keys(
     KEY_FORMAT: tl.constexpr = P.key_format
     VALUE_FORMAT: tl.constexpr = P.value_format
     keys = begin + tl.arange(0, W.tiling.prefetched_keys)
-    ids = _page_ids(table, keys, end, P, ".cg")
+    ids = page_ids(table, keys, end, P, ".cg")
     key_rows = pool.key_cache + _offsets(pool, ids, keys, KEY_FORMAT)
     _prefetch_rows(key_rows, keys < end, KEY_FORMAT)
     if not P.heads.values_in_keys:

@@ -1,0 +1,1 @@
+"""The family in Gluon, for Hopper's asynchronous tensor cores."""

@@ -1,0 +1,1 @@
+"""Its device code. `P` is a `Problem`, and `W` a `family.Work`."""

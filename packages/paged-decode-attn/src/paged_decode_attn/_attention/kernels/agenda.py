@@ -1,0 +1,249 @@
+"""The kernel that cuts rows into tasks, and the one that joins their pieces afterwards."""
+
+import triton
+import triton.language as tl
+
+from ..._runtime.device.dependent_launch import let_next_start, wait_for_previous
+from .. import agenda as layout
+from . import tasks
+from .masks import Span, keys_seen
+from .results import Output, Partials, add_partials, empty_state, finish
+from .rows import BATCH_INTEGERS, BATCH_TENSORS, Batch, queries_served, read_row
+from .schedule import SEGMENT, divide_up, key_tiles, part_of, summed_costs
+from .tasks import Agenda, Task, agenda_in, read_task, write_tasks
+from .unserved import fill_unserved
+
+_LEVELS = tl.constexpr(SEGMENT.value.bit_length())
+_JOINED = tl.constexpr(layout.JOINED_QUERIES)
+_WAVES = tl.constexpr(layout.MOST_WAVES)
+_LEAST_KEYS = tl.constexpr(layout.LEAST_PIECE_KEYS)
+_POISON_WORDS = tl.constexpr(layout.POISON_WORDS)
+# Times, as so many keys: to start a task, to store and load a tile's states, and to wait for a join.
+_START, _STATES, _JOIN = tl.constexpr(128), tl.constexpr(192), tl.constexpr(256)
+
+
+@triton.jit
+def _wide_piece(
+    tiles: tl.tensor, longest: tl.tensor, mean: tl.tensor, workers: tl.tensor, W: tl.constexpr
+) -> tl.tensor:
+    """The most key tiles in a piece with which these rows would end soonest.
+
+    Each row has so many query `tiles`, and so many key tiles for the `longest` and on the `mean`.
+    The candidates are whole tiles, and pieces that fill the workers once, twice and so on.
+    """
+    KEYS: tl.constexpr = W.tiling.keys
+    waves = tl.arange(0, _WAVES)
+    most = tl.max(longest)
+    cuts = tl.maximum(
+        (waves * workers * most / tl.maximum(tl.sum(tiles * longest), 1.0)).to(tl.int32), 1
+    )
+    sizes = tl.maximum(divide_up(most, cuts), _LEAST_KEYS // KEYS)
+    pieces = tl.maximum(tl.ceil(longest[None, :] / sizes[:, None].to(tl.float32) - 1e-4), 1.0)
+    extra = tl.where(pieces > 1, (_START + _STATES) / KEYS, _START / KEYS)
+    counts = tiles[None, :] * pieces
+    times = tl.where(counts > 0, tl.ceil(longest[None, :] / pieces - 1e-4) + extra, 0.0)
+    loads = counts * (mean[None, :] / pieces + extra)
+    # A prompt's tasks shrink towards its first tokens and even themselves out. A chunk's come in waves.
+    alike = (4 * mean >= 3 * longest)[None, :]
+    wave = tl.max(tl.where(alike, times, 0.0), 1)
+    in_waves = tl.sum(tl.where(alike & (4 * times >= 3 * wave[:, None]), counts, 0.0), 1)
+    load = tl.sum(loads, 1)
+    ends = tl.maximum(load / workers, tl.ceil(in_waves / workers - 1e-4) * wave)
+    # Among other tasks, one of theirs may start last.
+    ends += wave / 2 * tl.maximum(1 - in_waves * wave / tl.maximum(load, 1.0), 0.0)
+    ends = tl.maximum(ends, tl.max(times, 1)) + tl.where(sizes < most, _JOIN / KEYS, 0.0)
+    return tl.max(tl.where(waves == tl.argmin(ends, 0), sizes, 0))
+
+
+@triton.jit
+def _reserve(agenda: Agenda, WORD: tl.constexpr, count: tl.tensor) -> tl.tensor:
+    """Where this program's entries start. With several programs, the launch before zeroed the counts."""
+    start = 0
+    if tl.num_programs(0) > 1:
+        start = tl.atomic_add(agenda.header + WORD, count, sem="relaxed")
+    else:
+        tl.store(agenda.header + WORD, count)
+    return start
+
+
+@triton.jit
+def _owners(ends: tl.tensor, counts: tl.tensor, entries: tl.tensor) -> tl.tuple:
+    """The row that each entry belongs to, and the entry's number in it."""
+    owners = tl.zeros_like(entries)
+    for level in tl.static_range(1, _LEVELS):
+        passed = tl.gather(ends, owners + ((SEGMENT >> level) - 1), 0) <= entries
+        owners += tl.where(passed, SEGMENT >> level, 0)
+    return owners, entries - tl.gather(ends - counts, owners, 0)
+
+
+@triton.jit
+def _write_list(
+    agenda: Agenda,
+    batch: Batch,
+    cut: tl.tuple,
+    counts: tl.tensor,
+    WORD: tl.constexpr,
+    P: tl.constexpr,
+    W: tl.constexpr,
+) -> None:
+    """One of the three lists, to which each row of the segment gives so many entries."""
+    total = tl.sum(counts)
+    start = _reserve(agenda, WORD, total)
+    if total > 0:
+        ends = tl.cumsum(counts, 0)
+        for first in range(0, total, SEGMENT):
+            entries = first + tl.arange(0, SEGMENT)
+            owners, number = _owners(ends, counts, tl.minimum(entries, total - 1))
+            index = tl.program_id(0) * SEGMENT + owners
+            row = read_row(batch, index, P, "")
+            pieces, partial = tl.gather(cut[0], owners, 0), tl.gather(cut[1], owners, 0)
+            queries, places, live = row.tokens * P.heads.group, start + entries, entries < total
+            if WORD == tasks.JOINS:
+                first_query, places = number * _JOINED, agenda.capacity + places
+                span = Span(pieces, pieces, pieces)
+            else:
+                # A causal row's last tiles are its longest, so they come first.
+                tile = divide_up(queries, W.tiling.queries) - 1 - number // pieces
+                span, piece = keys_seen(batch, row, tile, P, W), number % pieces
+                size = divide_up(key_tiles(span, W), pieces)
+                span, first_query = (
+                    part_of(span, piece * size, (piece + 1) * size, W),
+                    tile * W.tiling.queries,
+                )
+                partial = tl.where(pieces > 1, partial + piece * queries, -1 - first_query)
+                live &= places.to(tl.uint32) < agenda.capacity.to(tl.uint32)
+                places = places if WORD == tasks.WIDE else agenda.capacity - 1 - places
+            write_tasks(
+                agenda, places, Task(index, row, first_query, span, partial + first_query), live
+            )
+
+
+@triton.jit(
+    do_not_specialize=[*BATCH_INTEGERS, "workers", "capacity", "row_partials"],
+    do_not_specialize_on_alignment=BATCH_TENSORS,
+)
+def write_agenda(
+    scratch, seq_lens, cu_seqlens_q, page_indptr, table_rows, shared_keys,
+    rows: int, tokens: int, table_stride: tl.tensor, table_width: int, table_height: int,
+    window: int, lookahead: int, tree_width: int, fewest_tokens: int, most_tokens: int,
+    first_row: int, end_row: int, restart_cost: int,
+    workers: int, capacity: int, row_partials: int, costs_start: int,
+    P: tl.constexpr, W: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes a segment of the rows, with a share of the workers that fits its cost.
+
+    `row_partials` states for each KV head fit the scratch buffer.
+    """
+    batch = Batch(
+        seq_lens, cu_seqlens_q, page_indptr, table_rows, shared_keys, rows, tokens, table_stride,
+        table_width, table_height, window, lookahead, tree_width, fewest_tokens, most_tokens,
+        first_row, end_row, restart_cost,
+    )  # fmt: skip
+    agenda, segment = agenda_in(scratch, capacity), tl.program_id(0)
+    let_next_start(W.dependent_launch)
+    wait_for_previous(W.dependent_launch)
+    indices = segment * SEGMENT + tl.arange(0, SEGMENT)
+    row = read_row(batch, indices, P, "")
+    queries = tl.where(indices < rows, queries_served(batch, row, P), 0)
+    if segment == 0:
+        tl.store(agenda.header + tasks.DRAWN, 0)
+        poison = agenda.poison.to(tl.pointer_type(tl.int32))
+        tl.store(poison + tl.arange(0, _POISON_WORDS), -1)
+    tiles, narrow = divide_up(queries, W.tiling.queries), 2 * queries <= W.tiling.queries
+    pieces, partial = tl.zeros_like(queries) + 1, tl.zeros_like(queries)
+
+    if row_partials > 0:
+        share = 1.0
+        if tl.num_programs(0) > 1:
+            costs = (scratch + costs_start).to(tl.pointer_type(tl.int32))
+            share = tl.load(costs + segment) / tl.maximum(
+                summed_costs(costs, tl.num_programs(0)), 1
+            )
+        own_workers = tl.maximum(share * workers / P.heads.kv_heads, 1e-6)
+        last = key_tiles(keys_seen(batch, row, tl.maximum(tiles - 1, 0), P, W), W)
+        first = key_tiles(keys_seen(batch, row, tiles * 0, P, W), W)
+        longest, mean = tl.where(tiles > 0, tl.maximum(first, last), 0), (first + last) / 2
+        wide_tiles = tl.where(narrow, 0, tiles).to(tl.float32)
+        size = _wide_piece(wide_tiles, tl.where(narrow, 0, longest), mean, own_workers, W)
+        # Narrow states are small, so such rows are cut finely.
+        fine = tl.maximum(
+            (tl.sum(tiles * mean) / (_WAVES * own_workers)).to(tl.int32),
+            _LEAST_KEYS // W.tiling.keys,
+        )
+        pieces = tl.maximum(divide_up(longest, tl.where(narrow, fine, size)), 1)
+        states = tl.where(
+            pieces > 1, tl.minimum(pieces.to(tl.int64) * queries, row_partials + 1), 0
+        ).to(tl.int32)
+        partial = tl.cumsum(states, 0)
+        fits = partial <= (share * row_partials).to(tl.int32) - 1
+        pieces = tl.where(fits, pieces, 1)
+        partial += _reserve(agenda, tasks.PARTIALS, tl.max(tl.where(fits, partial, 0))) - states
+
+    cut, counts = (pieces, partial), tiles * pieces
+    _write_list(agenda, batch, cut, tl.where(narrow, 0, counts), tasks.WIDE, P, W)
+    _write_list(agenda, batch, cut, tl.where(narrow, counts, 0), tasks.NARROW, P, W)
+    joins = tl.where(pieces > 1, divide_up(queries, _JOINED), 0)
+    _write_list(agenda, batch, cut, joins, tasks.JOINS, P, W)
+
+
+@triton.jit(
+    do_not_specialize=[*BATCH_INTEGERS, "capacity", "partials", "fills"],
+    do_not_specialize_on_alignment=BATCH_TENSORS,
+)
+def join_tasks(
+    scratch, seq_lens, cu_seqlens_q, page_indptr, table_rows, shared_keys,
+    rows: int, tokens: int, table_stride: tl.tensor, table_width: int, table_height: int,
+    window: int, lookahead: int, tree_width: int, fewest_tokens: int, most_tokens: int,
+    first_row: int, end_row: int, restart_cost: int,
+    out, lse, shared_lse, sinks, v_scale, v_factor: float,
+    out_row_stride: tl.tensor, out_token_stride: tl.tensor, out_head_stride: tl.tensor,
+    capacity: int, partials_start: int, partials: int, fills: int,
+    P: tl.constexpr, W: tl.constexpr,
+) -> None:  # fmt: skip
+    """The attention kernel lets this one start only after its own wait, so the agenda is final."""
+    CHANNELS: tl.constexpr = P.heads.value_block
+    PIECES: tl.constexpr = 1024 // max(CHANNELS, 128)
+    let_next_start(W.dependent_launch)
+    output = Output(
+        out, lse, shared_lse, sinks, v_scale, v_factor, out_row_stride, out_token_stride,
+        out_head_stride, tokens,
+    )  # fmt: skip
+    program, programs = tl.program_id(0), tl.num_programs(0)
+    if P.ragged:  # noqa: SIM102  # Triton compiles both sides of an `and`
+        if fills:
+            batch = Batch(
+                seq_lens, cu_seqlens_q, page_indptr, table_rows, shared_keys, rows, tokens,
+                table_stride, table_width, table_height, window, lookahead, tree_width,
+                fewest_tokens, most_tokens, first_row, end_row, restart_cost,
+            )  # fmt: skip
+            fill_unserved(batch, output, program, programs, 0, P)
+    agenda, buffer = agenda_in(scratch, capacity), Partials(scratch + partials_start, partials)
+    joins = tl.load(agenda.header + tasks.JOINS, cache_modifier=".cg")
+    # Idle programs leave at once. One stays, so that this kernel never ends before attention does.
+    if program == 0:
+        wait_for_previous(W.dependent_launch)
+    for ticket in range(program, joins * P.heads.kv_heads, programs):
+        join, kv_head = (
+            read_task(agenda, capacity + ticket // P.heads.kv_heads, ".cg"),
+            ticket % P.heads.kv_heads,
+        )
+        row = join.row
+        members, channels = tl.arange(0, _JOINED), tl.arange(0, CHANNELS)
+        queries, pieces = row.tokens * P.heads.group, join.span.end
+        live, state = join.first_query + members < queries, empty_state(_JOINED, CHANNELS)
+        wait_for_previous(W.dependent_launch)
+        for first in range(0, pieces, PIECES):
+            piece = first + tl.arange(0, PIECES)[:, None]
+            index = (join.partial + piece * queries + members) * P.heads.kv_heads + kv_head
+            state = add_partials(state, buffer, index, live & (piece < pieces), channels, P)
+        finish(
+            output,
+            state,
+            join.row_index,
+            row,
+            kv_head,
+            join.first_query + members,
+            live,
+            channels,
+            P,
+        )

@@ -1,0 +1,96 @@
+"""Where a row's queries lie, and all else that their scores need."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..._kernels.softmax import LOG2_E
+from ..._runtime.device.fp8 import load_scale
+from .masks import Scoring, depth_in_tree, first_position
+from .rows import Row, token_and_head
+
+SOURCE_INTEGERS = ["pages", "slopes_row_stride", "tree_row_stride"]  # they must cause no compile
+
+
+class QuerySource(NamedTuple):
+    query: tl.tensor
+    k_scale: tl.tensor
+    slopes: tl.tensor
+    tree: tl.tensor
+    scale: tl.tensor
+    k_factor: tl.tensor
+    softcap: tl.tensor
+    window: tl.tensor
+    lookahead: tl.tensor
+    row_stride: tl.tensor
+    token_stride: tl.tensor
+    head_stride: tl.tensor
+    slopes_row_stride: tl.tensor
+    tree_row_stride: tl.tensor
+
+
+@triton.jit
+def _place(row: Row, kv_head: tl.tensor, queries: tl.tensor, P: tl.constexpr) -> tl.tuple:
+    """Padding repeats the row's last query."""
+    return token_and_head(tl.minimum(queries, row.tokens * P.heads.group - 1), kv_head, P)
+
+
+@triton.jit
+def query_rows(
+    source: QuerySource,
+    index: tl.tensor,
+    row: Row,
+    kv_head: tl.tensor,
+    queries: tl.tensor,
+    P: tl.constexpr,
+) -> tl.tensor:
+    tokens, heads = _place(row, kv_head, queries, P)
+    offsets = (row.first_token + tokens).to(tl.int64) * source.token_stride
+    offsets += index.to(tl.int64) * source.row_stride + heads.to(tl.int64) * source.head_stride
+    return source.query + offsets
+
+
+@triton.jit
+def head_scale(source: QuerySource, kv_head: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    k_scale = load_scale(source.k_scale, kv_head, P.key_format.scale_stride, source.k_factor)
+    scale = source.scale * k_scale
+    return scale / source.softcap if P.softcap else scale * LOG2_E
+
+
+@triton.jit
+def into_fp16_range(largest: tl.tensor) -> tl.tuple:
+    """A power of two for each query, from its largest magnitude, and the inverse.
+
+    FP8 widens to fp16 far faster than to bf16. This loses bits only from channels 2 ** 31 times
+    smaller than the largest.
+    """
+    exponent = tl.maximum((largest.to(tl.int32, bitcast=True) >> 23) & 0xFF, 15)
+    up = ((268 - exponent) << 23).to(tl.float32, bitcast=True)
+    return up, ((exponent - 14) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def scoring_of(
+    source: QuerySource,
+    index: tl.tensor,
+    row: Row,
+    kv_head: tl.tensor,
+    queries: tl.tensor,
+    scales: tl.tensor,
+    P: tl.constexpr,
+) -> Scoring:
+    tokens, heads = _place(row, kv_head, queries, P)
+    slopes, tree, branches, depths = scales, index, tokens, tokens
+    if P.alibi:
+        row_slopes = source.slopes + index.to(tl.int64) * source.slopes_row_stride
+        slopes = tl.load(row_slopes + heads, row.length > 0, other=0).to(tl.float32) * LOG2_E
+    if P.tree:
+        tree = source.tree + index.to(tl.int64) * source.tree_row_stride + row.first_token
+        branches = tl.load(tree + tokens)
+        depths = depth_in_tree(branches, row.tokens)
+    first_new = first_position(row, P)
+    return Scoring(
+        scales, first_new + depths, slopes, source.window, source.lookahead, source.softcap,
+        first_new, row.tokens, tree, branches,
+    )  # fmt: skip

@@ -1,0 +1,116 @@
+"""The agenda: a list of tasks that one kernel writes, and from which the next one's programs draw.
+
+A task is a tile of one row's queries with a range of its keys, and stands once for all KV heads.
+Wide tasks need the tensor cores and lie at the list's front; narrow ones, of half a tile or less,
+need bandwidth and lie at its back. A join is a few queries whose pieces must be combined.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .. import agenda as layout
+from .masks import Span
+from .results import Output, Partials, finish, store_partials
+from .rows import Row
+
+DRAWN, WIDE, NARROW, JOINS, PARTIALS = (tl.constexpr(word) for word in range(5))
+_POISON_WORDS, _HEADER_WORDS = tl.constexpr(layout.POISON_WORDS), tl.constexpr(layout.HEADER_WORDS)
+_FIELDS = tl.constexpr(layout.TASK_WORDS // 2)
+
+
+class Agenda(NamedTuple):
+    poison: tl.tensor  # a row of NaN in any format, which is read in place of a bad page's
+    header: tl.tensor  # counts, by the names above
+    tasks: tl.tensor  # and after `capacity` of them, the joins
+    capacity: tl.tensor
+
+
+class Task(NamedTuple):
+    row_index: tl.tensor
+    row: Row
+    first_query: tl.tensor
+    span: Span
+    partial: tl.tensor  # where the first query's state goes; negative if the task has all its keys
+
+
+@triton.jit
+def agenda_in(scratch, capacity: tl.tensor) -> Agenda:
+    header = (scratch + _POISON_WORDS).to(tl.pointer_type(tl.int32))
+    return Agenda(scratch, header, (header + _HEADER_WORDS).to(tl.pointer_type(tl.int64)), capacity)
+
+
+@triton.jit
+def write_tasks(agenda: Agenda, places: tl.tensor, task: Task, live: tl.tensor) -> None:
+    row, span = task.row, task.span
+    fields = (
+        task.row_index, tl.where(row.valid, row.length, -1), row.shared, row.first_token, row.tokens,
+        row.table_start, task.first_query, span.first, span.begin, span.end, task.partial,
+    )  # fmt: skip
+    for field in tl.static_range(len(fields)):
+        tl.store(agenda.tasks + places * _FIELDS + field, fields[field], live)
+
+
+@triton.jit
+def read_task(agenda: Agenda, place: tl.tensor, CACHE: tl.constexpr) -> Task:
+    words, fields = agenda.tasks + place * _FIELDS, ()
+    for field in tl.static_range(11):
+        fields += (tl.load(words + field, cache_modifier=CACHE).to(tl.int32),)
+    index, length, shared, first_token, tokens, _, first_query, first, begin, end, partial = fields
+    table_start = tl.load(words + 5, cache_modifier=CACHE)
+    row = Row(tl.maximum(length, 0), shared, first_token, tokens, table_start, length >= 0)
+    return Task(index, row, first_query, Span(first, begin, end), partial)
+
+
+@triton.jit
+def task_counts(agenda: Agenda) -> tl.tuple:
+    """Of wide and of narrow ones. Only rows that overlap can make more than there is room for."""
+    wide = tl.minimum(tl.load(agenda.header + WIDE).to(tl.uint32), agenda.capacity.to(tl.uint32))
+    narrow = tl.minimum(
+        tl.load(agenda.header + NARROW).to(tl.uint32), agenda.capacity.to(tl.uint32) - wide
+    )
+    return wide.to(tl.int32), narrow.to(tl.int32)
+
+
+@triton.jit
+def place_of(agenda: Agenda, counts: tl.tuple, ticket: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """The task of a ticket, or -1 when all are taken. Its KV head is the ticket's remainder.
+
+    The wide tasks are spread among the narrow ones, so that both kinds run at once. A quarter of
+    the narrow ones, which are short, are left to even out the end.
+    """
+    wide, narrow = counts
+    turn, mixed = ticket // P.heads.kv_heads, wide + narrow * 3 // 4
+    place = turn
+    if narrow > 0:
+        before = tl.cdiv(tl.minimum(turn, mixed).to(tl.int64) * wide, tl.maximum(mixed, 1))
+        is_wide = (turn < mixed) & (before * mixed < (turn + 1).to(tl.int64) * wide)
+        place = tl.where(is_wide, before, agenda.capacity - 1 - (turn - before)).to(tl.int32)
+    return tl.where(turn < wide + narrow, place, -1)
+
+
+@triton.jit
+def draw_ticket(agenda: Agenda) -> tl.tensor:
+    """A program's first ticket is its own number."""
+    return tl.num_programs(0) + tl.atomic_add(agenda.header + DRAWN, 1, sem="relaxed")
+
+
+@triton.jit
+def deliver(
+    output: Output,
+    partials: Partials,
+    state: tl.tuple,
+    task: Task,
+    kv_head: tl.tensor,
+    in_tile: tl.tensor,
+    channels: tl.tensor,
+    P: tl.constexpr,
+) -> None:
+    queries = task.first_query + in_tile
+    live = queries < task.row.tokens * P.heads.group
+    if task.partial < 0:
+        finish(output, state, task.row_index, task.row, kv_head, queries, live, channels, P)
+    else:
+        index = (task.partial + in_tile) * P.heads.kv_heads + kv_head
+        store_partials(partials, state, index, live, channels, P)
