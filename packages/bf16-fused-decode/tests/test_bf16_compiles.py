@@ -8,6 +8,8 @@ import torch
 import bf16_fused_decode as ops
 from bf16_fused_decode._experts_op import expert_linear
 from bf16_fused_decode._joint_linear import joint_linear
+from bf16_fused_decode._lora_op import add_updates
+from bf16_fused_decode._routing_op import choose_experts, sum_experts
 from bf16_fused_decode._step import attending
 from kernel_testing import CARDS, compile_without_gpu
 
@@ -38,6 +40,9 @@ def every_kernel():
     expert_linear(zeros(1, 2048), zeros(2, 1536, 2048), None, chosen, activation="silu")
     expert_linear(zeros(4, 768), zeros(2, 2048, 768), None, chosen, factors=zeros(4))
     expert_linear(zeros(1, 2880), zeros(2, 2880, 2880).mT, zeros(2, 2880), chosen)
+    choose_experts(zeros(1, 128), 8, True, torch.bfloat16)
+    sum_experts(zeros(1, 8, 2048), torch.bfloat16)
+    add_updates(zeros(1, 1024), [512, 512], [(zeros(1, 512).float(), 2.0)] * 2, "silu")
     recipe = attending.Recipe(None, 0.1, None, None, False, object)
     for dim, length in ((64, 18432), (128, 4608), (256, 2048)):
         causal = attending.Causal(torch.ones(1, 99, dtype=torch.long), 0, length, length)
@@ -47,7 +52,7 @@ def every_kernel():
 @pytest.mark.parametrize("arch", CARDS)
 def test_compiles_for(arch):
     kernels = compile_without_gpu(every_kernel, arch)
-    assert len({kernel.name for kernel in kernels}) == 10
+    assert len({kernel.name for kernel in kernels}) == 13
     for kernel in kernels:
         assert ("griddepcontrol.wait" in kernel.ptx) == (arch >= 90)
         assert kernel.spilled_bytes <= (0 if arch == 90 else 16), kernel.name

@@ -5,6 +5,8 @@ import types
 import pytest
 import torch
 
+from bf16_fused_decode._lora_op import add_updates
+from bf16_fused_decode._routing_op import choose_experts
 from bf16_fused_decode._step import attending
 from bf16_fused_decode._step.attending import Causal, Recipe, Window
 from bf16_fused_decode._step.families import Family
@@ -123,3 +125,34 @@ def test_experts_have_the_batched_products_bits(
     weights, chosen = torch.rand(rows, experts.num_experts, device=device).topk(top)
     given = experts, states, chosen, weights.to(weight_dtype)
     assert_like_eager(FusedOps(model, Family()).experts(*given), batched_mm_experts_forward(*given))
+
+
+@pytest.mark.parametrize(("experts", "top"), [(8, 2), (128, 8), (60, 4), (4, 4)])
+@pytest.mark.parametrize("distinct", [3, 40])
+def test_choice_of_experts_breaks_ties_as_topk_does(device, experts, top, distinct):
+    rows = 512 if device.type == "cuda" else 3
+    logits = (torch.randint(distinct, (rows, experts), device=device) / 8).bfloat16()
+    weights, chosen = choose_experts(logits, top, True, torch.float32)
+    expected, indices = logits.softmax(-1, dtype=torch.float32).topk(top)
+    assert torch.equal(logits.gather(1, chosen), logits.gather(1, indices))
+    assert (chosen.sort().values.diff() > 0).all()
+    torch.testing.assert_close(weights, expected / expected.sum(-1, keepdim=True))
+    if device.type == "cuda":  # a CPU's topk has an order of its own
+        assert torch.equal(chosen, indices)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_lora_updates_round_as_peft_does(device, assert_like_eager, dtype, activation):
+    widths = [300, 300] if activation else [300, 40, 17]
+    base = torch.randn(3, 1, sum(widths), device=device).bfloat16()
+    updates = [
+        (None if n == 1 else torch.randn(3, 1, width, device=device).to(dtype), 1.7)
+        for n, width in enumerate(widths)
+    ]
+    parts = [
+        part if update is None else (part + update * scaling).bfloat16()
+        for part, (update, scaling) in zip(base.split(widths, -1), updates, strict=True)
+    ]
+    expected = torch.nn.functional.silu(parts[0]) * parts[1] if activation else torch.cat(parts, -1)
+    assert_like_eager(add_updates(base, widths, updates, activation), expected)

@@ -70,6 +70,7 @@ OTHER_PROMPTS: list[Case] = [
     even(3, 3000, "head size 64", tokens=3000, head_dim=64),
     even(2, 3000, "head size 256", tokens=3000, heads=16, head_dim=256),
     even(1, 5000, "head sizes 192 and 128", tokens=5000, kv_heads=32, head_dim=192, value_dim=128),
+    even(1, 3000, "head size 512", tokens=3000, heads=8, kv_heads=2, head_dim=512),
     even(5, 1111, "group 7", tokens=1111, heads=28, kv_heads=4),
     even(64, 300, tokens=300),
     even(24, 9000, "40 new", tokens=40),

@@ -37,7 +37,7 @@ def _flash_attention_3(inputs: PagedInputs, splits: int) -> Any:
     tokens = query.shape[1] if query.dim() == 4 else 1
     out = query.new_empty(*query.shape[:-1], values.shape[3])
     flat, latent = query.flatten(0, -3), None
-    if keys.shape[3] > 256:  # MLA: the latent part of the query meets the values
+    if keys.shape[3] > values.shape[3] >= 256:  # MLA: the latent part of the query meets the values
         latent, flat = flat.tensor_split([values.shape[3]], -1)
         keys = keys[..., values.shape[3] :]
     bounds = inputs.options.get("cu_seqlens_q")

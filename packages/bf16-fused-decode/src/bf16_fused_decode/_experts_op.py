@@ -50,8 +50,7 @@ class _ExpertLinear(Call[T]):
 
 
 def _plan(card: Hardware | None, call: _ExpertLinear[Spec]) -> Plan:
-    if card is None:
-        raise ValueError("states is on the CPU; expected a card, as only accelerate has this op")
+    card = _heuristics.needed(card)
     states, weight, (pairs, width) = call.states, call.weight, call.out.shape
     weight.require_dtype(*HALF_DTYPES)
     experts, _, depth = weight.shape
@@ -64,8 +63,6 @@ def _plan(card: Hardware | None, call: _ExpertLinear[Spec]) -> Plan:
     transposed = weight.strides[2] != 1
     if (transposed and weight.strides[1] != 1) or (call.bias and call.bias.strides[0] != width):
         raise ValueError("the experts' weights or biases are not dense")
-    if width % 8:
-        raise ValueError(f"the experts have {width} outputs; expected a multiple of 8")
     tiling = _heuristics.expert_tiling(card, transposed, call.activation is not None)
     launch = Launch(
         _EXPERT_LINEAR,

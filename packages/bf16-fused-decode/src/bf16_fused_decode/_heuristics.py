@@ -10,6 +10,14 @@ EXACT_ARITHMETIC = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 _LONGEST_SHORT_ROW = 256
 
 
+def needed(card: Hardware | None) -> Hardware:
+    if card is None:
+        raise ValueError(
+            "the tensors are on the CPU; expected a card, as only accelerate has this op"
+        )
+    return card
+
+
 def launch_options(card: Hardware, warps: int, stages: int = 1) -> dict[str, object]:
     dependent = card.dependent_launch
     options = {"num_warps": warps, "num_stages": stages, "launch_pdl": dependent}

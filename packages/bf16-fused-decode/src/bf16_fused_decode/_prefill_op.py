@@ -57,8 +57,7 @@ class _Variant(NamedTuple):
 
 
 def _plan(card: Hardware | None, call: Prefill[Spec]) -> Plan:
-    if card is None:
-        raise ValueError("query is on the CPU; expected a card, as only accelerate has this op")
+    _heuristics.needed(card)
     query, keys, values = call.query, call.keys, call.values
     check_heads(query, keys, values, "T")
     rows, heads, tokens, head_dim = query.shape

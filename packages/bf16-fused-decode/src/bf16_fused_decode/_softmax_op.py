@@ -63,8 +63,7 @@ class Softmax(Call[T]):
 
 
 def _plan(card: Hardware | None, call: Softmax[Spec]) -> Plan:
-    if card is None:
-        raise ValueError("scores is on the CPU; expected a card, whose kernel is to be checked")
+    card = _heuristics.needed(card)
     (rows, heads, padded), dtype = call.scores.shape, call.scores.dtype
     sink_dtype = call.sink.dtype if call.sink else None
     launch = softmax_launch(

@@ -10,15 +10,18 @@ from .exact import rounded
 
 @triton.jit
 def _weights(
-    rows, columns: tl.tensor, depth: tl.tensor, stride: tl.tensor, TRANSPOSED: tl.constexpr
+    weight,
+    stride: tl.tensor,
+    outputs: tl.tensor,
+    columns: tl.tensor,
+    live: tl.tensor,
+    TRANSPOSED: tl.constexpr,
 ) -> tl.tensor:
-    """`[outputs, columns]`"""
     if TRANSPOSED:
-        places = rows[None, :] + columns.to(tl.int64)[:, None] * stride
-        tile = tl.trans(tl.load(places, (columns < depth)[:, None], other=0))
+        offsets = outputs[:, None] + columns.to(tl.int64)[None, :] * stride
     else:
-        tile = tl.load(rows[:, None] + columns[None, :], (columns < depth)[None, :], other=0)
-    return tile
+        offsets = outputs.to(tl.int64)[:, None] * stride + columns[None, :]
+    return tl.load(weight + offsets, live, other=0)
 
 
 @triton.jit(do_not_specialize=["experts", "pairs_per_row"])
@@ -47,20 +50,11 @@ def expert_linear(
     ROWS: tl.constexpr = T.rows
     blocks = tl.cdiv(width, T.outputs)
     pair = (tl.program_id(0) // blocks).to(tl.int64)
-    first_output = tl.program_id(0) % blocks * T.outputs
-    outputs = first_output + tl.arange(0, T.outputs)
-    existing = tl.max_contiguous(
-        tl.multiple_of(tl.where(outputs < width, outputs, outputs % 8), 8), 8
-    )
+    outputs = tl.program_id(0) % blocks * OUTPUTS + tl.arange(0, OUTPUTS)
     wait_for_previous(DEPENDENT)
     let_next_start(DEPENDENT)
     expert = tl.minimum(tl.maximum(tl.load(chosen + pair), 0), experts - 1).to(tl.int64)
     weight += expert * expert_stride
-    if TRANSPOSED:
-        rows, up_rows = weight + existing, weight + width + existing
-    else:
-        rows = weight + existing.to(tl.int64) * weight_stride
-        up_rows = rows + width.to(tl.int64) * weight_stride
     states += pair // pairs_per_row * state_stride
     # The tensor cores take several rows at once, of which one is used.
     in_use = tl.arange(0, T.rows) == 0
@@ -70,15 +64,17 @@ def expert_linear(
         columns = start + tl.arange(0, T.depth)
         places = states + tl.zeros((ROWS, 1), tl.int32) + columns[None, :]
         inputs = tl.trans(tl.load(places, in_use[:, None] & (columns < depth), other=0))
-        first = tl.dot(_weights(rows, columns, depth, weight_stride, TRANSPOSED), inputs, first)
+        live = (outputs < width)[:, None] & (columns < depth)[None, :]
+        tile = _weights(weight, weight_stride, outputs, columns, live, TRANSPOSED)
+        first = tl.dot(tile, inputs, first)
         if ACTIVATION is not None:
-            up = _weights(up_rows, columns, depth, weight_stride, TRANSPOSED)
+            up = _weights(weight, weight_stride, width + outputs, columns, live, TRANSPOSED)
             second = tl.dot(up, inputs, second)
     result = rounded(first, DTYPE)
     if ACTIVATION is not None:
         result = gated(first.to(DTYPE), second.to(DTYPE), ACTIVATION)
     if bias is not None:
-        biases = tl.load(bias + expert * width + existing).to(tl.float32)
+        biases = tl.load(bias + expert * width + outputs, outputs < width).to(tl.float32)
         result = rounded(result + biases[:, None], DTYPE)
     if factors is not None:
         result *= tl.load(factors + pair).to(tl.float32)

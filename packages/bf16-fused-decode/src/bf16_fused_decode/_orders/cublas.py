@@ -1,6 +1,6 @@
 """Find by experiment how `F.linear` cuts its sum and where it adds its bias."""
 
-import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,8 @@ from .cancelling import cancel_along, seeded_normal
 Tensor = torch.Tensor
 _MOST_SPLITS = 32
 _ORDINARY_OUTPUTS = 1 << 14  # compared after a match, to check the roundings as well as the order
+_TELLING_OUTPUTS = 1 << 18  # without cancelling data, a wrong order changes one in thousands
+_LARGEST_COPY = 32 << 20  # bytes of a weight; a trial of its own takes three times as many
 
 
 class LinearOrder(NamedTuple):
@@ -20,32 +22,22 @@ class LinearOrder(NamedTuple):
     late_bias: bool = False  # added to the rounded product, as ATen does for some views
 
 
-class _Layout(NamedTuple):
-    """Strides and alignment choose among ATen's paths and among cuBLAS's kernels."""
-
-    shape: torch.Size
-    strides: tuple[int, ...]
-    misalignment: int
-
-    def holding(self, values: Tensor) -> Tensor:
-        extent = Spec("trial", self.shape, self.strides, values.dtype).extent
-        memory = values.new_empty((self.misalignment + extent) // values.itemsize)
-        view = memory.as_strided(self.shape, self.strides, self.misalignment // values.itemsize)
-        distinct = tuple(slice(None if stride else 1) for stride in self.strides)
-        view[distinct] = values[distinct]
-        return view
+_found: dict[tuple[object, ...], LinearOrder | None] = {}
 
 
 def find_order(states: Tensor, weight: Tensor, bias: Tensor | None) -> LinearOrder | None:
     if not states.is_cuda or states.numel() == 0 or weight.numel() == 0:
         return LinearOrder(1)
-    dtype = states.dtype
+    # Strides and alignment choose among ATen's paths and among cuBLAS's kernels.
     layouts = [
         None if t is None else (t.shape, t.stride(), t.data_ptr() & 15)
         for t in (states, weight, bias)
     ]
     # ATen flattens a view's rows for a weight that takes gradients, even while autograd is off.
-    return _search(*layouts, weight.requires_grad, dtype, states.device, blas_settings(dtype))
+    key = (*layouts, weight.requires_grad, states.dtype, states.device, blas_settings(states.dtype))
+    if key not in _found:
+        _found[key] = _search(states, weight, bias)
+    return _found[key]
 
 
 def blas_settings(dtype: torch.dtype) -> tuple[object, ...]:
@@ -61,57 +53,57 @@ def blas_settings(dtype: torch.dtype) -> tuple[object, ...]:
     return library, matmul.fp32_precision
 
 
-@functools.cache
-def _search(
-    states_layout: tuple,
-    weight_layout: tuple,
-    bias_layout: tuple | None,
-    trainable: bool,
-    dtype: torch.dtype,
-    device: torch.device,
-    _settings: object,
-) -> LinearOrder | None:
-    of_states, of_weight = _Layout(*states_layout), _Layout(*weight_layout)
-    shape, (width, depth) = of_states.shape, of_weight.shape
+def _search(states: Tensor, weight: Tensor, bias: Tensor | None) -> LinearOrder | None:
     if torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
-            f"linear met states of shape {list(shape)} and strides {list(of_states.strides)} for the "
-            "first time while a CUDA graph was being captured; expected one call before the "
+            f"linear met states of shape {list(states.shape)} and strides {list(states.stride())} for "
+            "the first time while a CUDA graph was being captured; expected one call before the "
             "capture, or an explicit `splits`"
         )
-    if depth > 1 and (of_states.strides[-1], of_weight.strides[-1]) != (1, 1):
+    width, depth = weight.shape
+    if depth > 1 and (states.stride(-1), weight.stride(-1)) != (1, 1):
         return None
+    chunks = {ceil_div(depth, 64 * splits): splits for splits in range(_MOST_SPLITS, 0, -1)}
+    orders = [
+        LinearOrder(splits, late_bias)
+        for late_bias in ((False,) if bias is None else (False, True))
+        for splits in sorted(chunks.values())
+    ]
+    normal, outputs = seeded_normal(states.dtype, states.device), width * states.shape[:-1].numel()
+
+    def matching(
+        weight: Tensor, trials: list[tuple[Tensor, Tensor | None]]
+    ) -> Iterator[LinearOrder]:
+        expected = [torch.nn.functional.linear(_laid_out(x, states), weight, b) for x, b in trials]
+        for order in orders:
+            splits, late = [order.splits], order.late_bias
+            ours = (joint_linear(x, [weight], [b], splits, late_bias=late) for x, b in trials)
+            if all(map(torch.equal, ours, expected)):
+                yield order
 
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cuda", enabled=False):
-        normal = seeded_normal(dtype, device)
-        weight, cancelling = normal(width, depth), normal(shape)
-        cancel_along(-1, cancelling, weight)
-        weight = of_weight.holding(weight).detach().requires_grad_(trainable)
-        small_bias = bias = None
-        if bias_layout:
-            small_bias, bias = (_Layout(*bias_layout).holding(n * normal(width)) for n in (1e-4, 1))
-        repeats = min(ceil_div(_ORDINARY_OUTPUTS, width * shape[:-1].numel()), 16)
-        trials = [(cancelling, small_bias), *[(normal(shape), bias) for _ in range(repeats)]]
-        expected = [
-            torch.nn.functional.linear(of_states.holding(states), weight, bias)
-            for states, bias in trials
-        ]
-
-        def matches(order: LinearOrder) -> bool:
-            return all(
-                torch.equal(
-                    joint_linear(
-                        states, [weight], [bias], [order.splits], late_bias=order.late_bias
-                    ),
-                    result,
-                )
-                for (states, bias), result in zip(trials, expected, strict=True)
+        small_bias = None if bias is None else _laid_out(1e-4 * normal(width), bias)
+        large_bias = None if bias is None else _laid_out(normal(width), bias)
+        if weight.nbytes > _LARGEST_COPY:
+            # Its own values must do, if they leave one order alone. Zeros, say, would not.
+            repeats = min(ceil_div(_TELLING_OUTPUTS, outputs), 128)
+            found = list(
+                matching(weight, [(normal(states.shape), large_bias) for _ in range(repeats)])
             )
+            if len(found) == 1:
+                return found[0]
+        values, cancelling = normal(width, depth), normal(states.shape)
+        cancel_along(-1, cancelling, values)
+        values = _laid_out(values, weight).detach().requires_grad_(weight.requires_grad)
+        repeats = min(ceil_div(_ORDINARY_OUTPUTS, outputs), 16)
+        ordinary = [(normal(states.shape), large_bias) for _ in range(repeats)]
+        return next(matching(values, [(cancelling, small_bias), *ordinary]), None)
 
-        chunks = {ceil_div(depth, 64 * splits): splits for splits in range(_MOST_SPLITS, 0, -1)}
-        orders = [
-            LinearOrder(splits, late_bias)
-            for late_bias in ((False, True) if bias_layout else (False,))
-            for splits in sorted(chunks.values())
-        ]
-        return next(filter(matches, orders), None)
+
+def _laid_out(values: Tensor, like: Tensor) -> Tensor:
+    skipped = (like.data_ptr() & 15) // like.itemsize
+    extent = Spec("trial", like.shape, like.stride(), like.dtype).extent // like.itemsize
+    view = values.new_empty(skipped + extent).as_strided(like.shape, like.stride(), skipped)
+    distinct = tuple(slice(None if stride else 1) for stride in like.stride())
+    view[distinct] = values[distinct]
+    return view

@@ -14,7 +14,7 @@ from .._prefill_op import Prefill, prefill_op
 Tensor = torch.Tensor
 Pair = tuple[Tensor, Tensor]
 # What eager attention may take at once. A score is held twice in 16 bits and twice in 32.
-EAGER_BYTES, _BYTES_PER_SCORE = 96 << 20, 12
+EAGER_BYTES, _BYTES_PER_SCORE = 64 << 20, 12
 _LEAST_QUERIES = 64  # blocks of so many keep the bits of the whole product
 
 

@@ -31,8 +31,7 @@ class CacheWrite(Call[T]):
 
 
 def _plan(card: Hardware | None, call: CacheWrite[Spec]) -> Plan:
-    if card is None:
-        raise ValueError("query is on the CPU; expected a card, as only the fused step has this op")
+    card = _heuristics.needed(card)
     query, key, value, cos = call.query, call.key, call.value, call.cos
     keys, values = call.keys, call.values
     rows, key_heads, _, dim = keys.shape

@@ -7,6 +7,7 @@ import torch
 
 from .._joint_linear import MOST_ROWS
 from .._orders.cancelling import seeded_normal
+from .._routing_op import sum_experts
 from .._runtime.integers import ceil_div, power_of_two_below
 from ..activation import gated_activation
 from ..norm import Norm, norm_op
@@ -143,6 +144,11 @@ class CheckedOps(EagerOps):
                 return self._agree(lambda ops: ops.experts(module, *given))
 
             # The weights are too large to be made anew, so the orders must show in many outputs.
+            terms = self._normal(*chosen.shape, states.shape[1]).mul_(2).exp().to(weights.dtype)
+            if not torch.equal(
+                sum_experts(terms, torch.float32), terms.sum(1, dtype=torch.float32)
+            ):
+                return False
             same = all(agree() for _ in range(min(ceil_div(1 << 16, states.numel()), 32)))
             return same and (
                 not fused_expert_activation(module) or _same_activation(module, states)
@@ -155,6 +161,29 @@ class CheckedOps(EagerOps):
         cause = None if batched else "the model runs them one at a time"
         ops = self._choose("experts", tensors, trial, traits, cause)
         return ops.experts(module, states, chosen, weights)
+
+    def adapted(self, module: Any, name: str, states: Tensor) -> Tensor:
+        def trial() -> bool:
+            inputs = self._normal(1, 8, module.in_features).to(states.dtype)
+            return self._agree(lambda ops: ops.adapted(module, name, inputs))
+
+        return self._choose("LoRA", (module.lora_B[name].weight,), trial).adapted(
+            module, name, states
+        )
+
+    def route(self, router: Any, states: Tensor) -> tuple[Tensor, ...]:
+        def agree(scale: float) -> bool:
+            # Few distinct rows make many ties, whose order must be ATen's too.
+            rows = self._like(router.weight)[: max(int(len(router.weight) * scale), 1)] / 32
+            picked = self._normal(len(router.weight), len(rows)).argmax(1)
+            stand_in, inputs = _with_weight(router, rows[picked]), self._like(states)
+            return self._agree(lambda ops: ops.route(stand_in, inputs))
+
+        def trial() -> bool:
+            return all(map(agree, (1, 0.5, 0.25, 0.1) * (STATISTIC_TRIALS // 4)))
+
+        traits = router.top_k, getattr(router, "norm_topk_prob", True)
+        return self._choose("router", (states, router.weight), trial, traits).route(router, states)
 
     def cache(self, new: Sequence[Tensor], tables: Pair, cache: Pair, slot: Tensor) -> Tensor:
         def trial() -> bool:
@@ -212,6 +241,6 @@ def _same_activation(mlp: Any, like: Tensor) -> bool:
 
 def _sample_of(query: Tensor, length: int) -> Tensor:
     """The shape of as much of a prompt as eager attention can afford, which many prompts share."""
-    rows = query if attending.affordable_queries(query, length) >= 8 else query[:1]
-    tokens = min(query.shape[2], max(attending.affordable_queries(rows, length), 8))
+    rows = query if attending.affordable_queries(query, length) >= 4 else query[:1]
+    tokens = min(query.shape[2], max(attending.affordable_queries(rows, length), 4))
     return query.new_empty(()).expand(*rows.shape[:2], power_of_two_below(tokens), query.shape[3])

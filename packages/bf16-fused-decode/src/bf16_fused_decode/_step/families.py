@@ -15,7 +15,7 @@ class Family(NamedTuple):
     caps_scores: bool = False
     half_width_tables: bool = False
     rounds_shifted_scores: bool = False
-    has_experts: bool = False
+    router: str | None = None  # if it takes the top of a softmax: "rounded" or "fp32" weights
 
 
 _GEMMA = Family(
@@ -32,8 +32,8 @@ FAMILIES = {
     "MistralForCausalLM": Family(),
     "Qwen2ForCausalLM": Family(),
     "Qwen3ForCausalLM": Family(query_key_norm="head"),
-    "Qwen3MoeForCausalLM": Family(query_key_norm="head", has_experts=True),
-    "MixtralForCausalLM": Family(has_experts=True),
+    "Qwen3MoeForCausalLM": Family(query_key_norm="head", router="rounded"),
+    "MixtralForCausalLM": Family(router="fp32"),
     "Gemma2ForCausalLM": _GEMMA._replace(caps_scores=True),
     "Gemma3ForCausalLM": _GEMMA._replace(query_key_norm="head"),
     "Phi3ForCausalLM": Family(),
@@ -41,10 +41,8 @@ FAMILIES = {
     "GraniteForCausalLM": Family(has_multipliers=True),
     "Olmo2ForCausalLM": _OLMO,
     "Olmo3ForCausalLM": _OLMO,
-    "GptOssForCausalLM": Family(
-        "olmo", half_width_tables=True, rounds_shifted_scores=True, has_experts=True
-    ),
-    "MiMoV2FlashForCausalLM": Family(rounds_shifted_scores=True, has_experts=True),
+    "GptOssForCausalLM": Family("olmo", half_width_tables=True, rounds_shifted_scores=True),
+    "MiMoV2FlashForCausalLM": Family(rounds_shifted_scores=True),
 }
 # By the class of the model's activation module.
 ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh"}

@@ -1,11 +1,14 @@
 """PEFT's LoRA layers in the fused step. PEFT is never imported."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.nn.functional import linear
 
+from .._lora_op import Update
 from .recording import side_stream
 
 Tensor = torch.Tensor
@@ -30,35 +33,31 @@ def is_plain_lora(module: Any) -> bool:
         and not (module.disable_adapters and module.merged)  # it would unmerge itself
         and len(names) <= 1
         and not any(name in module.lora_variant for name in names)
+        and getattr(module, "cast_input_dtype_enabled", True)
     )
 
 
 @contextlib.contextmanager
-def updates_meanwhile(modules: Sequence[Any], states: Tensor) -> Iterator[Tensor | None]:
-    """What the adapters add to the layers' results, side by side. It is ready after the block.
+def updates_meanwhile(modules: Sequence[Any], states: Tensor) -> Iterator[list[Update]]:
+    """What each layer's adapter adds to its result. They are ready after the block.
 
-    No kernel of ours has the order of their fp32 sums, so they are cuBLAS's. Each runs on a stream
-    of its own, which hides it behind the base layers' far larger product.
+    Their fp32 sums have an order for each number of rows, so they are cuBLAS's. Each runs on a
+    stream of its own, which hides much of it behind the base layers' far larger product.
     """
-    dtypes = {module.lora_A[name].weight.dtype for module in modules for name in adapters(module)}
-    if not dtypes:
-        yield None
-        return
-    if len(dtypes) > 1:
-        raise ValueError("the adapters differ in dtype")
-    widths = [module.out_features for module in modules]
-    updates = states.new_empty(*states.shape[:-1], sum(widths), dtype=dtypes.pop())
+    updates: list[Update] = [(None, 1.0)] * len(modules)
+    cast = functools.cache(states.to)  # before the fork, as a branch's first kernel starts late
     with contextlib.ExitStack() as joins:
-        for branch, (module, part) in enumerate(
-            zip(modules, updates.split(widths, -1), strict=True)
-        ):
-            with _forked(states.device, 1 + branch, joins):
-                if names := adapters(module):
-                    low = module.lora_A[names[0]](states.to(part.dtype))
-                    torch.mul(module.lora_B[names[0]](low), module.scaling[names[0]], out=part)
-                else:
-                    part.zero_()
+        for place, module in enumerate(modules):
+            for name in adapters(module):
+                inputs = cast(module.lora_A[name].weight.dtype)
+                with _forked(states.device, 1 + place, joins):
+                    updates[place] = update_of(module, name, inputs)
         yield updates
+
+
+def update_of(module: Any, name: str, states: Tensor) -> Update:
+    down, up = module.lora_A[name].weight, module.lora_B[name]
+    return linear(linear(states.to(down.dtype), down), up.weight, up.bias), module.scaling[name]
 
 
 def _forked(

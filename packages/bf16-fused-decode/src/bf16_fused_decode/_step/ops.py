@@ -8,6 +8,8 @@ import torch
 
 from .._experts_op import expert_linear
 from .._joint_linear import joint_linear
+from .._lora_op import add_updates
+from .._routing_op import choose_experts, sum_experts
 from ..activation import gated_activation
 from ..cublas_splits import find_splits
 from ..norm import add_rmsnorm, rmsnorm
@@ -47,6 +49,14 @@ class EagerOps:
     def experts(self, module: Any, states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         return type(module).forward(module, states, chosen, weights)
 
+    def adapted(self, module: Any, name: str, states: Tensor) -> Tensor:
+        """A layer with the adapter of that name, for any number of rows."""
+        return type(module).forward(module, states)
+
+    def route(self, router: Any, states: Tensor) -> tuple[Tensor, ...]:
+        """The logits, and the chosen experts' weights and indices."""
+        return type(router).forward(router, states)
+
     def cache(self, new: Sequence[Tensor], tables: Pair, cache: Pair, slot: Tensor) -> Tensor:
         """Store the token's key and value; return its query, `[B, Hq, 1, D]`."""
         keys, values = cache
@@ -80,11 +90,7 @@ class FusedOps(EagerOps):
         return add_rmsnorm(states, residual, module.weight, eps, style=style)
 
     def project(self, modules: Sequence[Any], states: Tensor) -> Tensor:
-        layers = [(module.weight, module.bias) for module in modules]
-        splits = [_splits(states, *layer) for layer in layers]
-        with lora.updates_meanwhile(modules, states) as updates:
-            result = _joint(states, layers, splits, None)
-        return result if updates is None else result.add_(updates)
+        return _projected(modules, states, None)
 
     def gate(self, mlp: Any, states: Tensor) -> Tensor:
         activation = kernel_activation(mlp)
@@ -92,8 +98,10 @@ class FusedOps(EagerOps):
             raise ValueError("the activation has no kernel")
         joined = hasattr(mlp, "gate_up_proj")
         modules = [mlp.gate_up_proj] if joined else [mlp.gate_proj, mlp.up_proj]
-        if any(map(lora.adapters, modules)):
-            gate, up = self.project(modules, states).chunk(2, -1)
+        if not joined and any(map(lora.adapters, modules)):
+            return _projected(modules, states, activation)
+        if lora.adapters(modules[0]):
+            gate, up = _projected(modules, states, None).chunk(2, -1)
             return gated_activation(gate, up, activation=activation)
         layers = [(module.weight, module.bias) for module in modules]
         weight, bias = layers[0]
@@ -115,7 +123,17 @@ class FusedOps(EagerOps):
         if activation is None:
             hidden = module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)
         weighted = expert_linear(hidden, *down, pairs, factors=weights.flatten())
-        return weighted.unflatten(0, chosen.shape).sum(1).to(states.dtype)
+        return sum_experts(weighted.unflatten(0, chosen.shape), states.dtype)
+
+    def adapted(self, module: Any, name: str, states: Tensor) -> Tensor:
+        base = module.base_layer(states)
+        return add_updates(base, base.shape[-1:], [lora.update_of(module, name, states)])
+
+    def route(self, router: Any, states: Tensor) -> tuple[Tensor, ...]:
+        logits = torch.nn.functional.linear(states, router.weight)
+        dtype = torch.float32 if self.family.router == "fp32" else logits.dtype
+        normalised = bool(getattr(router, "norm_topk_prob", True))
+        return logits, *choose_experts(logits, router.top_k, normalised, dtype)
 
     def cache(self, new: Sequence[Tensor], tables: Pair, cache: Pair, slot: Tensor) -> Tensor:
         (query, key, value), (cos, sin), (keys, values) = new, tables, cache
@@ -152,6 +170,17 @@ def _expert_layer(module: Any, name: str) -> tuple[Tensor, Tensor | None]:
     weight = getattr(module, name)
     bias = getattr(module, f"{name}_bias") if module.has_bias else None
     return weight.mT if module.is_transposed else weight, bias
+
+
+def _projected(modules: Sequence[Any], states: Tensor, activation: str | None) -> Tensor:
+    """The `activation` is for two layers with an adapter."""
+    layers = [(module.weight, module.bias) for module in modules]
+    splits = [_splits(states, *layer) for layer in layers]
+    with lora.updates_meanwhile(modules, states) as updates:
+        result = _joint(states, layers, splits, None)
+    if all(update is None for update, _ in updates):
+        return result
+    return add_updates(result, [module.out_features for module in modules], updates, activation)
 
 
 def _splits(states: Tensor, weight: Tensor, bias: Tensor | None) -> int:

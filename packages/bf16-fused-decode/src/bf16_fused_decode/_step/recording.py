@@ -62,8 +62,11 @@ class Recording(Generic[Result]):
 
 @functools.cache
 def side_stream(device: torch.device, branch: int) -> torch.cuda.Stream:
-    """Few for all graphs: cuBLAS keeps a workspace for each stream that it has seen, for good."""
-    return torch.cuda.Stream(device)
+    """Few for all graphs: cuBLAS keeps a workspace for each stream that it has seen, for good.
+
+    Branches have small kernels, which should not queue behind the trunk's.
+    """
+    return torch.cuda.Stream(device, priority=-1 if branch else 0)
 
 
 @contextlib.contextmanager

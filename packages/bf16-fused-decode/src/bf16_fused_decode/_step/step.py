@@ -78,7 +78,10 @@ def decode_step(
     def mlp(module: Any, inputs: Tensor) -> Tensor:
         if hasattr(module, "down_proj"):
             return project(ops.gate(module, inputs), module.down_proj)[0]
-        with replaced("forward", {module.experts: functools.partial(ops.experts, module.experts)}):
+        forwards = {module.experts: functools.partial(ops.experts, module.experts)}
+        if family.router:
+            forwards[module.gate] = functools.partial(ops.route, module.gate)
+        with replaced("forward", forwards):
             routed = module(inputs)
         return routed[0] if isinstance(routed, tuple) else routed
 

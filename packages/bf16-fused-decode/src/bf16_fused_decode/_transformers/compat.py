@@ -11,6 +11,7 @@ import torch
 OLDEST, NEWEST_TESTED = (5, 17), (5, 27)
 # What `generate` notes on the model for its next call.
 _REMEMBERED = "_previous_max_cache_length"
+_FOR_CHECKPOINTING = ("_gradient_checkpointing", "_require_grads_hook")  # trainers renew them often
 WINDOW_COUNT = "cumulative_length_int"  # of a static sliding layer
 
 
@@ -103,7 +104,7 @@ def copy_remembered(source: Any, target: Any) -> None:
 
 def changes_no_step(name: str) -> bool:
     """Of an attribute of the model or of its config."""
-    return name == _REMEMBERED or name.startswith("_attn_implementation")
+    return name == _REMEMBERED or name.startswith(("_attn_implementation", *_FOR_CHECKPOINTING))
 
 
 def set_static_length(cache: Any, tokens: int) -> None:

@@ -1,6 +1,7 @@
 """The first tier: a step of our kernels, on buffers that grow with the text."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -8,16 +9,17 @@ from typing import Any
 import torch
 
 from .._orders.cancelling import seeded_normal
-from .._step import checked_ops
+from .._step import checked_ops, lora
 from .._step.attending import Causal, Pair, Recipe
 from .._step.decoder import Decoder
 from .._step.families import Family
+from .._step.modules import replaced
 from . import caches, compat
 from .attention_hook import attention_through
 from .request import Request, require_room
 
 Tensor = torch.Tensor
-SPARE_BYTES = 64 << 20  # so that most calls never outgrow their buffers, which takes a new graph
+SPARE_BYTES = 32 << 20  # so that most calls never outgrow their buffers, which takes a new graph
 
 
 class FusedTier:
@@ -26,6 +28,7 @@ class FusedTier:
     def __init__(self, twin: Any, family: Family, rows: int, length: int, tokens: int) -> None:
         """Check each op, capture the graph, and compare a whole step with the model's."""
         self._twin, self._ops = twin, checked_ops.CheckedOps(twin, family)
+        self._adapted = [(m, name) for m in twin.modules() for name in lora.adapters(m)]
         layers = caches.empty_static(twin, length).layers
         self._lengths = [layer.max_cache_len for layer in layers]
         self.length = max(self._lengths)
@@ -123,7 +126,8 @@ class FusedTier:
 
         # transformers passes a mask with four axes on as it is.
         inputs.update({"attention_mask": real[:, None, None], compat.cache_keyword(): self.cache})
-        with attention_through([twin.config], attend):
+        adapted = {m: functools.partial(self._ops.adapted, m, name) for m, name in self._adapted}
+        with attention_through([twin.config], attend), replaced("forward", adapted):
             return twin(
                 **twin.prepare_inputs_for_generation(input_ids, **inputs), return_dict=True
             ).logits

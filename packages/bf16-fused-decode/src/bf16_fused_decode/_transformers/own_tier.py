@@ -40,10 +40,9 @@ class OwnTier:
         self._twin, self._substitutes, self._cause = twin, substitutes, cause
         self._cache, self._length = caches.empty_static(twin, length), length
         self.length = caches.static_length(self._cache) or length
-        ends = [
-            layer for layer in filter(caches.has_keys, self._cache.layers) if not layer.is_sliding
-        ]
-        self._room = length if ends else math.inf
+        # Where every layer is a whole window, a longer cache is the same and has no end.
+        longer = caches.static_length(caches.empty_static(twin, length + 1))
+        self._room = length if longer == length + 1 else math.inf
         with torch.inference_mode(False):
             self._count = torch.zeros((), dtype=torch.long, device=twin.device)
         self._constants, self._foreign = Constants(), has_foreign_code(twin)
@@ -107,9 +106,10 @@ class OwnTier:
 
     def _prepared(self, text: Tensor) -> dict[str, Any]:
         self._count.fill_(self._tokens)
-        return self._twin.prepare_inputs_for_generation(
-            text, next_sequence_length=1, **self._inputs
-        )
+        with self._constants:  # whose upload would wait for the step before
+            return self._twin.prepare_inputs_for_generation(
+                text, next_sequence_length=1, **self._inputs
+            )
 
     def _forward(self, inputs: dict[str, Any]) -> Any:
         with counting_on_device(self._cache, self._count, self._room), self._constants:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .._orders.cublas import blas_settings
+from .._runtime.internals import forward_hooks
 from .._step.decoder import tables_branch
 from .._step.modules import OWN_ATTRIBUTES, replaced, shallow_copy
 from . import compat
@@ -94,22 +95,29 @@ def described(value: Any, addresses: set[int] | None) -> object:
 
 def fingerprint(model: Any) -> list[object]:
     """All that a twin or a graph takes for granted. Updates of a tensor in place are followed."""
-    device, classes = model.device.type, set()
-    parts: list[object] = [
-        [blas_settings(dtype) for dtype in (torch.bfloat16, torch.float16, torch.float32)],
-        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
-        compat.mixed_precision_forward(model),
-        compat.settings_of(model.config),
-    ]
-    for module in model.modules():
-        classes.add(type(module))
-        parts.append(id(module))
+    modules = list(model.modules())
+    parts = surroundings(model, set(map(type, modules)))
+    for module in modules:
+        parts += id(module), type(module)
         if not tables_branch(module):  # which then runs outside any graph
             for name, value in attributes(module).items():
                 # `Twin.standing_in` passes loose tensors on.
                 if not (value is None or type(value) is Tensor or compat.changes_no_step(name)):
                     parts += name, described(value, None)
-    parts.append({kind.forward for kind in classes})
+    return parts
+
+
+def surroundings(model: Any, classes: set[Any]) -> list[object]:
+    """The settings and the code that a step depends on."""
+    device = model.device.type
+    parts: list[object] = [
+        [blas_settings(dtype) for dtype in (torch.bfloat16, torch.float16, torch.float32)],
+        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
+        compat.mixed_precision_forward(model),
+        compat.settings_of(model.config),
+        forward_hooks(None),
+        {kind.forward for kind in classes},
+    ]
     for name in sorted({kind.__module__ for kind in classes} & sys.modules.keys()):
         parts += [x for x in vars(sys.modules[name]).values() if type(x) is types.FunctionType]
     return parts

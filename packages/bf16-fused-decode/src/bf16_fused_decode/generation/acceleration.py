@@ -15,6 +15,7 @@ from .._transformers.probation import version_obstacle
 from .._transformers.request import Unserved
 from .._transformers.support import keywords_obstacle, model_obstacle, require_generative
 from .._transformers.twin import fingerprint
+from .._transformers.watchlist import Watchlist
 
 Model = TypeVar("Model")
 _, _ATTRIBUTE = OWN_ATTRIBUTES
@@ -81,6 +82,7 @@ class _Accelerator:
         self._running = False
         self._graphs: Graphs | None = None
         self._fingerprint: object = None
+        self._watchlist: Watchlist | None = None
         self.last_run: Run | None = None
 
     @property
@@ -101,7 +103,7 @@ class _Accelerator:
         self._copy = state["copy"]  # the model itself is still being filled
 
     def release(self) -> None:
-        self._graphs = self._fingerprint = None
+        self._graphs = self._fingerprint = self._watchlist = None
 
     def generate(self, *arguments: Any, **keywords: Any) -> Any:
         model = self._model
@@ -123,14 +125,9 @@ class _Accelerator:
     def _accelerated(self, model: Any, keywords: dict[str, Any]) -> Any:
         if hardware_for(model.device) is None:
             raise Unserved("the model is on the CPU")
-        if obstacle := keywords_obstacle(model, keywords) or model_obstacle(model):
+        if obstacle := keywords_obstacle(model, keywords):
             raise Unserved(obstacle)
-        graphs, current = self._graphs, fingerprint(model)
-        if graphs is None or current != self._fingerprint:
-            self.release()
-            graphs = self._graphs = Graphs(model)
-            self._fingerprint = current
-            self._release_with(next(model.parameters()))
+        graphs = self._graphs_of(model)
         with graphs.twin.standing_in(model):
             if obstacle := version_obstacle(graphs):
                 raise Unserved(obstacle)
@@ -138,6 +135,19 @@ class _Accelerator:
         self.last_run = Run(tier.length, tier.graphed, tuple(tier.eager_ops))
         self.last_run.tier = tier.name
         return result
+
+    def _graphs_of(self, model: Any) -> Graphs:
+        if self._graphs and self._watchlist and self._watchlist.unchanged(model):
+            return self._graphs
+        if obstacle := model_obstacle(model):
+            raise Unserved(obstacle)
+        current = fingerprint(model)
+        if self._graphs is None or current != self._fingerprint:
+            self.release()
+            self._graphs, self._fingerprint = Graphs(model), current
+            self._release_with(next(model.parameters()))
+        self._watchlist = Watchlist(model)
+        return self._graphs
 
     def _release_with(self, weight: Any) -> None:
         """A model that leaves the card takes our memory with it."""

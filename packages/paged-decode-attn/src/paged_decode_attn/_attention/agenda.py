@@ -18,13 +18,13 @@ from .call import Attention, tokens_of
 from .family import Share, Work
 from .problem import Problem, rows_alone
 
-POISON_WORDS, HEADER_WORDS, TASK_WORDS = 256, 8, 24
+POISON_WORDS, HEADER_WORDS, TASK_WORDS = 256, 32, 32
 JOINED_QUERIES = 4
 MOST_WAVES = 8  # of pieces; more would cost more in states than they even out
 LEAST_PIECE_KEYS = 256
 _WRITE = Kernel(".kernels.agenda", "write_agenda", __package__)
 _JOIN = Kernel(".kernels.agenda", "join_tasks", __package__)
-_JOINS_PER_SM = 4
+_JOINS_PER_SM, _WRITERS = 4, 16
 
 
 def agenda_plan(
@@ -62,13 +62,17 @@ def agenda_plan(
         "partials": row_partials * heads.kv_heads,
     }
 
+    # A few rows take shorter scans. Segments take turns at the lists, each with one writer.
+    levels = 5 if rows <= 32 else schedule.SEGMENT_ROWS.bit_length() - 1
+    writers = _WRITERS if segments == 1 else 1
     steps = schedule.segment_sums(problem, work, batch, 1, costs_start)
     common: dict[str, Any] = {"W": work, "launch_pdl": work.dependent_launch}
     steps.append(
         Launch(
-            _WRITE, (segments,), **batch, **common, P=rows_alone(problem), workers=workers,
+            _WRITE, (segments, writers, 3), **batch, **common, P=rows_alone(problem), workers=workers,
             capacity=capacity,
-            row_partials=row_partials, costs_start=costs_start, num_warps=8, num_stages=1,
+            row_partials=row_partials, costs_start=costs_start, LEVELS=levels,
+            num_warps=8, num_stages=1,
         )
     )  # fmt: skip
     # The compiler may fuse differently in each variant, and a row may meet several.

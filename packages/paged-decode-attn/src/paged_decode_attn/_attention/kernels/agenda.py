@@ -3,19 +3,20 @@
 import triton
 import triton.language as tl
 
+from ..._kernels.softmax import MINUS_INFINITY, finite_or_zero
 from ..._runtime.device.dependent_launch import let_next_start, wait_for_previous
 from .. import agenda as layout
 from . import tasks
 from .masks import Span, keys_seen
-from .results import Output, Partials, add_partials, empty_state, finish
+from .results import Output, Partials, empty_state, finish, partial_pointers
 from .rows import BATCH_INTEGERS, BATCH_TENSORS, Batch, queries_served, read_row
-from .schedule import SEGMENT, divide_up, key_tiles, part_of, summed_costs
-from .tasks import Agenda, Task, agenda_in, read_task, write_tasks
+from .schedule import divide_up, key_tiles, part_of, summed_costs
+from .tasks import Agenda, Task, agenda_in, partial_index, read_task, write_tasks
 from .unserved import fill_unserved
 
-_LEVELS = tl.constexpr(SEGMENT.value.bit_length())
 _JOINED = tl.constexpr(layout.JOINED_QUERIES)
 _WAVES = tl.constexpr(layout.MOST_WAVES)
+_NARROW_WAVES = tl.constexpr(4)
 _LEAST_KEYS = tl.constexpr(layout.LEAST_PIECE_KEYS)
 _POISON_WORDS = tl.constexpr(layout.POISON_WORDS)
 # Times, as so many keys: to start a task, to store and load a tile's states, and to wait for a join.
@@ -56,23 +57,23 @@ def _wide_piece(
 
 
 @triton.jit
-def _reserve(agenda: Agenda, WORD: tl.constexpr, count: tl.tensor) -> tl.tensor:
-    """Where this program's entries start. With several programs, the launch before zeroed the counts."""
+def _reserve(agenda: Agenda, word: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Where this segment's entries start. With several, the launch before zeroed the counts."""
     start = 0
     if tl.num_programs(0) > 1:
-        start = tl.atomic_add(agenda.header + WORD, count, sem="relaxed")
+        start = tl.atomic_add(agenda.header + word, count, sem="relaxed")
     else:
-        tl.store(agenda.header + WORD, count)
+        tl.store(agenda.header + word, count)
     return start
 
 
 @triton.jit
-def _owners(ends: tl.tensor, counts: tl.tensor, entries: tl.tensor) -> tl.tuple:
+def _owners(counts: tl.tensor, entries: tl.tensor, LEVELS: tl.constexpr) -> tl.tuple:
     """The row that each entry belongs to, and the entry's number in it."""
-    owners = tl.zeros_like(entries)
-    for level in tl.static_range(1, _LEVELS):
-        passed = tl.gather(ends, owners + ((SEGMENT >> level) - 1), 0) <= entries
-        owners += tl.where(passed, SEGMENT >> level, 0)
+    owners, ends = tl.zeros_like(entries), tl.cumsum(counts, 0)
+    for level in tl.static_range(LEVELS - 1, -1, -1):
+        passed = tl.gather(ends, owners + ((1 << level) - 1), 0) <= entries
+        owners += tl.where(passed, 1 << level, 0)
     return owners, entries - tl.gather(ends - counts, owners, 0)
 
 
@@ -80,42 +81,41 @@ def _owners(ends: tl.tensor, counts: tl.tensor, entries: tl.tensor) -> tl.tuple:
 def _write_list(
     agenda: Agenda,
     batch: Batch,
-    cut: tl.tuple,
+    kind: tl.tensor,
     counts: tl.tensor,
-    WORD: tl.constexpr,
+    cut: tl.tuple,
+    LEVELS: tl.constexpr,
     P: tl.constexpr,
     W: tl.constexpr,
 ) -> None:
-    """One of the three lists, to which each row of the segment gives so many entries."""
+    """This program's part of one list, to which each row of the segment gives so many entries."""
+    ROWS: tl.constexpr = 1 << LEVELS
     total = tl.sum(counts)
-    start = _reserve(agenda, WORD, total)
-    if total > 0:
-        ends = tl.cumsum(counts, 0)
-        for first in range(0, total, SEGMENT):
-            entries = first + tl.arange(0, SEGMENT)
-            owners, number = _owners(ends, counts, tl.minimum(entries, total - 1))
-            index = tl.program_id(0) * SEGMENT + owners
-            row = read_row(batch, index, P, "")
-            pieces, partial = tl.gather(cut[0], owners, 0), tl.gather(cut[1], owners, 0)
-            queries, places, live = row.tokens * P.heads.group, start + entries, entries < total
-            if WORD == tasks.JOINS:
-                first_query, places = number * _JOINED, agenda.capacity + places
-                span = Span(pieces, pieces, pieces)
-            else:
-                # A causal row's last tiles are its longest, so they come first.
-                tile = divide_up(queries, W.tiling.queries) - 1 - number // pieces
-                span, piece = keys_seen(batch, row, tile, P, W), number % pieces
-                size = divide_up(key_tiles(span, W), pieces)
-                span, first_query = (
-                    part_of(span, piece * size, (piece + 1) * size, W),
-                    tile * W.tiling.queries,
-                )
-                partial = tl.where(pieces > 1, partial + piece * queries, -1 - first_query)
-                live &= places.to(tl.uint32) < agenda.capacity.to(tl.uint32)
-                places = places if WORD == tasks.WIDE else agenda.capacity - 1 - places
-            write_tasks(
-                agenda, places, Task(index, row, first_query, span, partial + first_query), live
-            )
+    start = _reserve(agenda, kind, total)
+    for first in tl.range(
+        tl.program_id(1) * ROWS, total, tl.num_programs(1) * ROWS, disable_licm=True
+    ):
+        entries = first + tl.arange(0, ROWS)
+        owners, number = _owners(counts, tl.minimum(entries, total - 1), LEVELS)
+        index = tl.program_id(0) * ROWS + owners
+        row = read_row(batch, index, P, "")
+        pieces, partial = tl.gather(cut[0], owners, 0), tl.gather(cut[1], owners, 0)
+        queries, places, live = row.tokens * P.heads.group, start + entries, entries < total
+        if kind == tasks.JOINS:
+            first_query, places = number * _JOINED, agenda.capacity + places
+            span = Span(pieces, pieces, pieces)
+        else:
+            # A causal row's last tiles are its longest, so they come first.
+            tile = divide_up(queries, W.tiling.queries) - 1 - number // pieces
+            span, piece = keys_seen(batch, row, tile, P, W), number % pieces
+            size, first_query = divide_up(key_tiles(span, W), pieces), tile * W.tiling.queries
+            span = part_of(span, piece * size, (piece + 1) * size, W)
+            partial = tl.where(pieces > 1, partial + piece * queries, -1 - first_query)
+            live &= places.to(tl.uint32) < agenda.capacity.to(tl.uint32)
+            places = tl.where(kind == tasks.WIDE, places, agenda.capacity - 1 - places)
+        write_tasks(
+            agenda, places, Task(index, row, first_query, span, partial + first_query), live
+        )
 
 
 @triton.jit(
@@ -128,9 +128,10 @@ def write_agenda(
     window: int, lookahead: int, tree_width: int, fewest_tokens: int, most_tokens: int,
     first_row: int, end_row: int, restart_cost: int,
     workers: int, capacity: int, row_partials: int, costs_start: int,
-    P: tl.constexpr, W: tl.constexpr,
+    P: tl.constexpr, W: tl.constexpr, LEVELS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes a segment of the rows, with a share of the workers that fits its cost.
+    """The grid is (segments of `2 ** LEVELS` rows, writers, lists). A segment gets a share of the
+    workers that fits its cost. Each of its programs finds the same cut, and writes a part of it.
 
     `row_partials` states for each KV head fit the scratch buffer.
     """
@@ -142,10 +143,11 @@ def write_agenda(
     agenda, segment = agenda_in(scratch, capacity), tl.program_id(0)
     let_next_start(W.dependent_launch)
     wait_for_previous(W.dependent_launch)
-    indices = segment * SEGMENT + tl.arange(0, SEGMENT)
+    indices = (segment << LEVELS) + tl.arange(0, 1 << LEVELS)
     row = read_row(batch, indices, P, "")
     queries = tl.where(indices < rows, queries_served(batch, row, P), 0)
-    if segment == 0:
+    kind = tl.program_id(2) + tasks.WIDE
+    if segment + tl.program_id(1) + tl.program_id(2) == 0:
         tl.store(agenda.header + tasks.DRAWN, 0)
         poison = agenda.poison.to(tl.pointer_type(tl.int32))
         tl.store(poison + tl.arange(0, _POISON_WORDS), -1)
@@ -153,21 +155,25 @@ def write_agenda(
     pieces, partial = tl.zeros_like(queries) + 1, tl.zeros_like(queries)
 
     if row_partials > 0:
-        share = 1.0
+        share, first_state, room = 1.0, 0, row_partials
         if tl.num_programs(0) > 1:
             costs = (scratch + costs_start).to(tl.pointer_type(tl.int32))
-            share = tl.load(costs + segment) / tl.maximum(
-                summed_costs(costs, tl.num_programs(0)), 1
+            before, own = summed_costs(costs, segment), tl.load(costs + segment)
+            total = tl.maximum(summed_costs(costs, tl.num_programs(0)), 1)
+            share, first_state = (
+                own / total.to(tl.float32),
+                (before * row_partials // total).to(tl.int32),
             )
+            room = (own.to(tl.int64) * row_partials // total).to(tl.int32)
         own_workers = tl.maximum(share * workers / P.heads.kv_heads, 1e-6)
         last = key_tiles(keys_seen(batch, row, tl.maximum(tiles - 1, 0), P, W), W)
         first = key_tiles(keys_seen(batch, row, tiles * 0, P, W), W)
         longest, mean = tl.where(tiles > 0, tl.maximum(first, last), 0), (first + last) / 2
         wide_tiles = tl.where(narrow, 0, tiles).to(tl.float32)
         size = _wide_piece(wide_tiles, tl.where(narrow, 0, longest), mean, own_workers, W)
-        # Narrow states are small, so such rows are cut finely.
+        # Narrow tasks come last, and so must be short.
         fine = tl.maximum(
-            (tl.sum(tiles * mean) / (_WAVES * own_workers)).to(tl.int32),
+            (tl.sum(tiles * mean) / (_NARROW_WAVES * own_workers)).to(tl.int32),
             _LEAST_KEYS // W.tiling.keys,
         )
         pieces = tl.maximum(divide_up(longest, tl.where(narrow, fine, size)), 1)
@@ -175,15 +181,52 @@ def write_agenda(
             pieces > 1, tl.minimum(pieces.to(tl.int64) * queries, row_partials + 1), 0
         ).to(tl.int32)
         partial = tl.cumsum(states, 0)
-        fits = partial <= (share * row_partials).to(tl.int32) - 1
-        pieces = tl.where(fits, pieces, 1)
-        partial += _reserve(agenda, tasks.PARTIALS, tl.max(tl.where(fits, partial, 0))) - states
+        pieces = tl.where(partial <= room, pieces, 1)
+        partial += first_state - states
 
-    cut, counts = (pieces, partial), tiles * pieces
-    _write_list(agenda, batch, cut, tl.where(narrow, 0, counts), tasks.WIDE, P, W)
-    _write_list(agenda, batch, cut, tl.where(narrow, counts, 0), tasks.NARROW, P, W)
-    joins = tl.where(pieces > 1, divide_up(queries, _JOINED), 0)
-    _write_list(agenda, batch, cut, joins, tasks.JOINS, P, W)
+    counts = tl.where(narrow == (kind == tasks.NARROW), tiles * pieces, 0)
+    if kind == tasks.JOINS:
+        counts = tl.where(pieces > 1, divide_up(queries, _JOINED), 0)
+    _write_list(agenda, batch, kind, counts, (pieces, partial), LEVELS, P, W)
+
+
+@triton.jit
+def _joined(
+    partials: Partials,
+    index: tl.tensor,
+    step: tl.tensor,
+    pieces: tl.tensor,
+    live: tl.tensor,
+    channels: tl.tensor,
+    P: tl.constexpr,
+) -> tl.tuple:
+    """A warp takes a query, with several of its pieces in flight, so warps need exchange nothing."""
+    AT_ONCE: tl.constexpr = 1024 // max(channels.shape[0], 128)
+    sums, maximum, total = empty_state(_JOINED, channels.shape[0])
+    maximum, total = maximum[:, None], total[:, None]
+    for first in range(0, pieces, AT_ONCE):
+        states, highest = (), maximum
+        for piece in tl.static_range(AT_ONCE):
+            statistics, values = partial_pointers(
+                partials, index[:, None] + (first + piece) * step, P
+            )
+            exists = live[:, None] & (first + piece < pieces)
+            weighted = tl.load(values + channels, exists & (channels < P.value_format.channels), 0)
+            states += (
+                (
+                    weighted,
+                    tl.load(statistics, exists, MINUS_INFINITY),
+                    tl.load(statistics + 1, exists, 0),
+                ),
+            )
+            highest = tl.maximum(highest, states[piece][1])
+        shift = finite_or_zero(highest)
+        decay = tl.exp2(maximum - shift)
+        sums, total, maximum = sums * decay, total * decay, highest
+        for piece in tl.static_range(AT_ONCE):
+            weight = tl.exp2(states[piece][1] - shift)
+            sums, total = sums + states[piece][0] * weight, total + states[piece][2] * weight
+    return sums, tl.max(maximum, 1), tl.sum(total, 1)
 
 
 @triton.jit(
@@ -202,7 +245,6 @@ def join_tasks(
 ) -> None:  # fmt: skip
     """The attention kernel lets this one start only after its own wait, so the agenda is final."""
     CHANNELS: tl.constexpr = P.heads.value_block
-    PIECES: tl.constexpr = 1024 // max(CHANNELS, 128)
     let_next_start(W.dependent_launch)
     output = Output(
         out, lse, shared_lse, sinks, v_scale, v_factor, out_row_stride, out_token_stride,
@@ -228,22 +270,11 @@ def join_tasks(
             ticket % P.heads.kv_heads,
         )
         row = join.row
-        members, channels = tl.arange(0, _JOINED), tl.arange(0, CHANNELS)
-        queries, pieces = row.tokens * P.heads.group, join.span.end
-        live, state = join.first_query + members < queries, empty_state(_JOINED, CHANNELS)
+        queries, channels = join.first_query + tl.arange(0, _JOINED), tl.arange(0, CHANNELS)
+        count, pieces = row.tokens * P.heads.group, join.span.end
+        first = partial_index(join, kv_head, queries, P)
         wait_for_previous(W.dependent_launch)
-        for first in range(0, pieces, PIECES):
-            piece = first + tl.arange(0, PIECES)[:, None]
-            index = (join.partial + piece * queries + members) * P.heads.kv_heads + kv_head
-            state = add_partials(state, buffer, index, live & (piece < pieces), channels, P)
-        finish(
-            output,
-            state,
-            join.row_index,
-            row,
-            kv_head,
-            join.first_query + members,
-            live,
-            channels,
-            P,
+        state = _joined(
+            buffer, first, count * P.heads.kv_heads, pieces, queries < count, channels, P
         )
+        finish(output, state, join.row_index, row, kv_head, queries, queries < count, channels, P)

@@ -5,6 +5,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ..._runtime.device.dependent_launch import prefetch
+from ..._runtime.device.formats import row_offsets
+
+_LINE_BYTES = tl.constexpr(128)
+
 
 class Pool(NamedTuple):
     """One KV head of the caches."""
@@ -37,3 +42,31 @@ def page_ids(
         cache_modifier=CACHE,
     )
     return ids.to(tl.uint64 if ids.dtype == tl.int64 else tl.uint32)
+
+
+@triton.jit
+def key_offsets(pool: Pool, ids: tl.tensor, keys: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """A bad id reads the pool's last page in its place."""
+    pages = tl.minimum(ids, (pool.pages - 1).to(ids.dtype)).to(tl.uint32)
+    return row_offsets(pages, tl.cast(keys, tl.uint32) % F.page_size, F)
+
+
+@triton.jit
+def _prefetch_rows(rows, live: tl.tensor, F: tl.constexpr) -> None:
+    CHANNELS: tl.constexpr = F.channels
+    for channel in tl.static_range(0, CHANNELS, _LINE_BYTES // F.element.bytes):
+        prefetch(rows + channel, live)
+
+
+@triton.jit
+def prefetch_keys(
+    pool: Pool, ids: tl.tensor, keys: tl.tensor, end: tl.tensor, P: tl.constexpr
+) -> None:
+    KEY_FORMAT: tl.constexpr = P.key_format
+    VALUE_FORMAT: tl.constexpr = P.value_format
+    _prefetch_rows(
+        pool.key_cache + key_offsets(pool, ids, keys, KEY_FORMAT), keys < end, KEY_FORMAT
+    )
+    if not P.heads.values_in_keys:
+        value_rows = pool.value_cache + key_offsets(pool, ids, keys, VALUE_FORMAT)
+        _prefetch_rows(value_rows, keys < end, VALUE_FORMAT)

@@ -34,7 +34,7 @@ class Partials(NamedTuple):
 
 
 @triton.jit
-def _partial_pointers(partials: Partials, index: tl.tensor, P: tl.constexpr) -> tl.tuple:
+def partial_pointers(partials: Partials, index: tl.tensor, P: tl.constexpr) -> tl.tuple:
     statistics = partials.buffer + partials.size * P.value_format.channels + 2 * index
     return statistics, partials.buffer + index * P.value_format.channels
 
@@ -48,7 +48,7 @@ def store_partials(
     channels: tl.tensor,
     P: tl.constexpr,
 ) -> None:
-    statistics, values = _partial_pointers(partials, index, P)
+    statistics, values = partial_pointers(partials, index, P)
     mask = live[:, None] & (channels < P.value_format.channels)[None, :]
     tl.store(values[:, None] + channels[None, :], state[0], mask)
     tl.store(statistics, state[1], live)
@@ -72,7 +72,7 @@ def add_partials(
 ) -> tl.tuple:
     """`index` and `live` are `[pieces, queries]`."""
     sums, previous, total = state
-    statistics, values = _partial_pointers(partials, index, P)
+    statistics, values = partial_pointers(partials, index, P)
     maxima = tl.load(statistics, live, other=MINUS_INFINITY)
     totals = tl.load(statistics + 1, live, other=0)
     mask = live[:, :, None] & (channels < P.value_format.channels)
@@ -93,6 +93,64 @@ def _with_logit(maximum: tl.tensor, total: tl.tensor, logit: tl.tensor) -> tl.tu
 
 
 @triton.jit
+def out_pointers(
+    output: Output,
+    index: tl.tensor,
+    row: Row,
+    kv_head: tl.tensor,
+    queries: tl.tensor,
+    live: tl.tensor,
+    channels: tl.tensor,
+    P: tl.constexpr,
+) -> tl.tuple:
+    """And their mask."""
+    tokens, heads = token_and_head(queries, kv_head, P)
+    offsets = (row.first_token + tokens).to(tl.int64) * output.token_stride
+    offsets += index.to(tl.int64) * output.row_stride + heads.to(tl.int64) * output.head_stride
+    mask = live[:, None] & (channels < P.value_format.channels)[None, :]
+    return (output.out + offsets)[:, None] + channels[None, :], mask
+
+
+@triton.jit
+def normalised(
+    output: Output,
+    state: tl.tuple,
+    index: tl.tensor,
+    row: Row,
+    kv_head: tl.tensor,
+    queries: tl.tensor,
+    live: tl.tensor,
+    channels: tl.tensor,
+    P: tl.constexpr,
+) -> tl.tensor:
+    """The result, with the shared keys and the sinks. This stores its LSE. No key gives 0 and -inf."""
+    weighted, maximum, total = state
+    tokens, heads = token_and_head(queries, kv_head, P)
+    tokens = (row.first_token + tokens).to(tl.int64)
+    if not P.ragged:
+        tokens += index.to(tl.int64) * output.row_tokens
+    lse_offsets = tokens * (P.heads.kv_heads * P.heads.group) + heads
+
+    factor = load_scale(output.v_scale, kv_head, P.value_format.scale_stride, output.v_factor)
+    if P.shared_keys:
+        earlier = tl.load(output.shared_lse + lse_offsets, live & (row.shared > 0), MINUS_INFINITY)
+        maximum, total, decay, weight = _with_logit(maximum, total, earlier * LOG2_E)
+        pointers, mask = out_pointers(output, index, row, kv_head, queries, live, channels, P)
+        before = tl.load(pointers, mask & (row.shared > 0), other=0).to(tl.float32)
+        weighted = weighted * (factor * decay)[:, None] + before * weight[:, None]
+        factor = 1.0
+    saw_nothing = total == 0
+    if P.sinks:
+        sinks = tl.load(output.sinks + heads).to(tl.float32) * LOG2_E
+        maximum, total, decay, _ = _with_logit(maximum, total, sinks)
+        factor = factor * decay
+    if P.lse:
+        lse = tl.where(saw_nothing, MINUS_INFINITY, (maximum + tl.log2(total)) * (1 / LOG2_E))
+        tl.store(output.lse + lse_offsets, lse, live)
+    return weighted * tl.where(saw_nothing, 0.0, factor / total)[:, None]
+
+
+@triton.jit
 def finish(
     output: Output,
     state: tl.tuple,
@@ -104,31 +162,6 @@ def finish(
     channels: tl.tensor,
     P: tl.constexpr,
 ) -> None:
-    """Add the shared keys and the sinks, normalise and store. No key at all gives zeros and -inf."""
-    weighted, maximum, total = state
-    tokens, heads = token_and_head(queries, kv_head, P)
-    tokens = (row.first_token + tokens).to(tl.int64)
-    offsets = index.to(tl.int64) * output.row_stride + tokens * output.token_stride
-    rows = output.out + offsets + heads.to(tl.int64) * output.head_stride
-    pointers = rows[:, None] + channels[None, :]
-    mask = live[:, None] & (channels < P.value_format.channels)[None, :]
-    if not P.ragged:
-        tokens += index.to(tl.int64) * output.row_tokens
-    lse_offsets = tokens * (P.heads.kv_heads * P.heads.group) + heads
-
-    factor = load_scale(output.v_scale, kv_head, P.value_format.scale_stride, output.v_factor)
-    if P.shared_keys:
-        earlier = tl.load(output.shared_lse + lse_offsets, live & (row.shared > 0), MINUS_INFINITY)
-        maximum, total, decay, weight = _with_logit(maximum, total, earlier * LOG2_E)
-        before = tl.load(pointers, mask & (row.shared > 0), other=0).to(tl.float32)
-        weighted = weighted * (factor * decay)[:, None] + before * weight[:, None]
-        factor = 1.0
-    saw_nothing = total == 0
-    if P.sinks:
-        sinks = tl.load(output.sinks + heads).to(tl.float32) * LOG2_E
-        maximum, total, decay, _ = _with_logit(maximum, total, sinks)
-        factor = factor * decay
-    tl.store(pointers, weighted * tl.where(saw_nothing, 0.0, factor / total)[:, None], mask)
-    if P.lse:
-        lse = tl.where(saw_nothing, MINUS_INFINITY, (maximum + tl.log2(total)) * (1 / LOG2_E))
-        tl.store(output.lse + lse_offsets, lse, live)
+    result = normalised(output, state, index, row, kv_head, queries, live, channels, P)
+    pointers, mask = out_pointers(output, index, row, kv_head, queries, live, channels, P)
+    tl.store(pointers, result, mask)

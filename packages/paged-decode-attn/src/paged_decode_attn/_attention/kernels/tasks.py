@@ -12,12 +12,11 @@ import triton.language as tl
 
 from .. import agenda as layout
 from .masks import Span
-from .results import Output, Partials, finish, store_partials
 from .rows import Row
 
-DRAWN, WIDE, NARROW, JOINS, PARTIALS = (tl.constexpr(word) for word in range(5))
+DRAWN, WIDE, NARROW, JOINS = (tl.constexpr(word) for word in range(4))
 _POISON_WORDS, _HEADER_WORDS = tl.constexpr(layout.POISON_WORDS), tl.constexpr(layout.HEADER_WORDS)
-_FIELDS = tl.constexpr(layout.TASK_WORDS // 2)
+FIELDS = tl.constexpr(layout.TASK_WORDS // 2)
 
 
 class Agenda(NamedTuple):
@@ -49,18 +48,25 @@ def write_tasks(agenda: Agenda, places: tl.tensor, task: Task, live: tl.tensor) 
         row.table_start, task.first_query, span.first, span.begin, span.end, task.partial,
     )  # fmt: skip
     for field in tl.static_range(len(fields)):
-        tl.store(agenda.tasks + places * _FIELDS + field, fields[field], live)
+        tl.store(agenda.tasks + places * FIELDS + field, fields[field], live)
+
+
+@triton.jit
+def task_of(fields: tl.tuple) -> Task:
+    small = ()
+    for field in tl.static_range(11):
+        small += (fields[field].to(tl.int32),)
+    index, length, shared, first_token, tokens, _, first_query, first, begin, end, partial = small
+    row = Row(tl.maximum(length, 0), shared, first_token, tokens, fields[5], length >= 0)
+    return Task(index, row, first_query, Span(first, begin, end), partial)
 
 
 @triton.jit
 def read_task(agenda: Agenda, place: tl.tensor, CACHE: tl.constexpr) -> Task:
-    words, fields = agenda.tasks + place * _FIELDS, ()
+    fields = ()
     for field in tl.static_range(11):
-        fields += (tl.load(words + field, cache_modifier=CACHE).to(tl.int32),)
-    index, length, shared, first_token, tokens, _, first_query, first, begin, end, partial = fields
-    table_start = tl.load(words + 5, cache_modifier=CACHE)
-    row = Row(tl.maximum(length, 0), shared, first_token, tokens, table_start, length >= 0)
-    return Task(index, row, first_query, Span(first, begin, end), partial)
+        fields += (tl.load(agenda.tasks + place * FIELDS + field, cache_modifier=CACHE),)
+    return task_of(fields)
 
 
 @triton.jit
@@ -74,14 +80,16 @@ def task_counts(agenda: Agenda) -> tl.tuple:
 
 
 @triton.jit
-def place_of(agenda: Agenda, counts: tl.tuple, ticket: tl.tensor, P: tl.constexpr) -> tl.tensor:
+def place_of(
+    agenda: Agenda, counts: tl.tuple, ticket: tl.tensor, P: tl.constexpr, MIXED: tl.constexpr
+) -> tl.tensor:
     """The task of a ticket, or -1 when all are taken. Its KV head is the ticket's remainder.
 
     The wide tasks are spread among the narrow ones, so that both kinds run at once. A quarter of
     the narrow ones, which are short, are left to even out the end.
     """
     wide, narrow = counts
-    turn, mixed = ticket // P.heads.kv_heads, wide + narrow * 3 // 4
+    turn, mixed = ticket // P.heads.kv_heads, wide + narrow * MIXED // 8
     place = turn
     if narrow > 0:
         before = tl.cdiv(tl.minimum(turn, mixed).to(tl.int64) * wide, tl.maximum(mixed, 1))
@@ -97,20 +105,5 @@ def draw_ticket(agenda: Agenda) -> tl.tensor:
 
 
 @triton.jit
-def deliver(
-    output: Output,
-    partials: Partials,
-    state: tl.tuple,
-    task: Task,
-    kv_head: tl.tensor,
-    in_tile: tl.tensor,
-    channels: tl.tensor,
-    P: tl.constexpr,
-) -> None:
-    queries = task.first_query + in_tile
-    live = queries < task.row.tokens * P.heads.group
-    if task.partial < 0:
-        finish(output, state, task.row_index, task.row, kv_head, queries, live, channels, P)
-    else:
-        index = (task.partial + in_tile) * P.heads.kv_heads + kv_head
-        store_partials(partials, state, index, live, channels, P)
+def partial_index(task: Task, kv_head: tl.tensor, queries: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    return (task.partial + queries - task.first_query) * P.heads.kv_heads + kv_head

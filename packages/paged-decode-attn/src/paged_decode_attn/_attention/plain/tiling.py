@@ -48,4 +48,16 @@ def row_independent_tiling(card: Hardware, problem: Problem) -> Tiling:
 
 
 def prompt_tiling(card: Hardware, problem: Problem) -> Tiling:
-    return tiling_for(card, problem, WIDEST_QUERIES)._replace(prefetched_keys=0)
+    """As many queries as eight warps can hold sums for, so that each key is read seldom."""
+    heads, usual = (
+        problem.heads,
+        tiling_for(card, problem, WIDEST_QUERIES)._replace(prefetched_keys=0),
+    )
+    key_channels = heads.main_block + heads.tail_block
+    queries = 128 if heads.value_block <= 128 else 32
+    room = 2 * (
+        queries * key_channels + usual.stages * usual.keys * (key_channels + heads.value_block)
+    )
+    if heads.values_in_keys or queries <= usual.queries or room > card.shared_memory:
+        return usual
+    return usual._replace(queries=queries, warps=8, programs_per_sm=1, parts=1)

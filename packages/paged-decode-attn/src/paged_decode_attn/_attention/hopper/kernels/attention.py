@@ -46,8 +46,8 @@ def hopper_attention(
     let_next_start(W.dependent_launch)
     gl.warp_specialize(
         [
-            (compute_half, (buffers, agenda, source, output, buffer, 0, P, W)),
-            (compute_half, (buffers, agenda, source, output, buffer, 1, P, W)),
+            (compute_half, (buffers, source, output, buffer, 0, P, W)),
+            (compute_half, (buffers, source, output, buffer, 1, P, W)),
             (copy_tiles, (buffers, agenda, source, caches, P, W)),
         ],
         [4, 4],

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from ...kernels.tasks import FIELDS
 from .gluon import gl, jit, mbarrier
 
 GROUP_THREADS, GROUP_QUERIES = gl.constexpr(128), gl.constexpr(64)
@@ -9,6 +10,7 @@ SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 # Eight threads move 128 bytes of a row, so that each needs the addresses of few rows.
 BY_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 EVERYWHERE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+WHOLE_TASK = gl.constexpr(gl.BlockedLayout([FIELDS.value], [32], [4], [0]))  # in every thread
 
 
 class Ring(NamedTuple):
@@ -23,12 +25,15 @@ class Buffers(NamedTuple):
     query_ring: Ring  # one stage, whose parts hold each computing group's half
     key_ring: Ring
     value_ring: Ring
-    ticket: Any  # the queries' task and KV head, or -1 at the end
-    turns: Any
+    kv_head: Any  # the KV head of the queries, or -1 at the end
+    task: Any
 
 
 @jit
 def _barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> Any:
+    """Each must stay in use. The compiler lends out an unused one's memory, which the card still
+    takes for a barrier, and overwrites when it switches between processes.
+    """
     barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         mbarrier.init(barriers.index(stage), count=ARRIVALS)
@@ -74,7 +79,7 @@ def allocate(DTYPE: gl.constexpr, P: gl.constexpr, W: gl.constexpr) -> Buffers:
             _barriers(STAGES, 2),
         ),
         gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
-        _barriers(2, 1),
+        gl.allocate_shared_memory(gl.int64, [FIELDS], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
 
 

@@ -3,11 +3,20 @@
 from ...._kernels.softmax import MINUS_INFINITY, finite_or_zero
 from ...kernels.masks import Scoring, keys_all_see, logits_of, masked
 from ...kernels.queries import QuerySource, head_scale, into_fp16_range, scoring_of
-from ...kernels.results import Output, Partials
+from ...kernels.results import Output, Partials, normalised, out_pointers, store_partials
 from ...kernels.schedule import key_tiles
-from ...kernels.tasks import Agenda, Task, deliver, read_task
-from .buffers import BY_ROWS, EVERYWHERE, GROUP_QUERIES, Buffers, Ring, await_full, release
-from .gluon import await_dots, gl, group_barrier, jit, mbarrier, publish_stores, start_dot
+from ...kernels.tasks import Task, partial_index, task_of
+from .buffers import (
+    BY_ROWS,
+    EVERYWHERE,
+    GROUP_QUERIES,
+    WHOLE_TASK,
+    Buffers,
+    Ring,
+    await_full,
+    release,
+)
+from .gluon import await_dots, gl, group_barrier, jit, publish_stores, start_dot
 
 _TINY = gl.constexpr(1e-37)  # for a scale of 0, which would turn a masked score into NaN
 
@@ -64,16 +73,21 @@ def _start_scores(
 
 
 @jit
-def _softmax(
+def _in_columns(values: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
+    """A thread has two of each 8 columns, so a reduction of the new axis stays in its registers."""
+    return values.reshape(values.shape[0], values.shape[1] // COLUMNS, COLUMNS)
+
+
+@jit
+def _logits(
     scores: gl.tensor,
     maximum: gl.tensor,
-    total: gl.tensor,
     scoring: Scoring,
     bounds: gl.tuple,
     first: gl.tensor,
     P: gl.constexpr,
 ) -> gl.tuple:
-    """The weights, the new maximum and total, and the decay of the older sums."""
+    """The logits over their scale, that scale, and the new maximum."""
     span, clear_begin, clear_end = bounds
     keys = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
     scale = scoring.scale  # which, without a cap or a bias, can join the subtraction
@@ -81,26 +95,16 @@ def _softmax(
         scores, scale = logits_of(scores, scoring, first, keys, 1, P), gl.full_like(scale, 1.0)
     if (first < clear_begin) | (first + scores.shape[1] > clear_end):
         scores = masked(scores, scoring, span, first, keys, 1, P)
-    higher = gl.maximum(maximum, gl.max(scores, 1) * scale)
-    shift = finite_or_zero(higher)
-    factors, shifts = (
-        gl.broadcast(scale[:, None], scores)[0],
-        gl.broadcast(-shift[:, None], scores)[0],
-    )
-    weights, decay = gl.exp2(gl.fma(scores, factors, shifts)), gl.exp2(maximum - shift)
-    return weights, higher, total * decay + gl.sum(weights, 1), decay
+    # One chain over a row would wait for each of its own steps.
+    largest = gl.convert_layout(gl.max(gl.max(_in_columns(scores, 16), 1), 1), scale.type.layout)
+    return scores, scale, gl.maximum(maximum, largest * scale)
 
 
 @jit
-def _await_turn(buffers: Buffers, tile: gl.tensor, HALF: gl.constexpr, W: gl.constexpr) -> None:
-    if W.tiling.parts == 2:
-        mbarrier.wait(buffers.turns.index(HALF), (tile & 1) ^ (1 - HALF))
-
-
-@jit
-def _pass_turn(buffers: Buffers, HALF: gl.constexpr, W: gl.constexpr) -> None:
-    if W.tiling.parts == 2:
-        mbarrier.arrive(buffers.turns.index(1 - HALF))
+def _weights(logits: gl.tensor, scale: gl.tensor, maximum: gl.tensor) -> gl.tensor:
+    factors = gl.broadcast(scale[:, None], logits)[0]
+    shifts = gl.broadcast(-finite_or_zero(maximum)[:, None], logits)[0]
+    return gl.exp2(gl.fma(logits, factors, shifts))
 
 
 @jit
@@ -110,6 +114,7 @@ def _attend(
     task: Task,
     kv_head: gl.tensor,
     tile: gl.tensor,
+    served: gl.tensor,
     HALF: gl.constexpr,
     SUMS: gl.constexpr,
     P: gl.constexpr,
@@ -129,50 +134,48 @@ def _attend(
     clear_begin, clear_end = keys_all_see(task.span, scoring, first_query, GROUP_QUERIES, P)
     bounds, last = (task.span, clear_begin, clear_end), tile + key_tiles(task.span, W) - 1
 
-    _await_turn(buffers, tile, HALF, W)
     pending = _start_scores(buffers, tile, HALF, SCORES)
-    _pass_turn(buffers, HALF, W)
     scores = await_dots(0, deps=[pending])
     release(buffers.key_ring, tile)
     maximum = gl.full([GROUP_QUERIES], MINUS_INFINITY, gl.float32, ROWS)
-    weights, maximum, total, _ = _softmax(
-        scores, maximum, gl.zeros_like(maximum), scoring, bounds, first, P
-    )
+    logits, scale, maximum = _logits(scores, maximum, scoring, bounds, first, P)
+    weights = _weights(logits, scale, maximum)
+    totals = gl.sum(_in_columns(weights, 8), 1)  # threads add theirs together only at the end
+    TOTAL_ROWS: gl.constexpr = gl.SliceLayout(1, totals.type.layout)
     operand = gl.convert_layout(weights.to(DTYPE), OPERAND)
     sums = gl.zeros([GROUP_QUERIES, CHANNELS], gl.float32, SUMS)
     for before in range(tile, last):
         first += KEYS
-        _await_turn(buffers, before + 1, HALF, W)
         pending_scores = _start_scores(buffers, before + 1, HALF, SCORES)
         values = buffers.value_ring.parts[0].index(await_full(buffers.value_ring, before))
         pending_sums = start_dot(operand, values, sums, is_async=True)
-        _pass_turn(buffers, HALF, W)
         scores = await_dots(1, deps=[pending_scores])
         release(buffers.key_ring, before + 1)
-        weights, maximum, total, decay = _softmax(scores, maximum, total, scoring, bounds, first, P)
-        # This passes at once. Its branch keeps the assembler from moving the softmax past the wait.
+        logits, scale, higher = _logits(scores, maximum, scoring, bounds, first, P)
+        decay, maximum = gl.exp2(maximum - finite_or_zero(higher)), higher
+        # This passes at once. Its branch keeps the assembler from moving the maxima past the wait.
         await_full(buffers.value_ring, before)
-        sums, operand, weights = await_dots(0, deps=[pending_sums, operand, weights])
+        sums, decay = await_dots(0, deps=[pending_sums, decay])
         release(buffers.value_ring, before)
+        # In one block, the rescaling and the conversion fill the gaps between the exponentials.
+        weights = _weights(logits, scale, maximum)
+        totals *= gl.convert_layout(decay, TOTAL_ROWS)[:, None]
+        totals += gl.sum(_in_columns(weights, 8), 1)
         sums *= gl.convert_layout(decay, SUM_ROWS)[:, None]
         operand = gl.convert_layout(weights.to(DTYPE), OPERAND)
-    mbarrier.arrive(buffers.query_ring.free.index(0))
+    release(buffers.query_ring, served)
     values = buffers.value_ring.parts[0].index(await_full(buffers.value_ring, last))
     sums = start_dot(operand, values, sums)
     release(buffers.value_ring, last)
-    total = gl.where(task.row.valid, total, float("nan"))
+    total = gl.where(task.row.valid, gl.sum(totals, 1), float("nan"))
     return sums, gl.convert_layout(maximum, SUM_ROWS), gl.convert_layout(total, SUM_ROWS)
 
 
 @jit
-def _sit_out(
-    buffers: Buffers, tile: gl.tensor, tiles: gl.tensor, HALF: gl.constexpr, W: gl.constexpr
-) -> None:
+def _sit_out(buffers: Buffers, served: gl.tensor, tile: gl.tensor, tiles: gl.tensor) -> None:
     """A task with no queries for this group still needs its arrivals."""
-    mbarrier.arrive(buffers.query_ring.free.index(0))
+    release(buffers.query_ring, served)
     for each in range(tile, tile + tiles):
-        _await_turn(buffers, each, HALF, W)
-        _pass_turn(buffers, HALF, W)
         await_full(buffers.key_ring, each)
         release(buffers.key_ring, each)
         await_full(buffers.value_ring, each)
@@ -180,15 +183,55 @@ def _sit_out(
 
 
 @jit
-def _next_ticket(buffers: Buffers, served: gl.tensor) -> gl.tensor:
+def _deliver(
+    output: Output,
+    partials: Partials,
+    state: gl.tuple,
+    task: Task,
+    kv_head: gl.tensor,
+    HALF: gl.constexpr,
+    P: gl.constexpr,
+) -> None:
+    SUMS: gl.constexpr = state[0].type.layout
+    CHANNELS: gl.constexpr = P.heads.value_block
+    first, count = task.first_query + HALF * GROUP_QUERIES, task.row.tokens * P.heads.group
+    queries = first + gl.arange(0, GROUP_QUERIES, gl.SliceLayout(1, SUMS))
+    channels = gl.arange(0, CHANNELS, gl.SliceLayout(0, SUMS))
+    if task.partial >= 0:
+        index = partial_index(task, kv_head, queries, P)
+        store_partials(partials, state, index, queries < count, channels, P)
+    else:
+        result = normalised(
+            output, state, task.row_index, task.row, kv_head, queries, queries < count, channels, P
+        )
+        # As the tensor cores leave it, each store would fill half a sector.
+        result = gl.convert_layout(result.to(output.out.dtype.element_ty), BY_ROWS)
+        rows = first + gl.arange(0, GROUP_QUERIES, gl.SliceLayout(1, BY_ROWS))
+        columns = gl.arange(0, CHANNELS, gl.SliceLayout(0, BY_ROWS))
+        pointers, mask = out_pointers(
+            output, task.row_index, task.row, kv_head, rows, rows < count, columns, P
+        )
+        gl.store(pointers, result, mask)
+
+
+@jit
+def _task(buffers: Buffers) -> Task:
+    words = buffers.task.load(WHOLE_TASK)
+    places, fields = gl.arange(0, words.shape[0], WHOLE_TASK), ()
+    for place in gl.static_range(words.shape[0]):
+        fields += (gl.sum(gl.where(places == place, words, 0), 0),)
+    return task_of(fields)
+
+
+@jit
+def _next_head(buffers: Buffers, served: gl.tensor) -> gl.tensor:
     await_full(buffers.query_ring, served)
-    return gl.max(buffers.ticket.load(EVERYWHERE), 0)
+    return gl.max(buffers.kv_head.load(EVERYWHERE), 0)
 
 
 @jit
 def compute_half(
     buffers: Buffers,
-    agenda: Agenda,
     source: QuerySource,
     output: Output,
     partials: Partials,
@@ -199,15 +242,13 @@ def compute_half(
     CHANNELS: gl.constexpr = P.heads.value_block
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, CHANNELS, 16])
     tile, served = gl.to_tensor(0), gl.to_tensor(0)
-    ticket = _next_ticket(buffers, served)
-    while ticket >= 0:
-        task, kv_head = read_task(agenda, ticket // P.heads.kv_heads, ""), ticket % P.heads.kv_heads
+    kv_head = _next_head(buffers, served)
+    while kv_head >= 0:
+        task = _task(buffers)
         if task.first_query + HALF * GROUP_QUERIES < task.row.tokens * P.heads.group:
-            state = _attend(buffers, source, task, kv_head, tile, HALF, SUMS, P, W)
-            in_tile = HALF * GROUP_QUERIES + gl.arange(0, GROUP_QUERIES, gl.SliceLayout(1, SUMS))
-            channels = gl.arange(0, CHANNELS, gl.SliceLayout(0, SUMS))
-            deliver(output, partials, state, task, kv_head, in_tile, channels, P)
+            state = _attend(buffers, source, task, kv_head, tile, served, HALF, SUMS, P, W)
+            _deliver(output, partials, state, task, kv_head, HALF, P)
         else:
-            _sit_out(buffers, tile, key_tiles(task.span, W), HALF, W)
+            _sit_out(buffers, served, tile, key_tiles(task.span, W))
         tile, served = tile + key_tiles(task.span, W), served + 1
-        ticket = _next_ticket(buffers, served)
+        kv_head = _next_head(buffers, served)

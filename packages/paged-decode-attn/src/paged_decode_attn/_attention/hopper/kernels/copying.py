@@ -3,10 +3,10 @@
 from ...._runtime.device.formats import row_offsets
 from ...._runtime.device.fp8 import decode_fp8
 from ...kernels.masks import Span, in_span
-from ...kernels.pool import Pool, page_ids, pool_of
+from ...kernels.pool import Pool, page_ids, pool_of, prefetch_keys
 from ...kernels.queries import QuerySource, query_rows
 from ...kernels.schedule import key_tiles
-from ...kernels.tasks import Agenda, Task, draw_ticket, place_of, read_task, task_counts
+from ...kernels.tasks import FIELDS, Agenda, Task, draw_ticket, place_of, read_task, task_counts
 from .buffers import BY_ROWS, EVERYWHERE, GROUP_QUERIES, Buffers, Ring, await_free
 from .gluon import arrive_after_copies, gl, group_barrier, jit, mbarrier, publish_stores, start_copy
 
@@ -71,35 +71,42 @@ def _deliver(ring: Ring, tile: gl.tensor, parts: gl.tuple, F: gl.constexpr) -> N
 
 
 @jit
-def _announce(buffers: Buffers, ticket: gl.tensor) -> None:
-    buffers.ticket.store(gl.full([1], 0, gl.int32, EVERYWHERE) + ticket)
+def _announce(buffers: Buffers, kv_head: gl.tensor) -> None:
+    buffers.kv_head.store(gl.full([1], 0, gl.int32, EVERYWHERE) + kv_head)
     arrive_after_copies(buffers.query_ring.full.index(0), increment_count=False)
     group_barrier()
     mbarrier.arrive(buffers.query_ring.full.index(0))
 
 
 @jit
-def _copy_queries(
-    ring: Ring, source: QuerySource, task: Task, kv_head: gl.tensor, P: gl.constexpr
+def _hand_over(
+    buffers: Buffers,
+    served: gl.tensor,
+    source: QuerySource,
+    task: Task,
+    fields,
+    kv_head: gl.tensor,
+    P: gl.constexpr,
 ) -> None:
+    """The queries and the task's `fields`, once the task before has had its last scores."""
+    ring, halves = buffers.query_ring, ()
     for half in gl.static_range(2):
         queries = task.first_query + half * GROUP_QUERIES
         queries += gl.arange(0, GROUP_QUERIES, gl.SliceLayout(1, BY_ROWS))
         # Beside an FP8 cache the buffer is fp16, and a computing group converts what it gets.
         rows = query_rows(source, task.row_index, task.row, kv_head, queries, P)
-        rows, live = (
-            rows.to(gl.pointer_type(ring.parts[0].dtype)),
-            queries < task.row.tokens * P.heads.group,
-        )
+        live = queries < task.row.tokens * P.heads.group
+        halves += ((rows.to(gl.pointer_type(ring.parts[0].dtype)), live),)
+    await_free(ring, served)
+    for half in gl.static_range(2):
         for part in gl.static_range(len(ring.parts)):
             pointers, mask = _channels(
-                rows,
-                live,
-                part * P.heads.main_block,
-                ring.parts[part].shape[2],
-                P.key_format.channels,
-            )
+                halves[half][0], halves[half][1], part * P.heads.main_block,
+                ring.parts[part].shape[2], P.key_format.channels,
+            )  # fmt: skip
             start_copy(ring.parts[part].index(half), pointers, mask)
+    start_copy(buffers.task, fields + gl.arange(0, FIELDS, EVERYWHERE))
+    _announce(buffers, kv_head)
 
 
 @jit
@@ -115,8 +122,10 @@ def copy_tiles(
     KEYS: gl.constexpr = W.tiling.keys
     KEY_FORMAT: gl.constexpr = P.key_format
     VALUE_FORMAT: gl.constexpr = P.value_format
+    THROUGH_REGISTERS: gl.constexpr = KEY_FORMAT.element.bytes == 1
+    PREFETCHES: gl.constexpr = W.tiling.prefetched_keys  # so many keys ahead
     counts, ticket = task_counts(agenda), gl.program_id(0)
-    place = place_of(agenda, counts, ticket, P)
+    place = place_of(agenda, counts, ticket, P, W.tiling.parts + 5)
     task = read_task(agenda, gl.maximum(place, 0), "")
     tile, served = ticket * 0, ticket * 0
     while place >= 0:
@@ -126,30 +135,38 @@ def copy_tiles(
         ids = _ids(table, first, span, P, W)
         ahead = _ids(table, first + KEYS, span, P, W)
         keys = _fetch(buffers.key_ring, pool.key_cache, where, ids, first, KEY_FORMAT, P)
-        _deliver(buffers.key_ring, tile, keys, KEY_FORMAT)
-        await_free(buffers.query_ring, served)
-        _copy_queries(buffers.query_ring, source, task, kv_head, P)
-        _announce(buffers, place * P.heads.kv_heads + kv_head)
+        if not THROUGH_REGISTERS:
+            _deliver(buffers.key_ring, tile, keys, KEY_FORMAT)
+        _hand_over(buffers, served, source, task, agenda.tasks + place * FIELDS, kv_head, P)
+        if THROUGH_REGISTERS:  # the load is in flight meanwhile
+            _deliver(buffers.key_ring, tile, keys, KEY_FORMAT)
 
+        if PREFETCHES:
+            later = first + PREFETCHES + gl.arange(0, KEYS, EVERYWHERE)
+            later_ids = page_ids(table, later, span.end, P, "")
         for _ in range(1, key_tiles(span, W)):
+            if PREFETCHES:
+                prefetch_keys(pool, later_ids, later, span.end, P)
+                later += KEYS
+                later_ids = page_ids(table, later, span.end, P, "")
             keys = _fetch(
                 buffers.key_ring, pool.key_cache, where, ahead, first + KEYS, KEY_FORMAT, P
             )
-            if KEY_FORMAT.element.bytes == 2:
+            if not THROUGH_REGISTERS:
                 _deliver(buffers.key_ring, tile + 1, keys, KEY_FORMAT)
             values = _fetch(
                 buffers.value_ring, pool.value_cache, where, ids, first, VALUE_FORMAT, P
             )
             ids, first = ahead, first + KEYS
             ahead = _ids(table, first + KEYS, span, P, W)
-            if KEY_FORMAT.element.bytes == 1:  # both loads are now in flight
+            if THROUGH_REGISTERS:  # both loads are now in flight
                 _deliver(buffers.key_ring, tile + 1, keys, KEY_FORMAT)
             _deliver(buffers.value_ring, tile, values, VALUE_FORMAT)
             tile += 1
 
         # The last values must wait for their stage anyway. An earlier draw would spread tasks worse.
         ticket = draw_ticket(agenda)
-        place = place_of(agenda, counts, ticket, P)
+        place = place_of(agenda, counts, ticket, P, W.tiling.parts + 5)
         task = read_task(agenda, gl.maximum(place, 0), "")
         values = _fetch(buffers.value_ring, pool.value_cache, where, ids, first, VALUE_FORMAT, P)
         _deliver(buffers.value_ring, tile, values, VALUE_FORMAT)

@@ -8,11 +8,8 @@ With small or odd pages, each key has its own id. Either way a tile's ids are a 
 import triton
 import triton.language as tl
 
-from ...._runtime.device.dependent_launch import prefetch
-from ...._runtime.device.formats import load, load_even_and_odd, row_offsets
-from ...kernels.pool import Pool, page_ids
-
-_LINE_BYTES = tl.constexpr(128)
+from ...._runtime.device.formats import load, load_even_and_odd
+from ...kernels.pool import Pool, key_offsets, page_ids
 
 
 @triton.jit
@@ -30,13 +27,6 @@ def tile_ids(table, first: tl.tensor, end: tl.tensor, P: tl.constexpr, W: tl.con
 
 
 @triton.jit
-def _offsets(pool: Pool, ids: tl.tensor, keys: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    """A bad id reads the pool's last page in its place."""
-    pages = tl.minimum(ids, (pool.pages - 1).to(ids.dtype)).to(tl.uint32)
-    return row_offsets(pages, tl.cast(keys, tl.uint32) % F.page_size, F)
-
-
-@triton.jit
 def tile_rows(
     cache, pool: Pool, ids: tl.tuple, first: tl.tensor, F: tl.constexpr, W: tl.constexpr
 ) -> tl.tensor:
@@ -44,9 +34,9 @@ def tile_rows(
     rows = tl.arange(0, W.tiling.keys)
     if W.run == F.page_size:
         first = 0  # every run starts a page
-    offsets = _offsets(pool, ids[0], _run_start(first, 0, W), F)
+    offsets = key_offsets(pool, ids[0], _run_start(first, 0, W), F)
     for run in tl.static_range(1, len(ids)):
-        start = _offsets(pool, ids[run], _run_start(first, run, W), F)
+        start = key_offsets(pool, ids[run], _run_start(first, run, W), F)
         offsets = tl.where(rows // W.run == run, start, offsets)
     # Some Triton versions lose track of the alignment here, and would load element by element.
     STRIDE_BITS: tl.constexpr = F.page_stride | F.token_stride | 16
@@ -70,25 +60,3 @@ def load_parts(
     else:
         parts = load_even_and_odd(rows, live, BLOCK, F, KEY_AXIS)
     return parts
-
-
-@triton.jit
-def _prefetch_rows(rows, live: tl.tensor, F: tl.constexpr) -> None:
-    CHANNELS: tl.constexpr = F.channels
-    for channel in tl.static_range(0, CHANNELS, _LINE_BYTES // F.element.bytes):
-        prefetch(rows + channel, live)
-
-
-@triton.jit
-def prefetch_keys(
-    pool: Pool, table, begin: tl.tensor, end: tl.tensor, P: tl.constexpr, W: tl.constexpr
-) -> None:
-    KEY_FORMAT: tl.constexpr = P.key_format
-    VALUE_FORMAT: tl.constexpr = P.value_format
-    keys = begin + tl.arange(0, W.tiling.prefetched_keys)
-    ids = page_ids(table, keys, end, P, ".cg")
-    key_rows = pool.key_cache + _offsets(pool, ids, keys, KEY_FORMAT)
-    _prefetch_rows(key_rows, keys < end, KEY_FORMAT)
-    if not P.heads.values_in_keys:
-        value_rows = pool.value_cache + _offsets(pool, ids, keys, VALUE_FORMAT)
-        _prefetch_rows(value_rows, keys < end, VALUE_FORMAT)

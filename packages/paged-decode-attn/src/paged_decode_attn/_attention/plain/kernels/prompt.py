@@ -6,8 +6,8 @@ import triton.language as tl
 from ...._runtime.device.dependent_launch import let_next_start, wait_for_previous
 from ...kernels.pool import pool_of
 from ...kernels.queries import SOURCE_INTEGERS, QuerySource
-from ...kernels.results import Output, Partials
-from ...kernels.tasks import agenda_in, deliver, draw_ticket, place_of, read_task, task_counts
+from ...kernels.results import Output, Partials, finish, store_partials
+from ...kernels.tasks import agenda_in, draw_ticket, partial_index, place_of, read_task, task_counts
 from .loop import attend
 
 
@@ -38,14 +38,23 @@ def prompt_attention(
     wait_for_previous(W.dependent_launch)
     let_next_start(W.dependent_launch)
     counts, ticket = task_counts(agenda), tl.program_id(0)
-    place = place_of(agenda, counts, ticket, P)
+    place = place_of(agenda, counts, ticket, P, 6)
     while place >= 0:
         task, kv_head = read_task(agenda, place, ""), ticket % P.heads.kv_heads
         pool = pool_of(key_cache, value_cache, block_table, pages, kv_head, P)
         state = attend(
             source, pool, task.row_index, task.row, kv_head, task.first_query, task.span, P, W
         )
-        in_tile, channels = tl.arange(0, W.tiling.queries), tl.arange(0, P.heads.value_block)
-        deliver(output, buffer, state, task, kv_head, in_tile, channels, P)
+        queries = task.first_query + tl.arange(0, W.tiling.queries)
+        live, channels = (
+            queries < task.row.tokens * P.heads.group,
+            tl.arange(0, P.heads.value_block),
+        )
+        if task.partial >= 0:
+            store_partials(
+                buffer, state, partial_index(task, kv_head, queries, P), live, channels, P
+            )
+        else:
+            finish(output, state, task.row_index, task.row, kv_head, queries, live, channels, P)
         ticket = draw_ticket(agenda)
-        place = place_of(agenda, counts, ticket, P)
+        place = place_of(agenda, counts, ticket, P, 6)

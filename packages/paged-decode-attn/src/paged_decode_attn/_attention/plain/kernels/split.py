@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ...._runtime.device.dependent_launch import let_next_start, wait_for_previous
 from ...kernels.masks import keys_seen
-from ...kernels.pool import Pool, pool_of
+from ...kernels.pool import Pool, page_ids, pool_of, prefetch_keys
 from ...kernels.queries import SOURCE_INTEGERS, QuerySource
 from ...kernels.results import Output, Partials, finish, store_partials
 from ...kernels.rows import BATCH_INTEGERS, BATCH_TENSORS, Batch, read_row
@@ -20,7 +20,6 @@ from ...kernels.schedule import (
     worker_partials,
 )
 from .loop import attend
-from .pages import prefetch_keys
 
 
 @triton.jit
@@ -45,7 +44,9 @@ def _prefetch_first_keys(
         row = read_row(batch, index, P, ".cg")
         first_tile = tl.maximum(worker * share - row_start, 0)
         span = part_of(keys_seen(batch, row, query_tile, P, W), first_tile, first_tile + share, W)
-        prefetch_keys(pool, pool.table + row.table_start, tl.maximum(span.first, 0), span.end, P, W)
+        keys = tl.maximum(span.first, 0) + tl.arange(0, W.tiling.prefetched_keys)
+        ids = page_ids(pool.table + row.table_start, keys, span.end, P, ".cg")
+        prefetch_keys(pool, ids, keys, span.end, P)
 
 
 @triton.jit(
