@@ -69,7 +69,7 @@ def decode_fp8_pairs(pairs: tl.tensor, E: tl.constexpr) -> tl.tuple:
 def load_scale(tensor, heads: tl.tensor, STRIDE: tl.constexpr, number: tl.tensor) -> tl.tensor:
     """The heads' scales, which came either as a device tensor or as a float."""
     if tensor is None:
-        scale = number + tl.cast(heads * 0, tl.float32)
+        scale = number + tl.zeros_like(heads).to(tl.float32)
     else:
-        scale = tl.load(tensor + tl.cast(heads, tl.int64) * STRIDE)
+        scale = tl.load(tensor + heads.to(tl.int64) * STRIDE)
     return scale

@@ -32,16 +32,20 @@ def outcome(model_type: str) -> tuple[str, str]:
     prompt = torch.randint(1, 200, (2, 9), device=DEVICE)
     given = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": 3}
     try:
+        stage = "FAILED"
+        torch.cuda.synchronize()  # a failed assertion on the card spoils all that follows it
         stage = "not built"
         model = tiny_model(model_type, DEVICE)
         usual = model.generate(prompt, **given)
         stage = "FAILED"
         if (reason := refusal(model)) is None:
-            run = last_run(model)
-            return str(run.tier) if run and run.graphed else "no graph", "; ".join(run.eager_ops)
+            if (run := last_run(model)) is None or not run.graphed:
+                return "no graph", str(run)
+            return str(run.tier), "; ".join(run.eager_ops)
         warnings.simplefilter("ignore")
         result = model.generate(prompt, **given)
-        if not (last_run(model) and last_run(model).tier) and not torch.equal(result, usual):
+        run = last_run(model)
+        if not (run and run.tier) and not torch.equal(result, usual):
             raise AssertionError("the untouched model's tokens differ")
         stage = "no static cache"
         generate_eagerly(restore(model), prompt, 256, max_new_tokens=3)
@@ -72,13 +76,9 @@ def main() -> None:
     parser.add_argument("--processes", type=int, default=min(os.cpu_count() or 1, 12))
     parser.add_argument("--output", type=Path, help="write the results here, as JSON")
     options = parser.parse_args()
-    # A process for each model, since a failed assertion on the card spoils all that follows.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["__main__", "transformers.modeling_utils", "transformers.generation"]
-    )
+    context = multiprocessing.get_context("spawn")
     rows: list[dict[str, Any]] = []
-    with ProcessPoolExecutor(options.processes, context, max_tasks_per_child=1) as pool:
+    with ProcessPoolExecutor(options.processes, context) as pool:
         for name, (result, reason) in zip(
             options.types, pool.map(outcome, options.types), strict=True
         ):

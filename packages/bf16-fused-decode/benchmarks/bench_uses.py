@@ -20,7 +20,7 @@ from kernel_testing.inputs.models import (
     random_model,
 )
 
-QWEN3_30B = {
+QWEN3_30B: dict[str, Any] = {
     **{"hidden_size": 2048, "num_hidden_layers": 48, "vocab_size": 151936, "head_dim": 128},
     **{"num_attention_heads": 32, "num_key_value_heads": 4, "moe_intermediate_size": 768},
     **{"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True},
@@ -79,7 +79,7 @@ def measure(use: Use, with_untouched: bool) -> dict[str, Any]:
     prompt = torch.randint(1, model.config.vocab_size, (1, use.prompt), device="cuda")
     model.generate(prompt[:, :8], max_new_tokens=2)  # libraries load, and take their workspaces
     row["ours"], row["ours_mb"] = rate_and_peak(accelerate(model), prompt, use, repeats=5)
-    if (run := last_run(model)) is None or not run.graphed:
+    if (run := last_run(model)) is None or not run.graphed or run.cache_length is None:
         raise AssertionError(f"generate was not accelerated: {run}")
     row.update(tier=run.tier, eager_ops=run.eager_ops)
     if use.prompt <= LONGEST_CHECKED_PROMPT:

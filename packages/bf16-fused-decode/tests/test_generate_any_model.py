@@ -183,6 +183,24 @@ def test_step_that_a_graph_would_freeze_runs_untouched(device, change, cause):
     assert_untouched(model, cause)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda _, x: x[..., list(range(192))], "waits for the host"),
+        (
+            lambda _, x: (torch.cuda.current_stream().record_event().synchronize(), x)[1],
+            "cannot capture",
+        ),
+    ],
+)
+def test_step_that_cannot_be_captured_leaves_the_card_usable(device, change, cause):
+    model = small_model("llama", device)
+    model.model.layers[0].mlp.act_fn = Branching(change).to(device)
+    assert_untouched(model, cause)
+    assert_promise(accelerate(small_model("llama", device)))  # which draws numbers, and captures
+
+
 def test_step_that_branches_on_a_windows_count_runs_untouched(device, monkeypatch):
     model = small_model("mistral", device, torch.float32)
     layer_class = type(model.model.layers[0].self_attn)

@@ -169,7 +169,8 @@ def measure(
     label, lengths, shape = case
     shape = {"poison": False, **shape, **more}
     groups, prefix, tree = (shape.pop(name, None) for name in ("groups", "prefix", "tree"))
-    _, keys, values, *_ = make_paged_inputs([1], "cpu", **{**shape, "tokens": None}).tensors
+    one_key: dict[str, Any] = {**shape, "tokens": None}
+    _, keys, values, *_ = make_paged_inputs([1], "cpu", **one_key).tensors
     key_bytes = keys[0, 0].nbytes + (shape.get("layout") != "mla") * values[0, 0].nbytes
     rows = sorted({0, len(lengths) // 3, len(lengths) // 2, len(lengths) - 1})
 
@@ -183,7 +184,7 @@ def measure(
             inputs.options["tree_mask"] = random_tree(shape["tokens"], "cuda")
         return inputs
 
-    exact: dict[bool, torch.Tensor] = {}
+    exact: dict[bool, Any] = {}
 
     def check(name: str, inputs: PagedInputs, result: torch.Tensor) -> float:
         """The relative error against float64, on at most four rows unless they are ragged."""

@@ -72,3 +72,12 @@ def test_other_transformers_versions_are_refused(monkeypatch):
     with pytest.raises(RuntimeError, match=r"transformers is 5\.18\.0; hf\.enable expects 5\.17"):
         hf.enable(model)
     assert "init_continuous_batching" not in vars(model)
+
+
+@pytest.mark.host
+def test_wrappers_are_unwrapped():
+    model = small_model("llama", "cpu")
+    wrapper = torch.compile(model)
+    assert hf.enable(wrapper) is wrapper
+    assert "init_continuous_batching" in vars(model)
+    assert "init_continuous_batching" not in vars(next(hf.disable(wrapper).children()))

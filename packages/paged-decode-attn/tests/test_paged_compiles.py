@@ -62,14 +62,24 @@ def hopper_variants():
     for head_dim, value_dim in ((128, 128), (64, 64), (192, 128), (256, 256)):
         attend(tokens=100, head_dim=head_dim, value_dim=value_dim)
     attend(tokens=100, cache_dtype=torch.float8_e4m3fn)
-    by_head = {"sinks": torch.ones(32), "alibi_slopes": torch.ones(32), "k_scale": torch.ones(8)}
+    by_head = {"sinks": torch.ones(7), "alibi_slopes": torch.ones(7), "k_scale": torch.ones(1)}
     options = {
         **by_head,
         "softcap": 30.0,
         "return_lse": True,
         "tree_mask": torch.ones(41, 40).bool(),
     }
-    attend(options, tokens=[1, 40], window=50, flat_table=True, head_dim=80, page_size=3)
+    attend(
+        options,
+        tokens=[1, 40],
+        window=50,
+        flat_table=True,
+        heads=7,
+        kv_heads=1,
+        head_dim=40,
+        value_dim=24,
+        page_size=3,
+    )
 
 
 def test_hopper_family_keeps_its_sums_in_registers():

@@ -41,7 +41,11 @@ class Recording(Generic[Result]):
             self.result = step()
         finally:
             torch.clear_autocast_cache()
-            self._graph.capture_end()
+            try:
+                self._graph.capture_end()
+            except RuntimeError:
+                _leave_capture_mode()
+                raise
 
     def launch(self) -> None:
         """Always on one stream, since all graphs share its cuBLAS workspace."""
@@ -58,6 +62,14 @@ class Recording(Generic[Result]):
         if launched:
             self._finished.wait()
         return launched
+
+
+def _leave_capture_mode() -> None:
+    """After a capture that CUDA gave up, torch draws no random number until one succeeds."""
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(capture_error_mode="thread_local")
+    torch.zeros(1, device="cuda")
+    graph.capture_end()
 
 
 @functools.cache

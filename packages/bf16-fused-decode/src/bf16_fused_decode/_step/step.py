@@ -78,7 +78,7 @@ def decode_step(
     def mlp(module: Any, inputs: Tensor) -> Tensor:
         if hasattr(module, "down_proj"):
             return project(ops.gate(module, inputs), module.down_proj)[0]
-        forwards = {module.experts: functools.partial(ops.experts, module.experts)}
+        forwards: dict[Any, Any] = {module.experts: functools.partial(ops.experts, module.experts)}
         if family.router:
             forwards[module.gate] = functools.partial(ops.route, module.gate)
         with replaced("forward", forwards):

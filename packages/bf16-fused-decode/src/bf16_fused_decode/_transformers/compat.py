@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -45,15 +44,6 @@ def prefill(model: Any, input_ids: torch.Tensor, settings: Any, inputs: dict[str
 
 def next_inputs(model: Any, outputs: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     return model._update_model_kwargs_for_generation(outputs, inputs, is_encoder_decoder=False)
-
-
-def mixed_precision_forward(model: Any) -> Callable[..., Any] | None:
-    """The autocast that Accelerate, and so a Trainer, wraps around the model's own `forward`."""
-    wrapper = getattr(vars(model).get("forward"), "__func__", None)
-    original = getattr(vars(model).get("_original_forward"), "__func__", None)
-    if wrapper is None or original is not type(model).forward:
-        return None
-    return wrapper if inspect.unwrap(wrapper) is inspect.unwrap(original) else None
 
 
 def pad_token(settings: Any) -> torch.Tensor | None:

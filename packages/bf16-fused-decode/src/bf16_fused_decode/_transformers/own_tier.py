@@ -14,7 +14,7 @@ import torch
 from .._step import checked_ops
 from .._step.recording import Recording
 from . import caches, compat
-from .rehearsal import Constants, Watch, leaves, mapped, tensors_in
+from .rehearsal import Constants, Watch, leaves, mapped, tensors_in, without_syncs
 from .request import Request, Unserved, require_room
 from .substitutes import Substitutes
 from .support import has_foreign_code
@@ -106,7 +106,8 @@ class OwnTier:
 
     def _prepared(self, text: Tensor) -> dict[str, Any]:
         self._count.fill_(self._tokens)
-        with self._constants:  # whose upload would wait for the step before
+        # An upload of a constant would wait for the step before.
+        with self._constants if self._replays else contextlib.nullcontext():
             return self._twin.prepare_inputs_for_generation(
                 text, next_sequence_length=1, **self._inputs
             )
@@ -121,7 +122,10 @@ class OwnTier:
 
     def _launch(self, text: Tensor) -> None:
         inputs, graph = self._prepared(text), self._graph
-        if not (self._replays and graph and _layouts(inputs) == graph.layouts):
+        if not self._replays:  # nothing was rehearsed, and it is too late to refuse
+            self._launched = self._twin(**inputs, return_dict=True)
+            return
+        if not (graph and _layouts(inputs) == graph.layouts):
             self._launched = self._forward(inputs)
             return
         for buffer, tensor in zip(tensors_in(graph.inputs), tensors_in(inputs), strict=True):
@@ -153,10 +157,13 @@ class OwnTier:
         self._graph = None
         watch = Watch(tensors_in([attributes(m) for m in self._twin.modules()]), self._twin.device)
         with self._undone():
-            expected, before, layouts = [], self._state(None), []
+            expected: list[Tensor] = []
+            before, layouts = self._state(None), []
             for text in texts:
                 layouts.append(_layouts(inputs := self._prepared(text)))
-                with watch:
+                # The first step uploads its constants.
+                syncs = without_syncs(self._twin.device) if expected else contextlib.nullcontext()
+                with watch, syncs:
                     outputs = self._forward(inputs)
                 expected.append(self._finish_step(outputs))
                 _require_unchanged(before, self._state(None), layouts)

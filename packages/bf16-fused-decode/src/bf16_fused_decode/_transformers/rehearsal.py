@@ -1,5 +1,8 @@
 """Watching an eager step for all that a graph of it would freeze, or could not hold."""
 
+import contextlib
+import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -81,6 +84,33 @@ class Watch(DispatchMode):
         return (
             checks or any(tag in op.tags for tag in tags) or (name == "copy_" and len(devices) > 1)
         )
+
+
+@contextlib.contextmanager
+def without_syncs(device: torch.device) -> Iterator[None]:
+    """Finds the waits inside an op too, which `Watch` cannot see. Other threads may sync meanwhile."""
+    if device.type != "cuda":
+        yield
+        return
+    thread, waits, mode = threading.get_ident(), [], torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        show = warnings.showwarning
+
+        def note(message: Any, *rest: Any, **keywords: Any) -> None:
+            if "ynchroniz" not in str(message):
+                show(message, *rest, **keywords)
+            elif threading.get_ident() == thread and "prototype" not in str(message):
+                waits.append(message)
+
+        warnings.showwarning = note
+        warnings.filterwarnings("always", ".*ynchroniz")
+        torch.cuda.set_sync_debug_mode(mode or "warn")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    if waits:
+        raise Unserved(_WAITS.format("a copy or inside an op"))
 
 
 class Constants(TorchFunctionMode):

@@ -11,6 +11,7 @@ from .._step import lora
 from .._step.decoder import tables_branch
 from .._step.families import family_of
 from . import compat
+from .forwards import own_forward
 from .request import Request
 
 _USUAL_MODULES = ("torch.nn.modules.", "transformers.models.", "transformers.activations")
@@ -42,21 +43,19 @@ def model_obstacle(model: Any) -> str | None:
         return "global forward hooks are registered"
     device = model.device
     for name, module in model.named_modules():
-        if obstacle := _module_obstacle(module, device):
+        if obstacle := _module_obstacle(module, device, module is model):
             return f"{name or 'the model'} {obstacle}"
     return None
 
 
-def _module_obstacle(module: Any, device: torch.device) -> str | None:
+def _module_obstacle(module: Any, device: torch.device, is_root: bool) -> str | None:
     own = vars(module)
     if any(getattr(hook, "__name__", "") not in _HARMLESS_HOOKS for hook in forward_hooks(module)):
         return "has forward hooks, which a graph would skip; remove them for the call"
     if module.training and own.get("gradient_checkpointing"):
         return "drops its cache, as it trains with gradient checkpointing; call model.eval()"
-    usual_forward = (
-        "forward" not in own or getattr(own["forward"], "__func__", None) is type(module).forward
-    )
-    if not (usual_forward or compat.mixed_precision_forward(module)):
+    usual, autocast = own_forward(module)
+    if not usual or (autocast and not is_root):
         return "has a replaced forward; if transformers chose it, load with use_kernels=False"
     if module.training and (own.get("attention_dropout") or own.get("p")):
         return "is in training mode with dropout; call model.eval()"
@@ -69,7 +68,7 @@ def _module_obstacle(module: Any, device: torch.device) -> str | None:
 def fused_obstacle(model: Any) -> str | None:
     if family_of(model) is None:
         return f"{type(model).__name__} has no fused step"
-    if torch.is_autocast_enabled(model.device.type) or compat.mixed_precision_forward(model):
+    if torch.is_autocast_enabled(model.device.type) or own_forward(model)[1]:
         return "autocast is on"
     if model.dtype not in HALF_DTYPES:
         return f"the model's dtype is {model.dtype}"

@@ -47,12 +47,12 @@ def try_static_cache(twin: Any) -> tuple[str | None, bool]:
         except _FAILURES as failure:
             cause = f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]}"
             return f"the model fails with eager attention and a static cache ({cause})", False
-        errors = (static - usual).norm(dim=-1) / (usual - usual.mean(-1, True)).norm(dim=-1)
+        errors = (static - usual).norm(dim=-1) / (usual - usual.mean(-1, keepdim=True)).norm(dim=-1)
         if not errors.median() <= _MOST_DIFFERENCE:
             return "the model gives other results with a static cache", False
 
         def own(module: Any, query: Any, cache: Any, mask: Any, keywords: Any) -> torch.Tensor:
-            return Recipe.of(module, keywords, False).own(query, *cache, mask)
+            return Recipe.of(module, keywords, False).own(query, cache[0], cache[1], mask)
 
         if _knows_eager_by_name(twin):
             return None, False

@@ -14,6 +14,7 @@ from .._runtime.internals import forward_hooks
 from .._step.decoder import tables_branch
 from .._step.modules import OWN_ATTRIBUTES, replaced, shallow_copy
 from . import compat
+from .forwards import own_forward
 
 Tensor = torch.Tensor
 _PLAIN_TYPES = {bool, int, float, str, type(None), types.FunctionType, types.BuiltinFunctionType}
@@ -40,13 +41,14 @@ class Twin:
     @contextlib.contextmanager
     def standing_in(self, model: Any) -> Iterator[None]:
         """For one call, which finds and leaves what models note on themselves between calls."""
-        twin, forward = self.model, compat.mixed_precision_forward(model)
+        twin, (_, autocast) = self.model, own_forward(model)
+        forward = autocast and types.MethodType(autocast(type(twin).forward), twin)
         pairs = [(model.get_submodule(path), copied, names) for path, copied, names in self._loose]
         twin.generation_config = model.generation_config
         compat.copy_remembered(model, twin)
         for module, copied, names in pairs:
             vars(copied).update({name: vars(module).get(name) for name in names})
-        with replaced("forward", {twin: types.MethodType(forward, twin)} if forward else {}):
+        with replaced("forward", {twin: forward} if forward else {}):
             yield
         compat.copy_remembered(twin, model)
         for module, copied, names in pairs:
@@ -113,7 +115,7 @@ def surroundings(model: Any, classes: set[Any]) -> list[object]:
     parts: list[object] = [
         [blas_settings(dtype) for dtype in (torch.bfloat16, torch.float16, torch.float32)],
         torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
-        compat.mixed_precision_forward(model),
+        own_forward(model),
         compat.settings_of(model.config),
         forward_hooks(None),
         {kind.forward for kind in classes},

@@ -5,6 +5,7 @@ Each takes a call with the option, and gives the calls that serve it without.
 
 import dataclasses
 import math
+from typing import cast
 
 import torch
 
@@ -27,8 +28,7 @@ _TREE_TOKENS, _GROUPED_ROWS = 32, 256  # of a program
 
 
 def with_packed_tree(call: Attention[Tensor]) -> list[Attention[Tensor]]:
-    mask = call.tree_mask
-    assert mask is not None  # noqa: S101  # for mypy
+    mask = cast(Tensor, call.tree_mask)
     tree = mask.new_empty(size=mask.shape[:-1], dtype=torch.int64)
     _pack_tree.run(_PackTree(mask, tree))
     return [
@@ -75,24 +75,23 @@ def without_sharing(call: Attention[Tensor]) -> list[Attention[Tensor]]:
 
 def in_two_passes(call: Attention[Tensor]) -> list[Attention[Tensor]]:
     """First each group is one row, with all its tokens. Then each row adds its own keys to that."""
-    (plain,), lengths, like = without_sharing(call), call.prefix_lens, call.seq_lens
-    assert lengths is not None  # noqa: S101  # for mypy
-    grouping = _Grouping(
-        **{field.name: getattr(call, field.name) for field in dataclasses.fields(Attention)},
-        **{name: like.new_empty(size=(size,), dtype=torch.int32) for name, size in (
-            ("group_lens", len(lengths)), ("group_tokens", len(lengths) + 1),
-            ("group_table_rows", len(lengths)), ("rows_shared", len(like)),
-        )},
-    )  # fmt: skip
+    (plain,), groups = without_sharing(call), len(cast(Tensor, call.prefix_lens))
+    sizes = groups, groups + 1, groups, len(call.seq_lens)
+    lengths, bounds, table_rows, shared = (
+        call.seq_lens.new_empty(size=(n,), dtype=torch.int32) for n in sizes
+    )
+    grouping = _Grouping(**{name: getattr(call, name) for name in Attention.__dataclass_fields__})
+    grouping.group_lens, grouping.group_tokens = lengths, bounds
+    grouping.group_table_rows, grouping.rows_shared = table_rows, shared
     _group_rows.run(grouping)
     query, out = call.query.flatten(0, -3), call.out.flatten(0, -3)
     lse = query.new_empty(size=query.shape[:-1], dtype=torch.float32)
-    groups = dataclasses.replace(
-        plain, query=query, out=out, lse=lse, seq_lens=grouping.group_lens,
-        cu_seqlens_q=grouping.group_tokens, table_rows=grouping.group_table_rows, sinks=None,
+    together = dataclasses.replace(
+        plain, query=query, out=out, lse=lse, seq_lens=lengths,
+        cu_seqlens_q=bounds, table_rows=table_rows, sinks=None,
         tree=None, window=0, lookahead=0, max_query_len=0, new_tokens_cached=False,
     )  # fmt: skip
-    return [groups, dataclasses.replace(plain, shared_keys=grouping.rows_shared, shared_lse=lse)]
+    return [together, dataclasses.replace(plain, shared_keys=shared, shared_lse=lse)]
 
 
 @dataclasses.dataclass(slots=True)

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from ..._runtime.device.dependent_launch import prefetch
 from ..._runtime.device.formats import row_offsets
+from ..._runtime.device.fp8 import load_scale
 
 _LINE_BYTES = tl.constexpr(128)
 
@@ -28,6 +29,14 @@ def pool_of(
     return Pool(
         key_cache, value_cache + kv_head.to(tl.int64) * P.value_format.head_stride, table, pages
     )
+
+
+@triton.jit
+def cache_scale(tensor, kv_head: tl.tensor, STRIDE: tl.constexpr, number: tl.tensor) -> tl.tensor:
+    """For one head. It makes no tensor of zeros, for which Gluon would want a layout."""
+    if tensor is not None:
+        number = load_scale(tensor, tl.cast(kv_head, tl.int32), STRIDE, number)
+    return number
 
 
 @triton.jit

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 
 from ..._kernels.softmax import LOG2_E
-from ..._runtime.device.fp8 import load_scale
 from .masks import Scoring, depth_in_tree, first_position
+from .pool import cache_scale
 from .rows import Row, token_and_head
 
 SOURCE_INTEGERS = ["pages", "slopes_row_stride", "tree_row_stride"]  # they must cause no compile
@@ -53,7 +53,7 @@ def query_rows(
 
 @triton.jit
 def head_scale(source: QuerySource, kv_head: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    k_scale = load_scale(source.k_scale, kv_head, P.key_format.scale_stride, source.k_factor)
+    k_scale = cache_scale(source.k_scale, kv_head, P.key_format.scale_stride, source.k_factor)
     scale = source.scale * k_scale
     return scale / source.softcap if P.softcap else scale * LOG2_E
 

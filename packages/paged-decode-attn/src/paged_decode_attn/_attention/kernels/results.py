@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from ..._kernels.softmax import LOG2_E, MINUS_INFINITY, finite_or_zero
-from ..._runtime.device.fp8 import load_scale
+from .pool import cache_scale
 from .rows import Row, token_and_head
 
 
@@ -131,7 +131,7 @@ def normalised(
         tokens += index.to(tl.int64) * output.row_tokens
     lse_offsets = tokens * (P.heads.kv_heads * P.heads.group) + heads
 
-    factor = load_scale(output.v_scale, kv_head, P.value_format.scale_stride, output.v_factor)
+    factor = cache_scale(output.v_scale, kv_head, P.value_format.scale_stride, output.v_factor)
     if P.shared_keys:
         earlier = tl.load(output.shared_lse + lse_offsets, live & (row.shared > 0), MINUS_INFINITY)
         maximum, total, decay, weight = _with_logit(maximum, total, earlier * LOG2_E)

@@ -56,7 +56,7 @@ def task_of(fields: tl.tuple) -> Task:
     small = ()
     for field in tl.static_range(11):
         small += (fields[field].to(tl.int32),)
-    index, length, shared, first_token, tokens, _, first_query, first, begin, end, partial = small
+    index, length, shared, first_token, tokens, _, first_query, first, begin, end, partial = small  # type: ignore[misc]
     row = Row(tl.maximum(length, 0), shared, first_token, tokens, fields[5], length >= 0)
     return Task(index, row, first_query, Span(first, begin, end), partial)
 
@@ -80,16 +80,14 @@ def task_counts(agenda: Agenda) -> tl.tuple:
 
 
 @triton.jit
-def place_of(
-    agenda: Agenda, counts: tl.tuple, ticket: tl.tensor, P: tl.constexpr, MIXED: tl.constexpr
-) -> tl.tensor:
+def place_of(agenda: Agenda, counts: tl.tuple, ticket: tl.tensor, P: tl.constexpr) -> tl.tensor:
     """The task of a ticket, or -1 when all are taken. Its KV head is the ticket's remainder.
 
-    The wide tasks are spread among the narrow ones, so that both kinds run at once. A quarter of
+    The wide tasks are spread among the narrow ones, so that both kinds run at once. The last of
     the narrow ones, which are short, are left to even out the end.
     """
     wide, narrow = counts
-    turn, mixed = ticket // P.heads.kv_heads, wide + narrow * MIXED // 8
+    turn, mixed = ticket // P.heads.kv_heads, wide + narrow * 5 // 8
     place = turn
     if narrow > 0:
         before = tl.cdiv(tl.minimum(turn, mixed).to(tl.int64) * wide, tl.maximum(mixed, 1))

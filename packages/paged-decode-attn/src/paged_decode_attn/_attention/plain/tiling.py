@@ -49,15 +49,16 @@ def row_independent_tiling(card: Hardware, problem: Problem) -> Tiling:
 
 def prompt_tiling(card: Hardware, problem: Problem) -> Tiling:
     """As many queries as eight warps can hold sums for, so that each key is read seldom."""
-    heads, usual = (
-        problem.heads,
-        tiling_for(card, problem, WIDEST_QUERIES)._replace(prefetched_keys=0),
-    )
+    heads = problem.heads
+    usual = tiling_for(card, problem, WIDEST_QUERIES)._replace(prefetched_keys=0)
+    wide = usual._replace(queries=128, warps=8, programs_per_sm=1, parts=1)
+    if heads.value_block > 256:
+        wide = wide._replace(queries=64, keys=32, stages=2)
     key_channels = heads.main_block + heads.tail_block
-    queries = 128 if heads.value_block <= 128 else 32
     room = 2 * (
-        queries * key_channels + usual.stages * usual.keys * (key_channels + heads.value_block)
+        wide.queries * key_channels + wide.stages * wide.keys * (key_channels + heads.value_block)
     )
-    if heads.values_in_keys or queries <= usual.queries or room > card.shared_memory:
-        return usual
-    return usual._replace(queries=queries, warps=8, programs_per_sm=1, parts=1)
+    fits = (
+        heads.value_block != 256 and not heads.values_in_keys and room <= 0.9 * card.shared_memory
+    )
+    return wide if fits else usual

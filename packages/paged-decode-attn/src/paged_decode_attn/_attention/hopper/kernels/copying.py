@@ -3,7 +3,7 @@
 from ...._runtime.device.formats import row_offsets
 from ...._runtime.device.fp8 import decode_fp8
 from ...kernels.masks import Span, in_span
-from ...kernels.pool import Pool, page_ids, pool_of, prefetch_keys
+from ...kernels.pool import Pool, page_ids, pool_of
 from ...kernels.queries import QuerySource, query_rows
 from ...kernels.schedule import key_tiles
 from ...kernels.tasks import FIELDS, Agenda, Task, draw_ticket, place_of, read_task, task_counts
@@ -20,7 +20,7 @@ def _channels(
     mask = live[:, None]
     if FIRST + BLOCK > END:
         mask &= channels < END
-    return gl.multiple_of(rows, 16)[:, None] + channels, mask
+    return gl.multiple_of(rows[:, None] + channels, [1, 16]), mask
 
 
 @jit
@@ -123,9 +123,8 @@ def copy_tiles(
     KEY_FORMAT: gl.constexpr = P.key_format
     VALUE_FORMAT: gl.constexpr = P.value_format
     THROUGH_REGISTERS: gl.constexpr = KEY_FORMAT.element.bytes == 1
-    PREFETCHES: gl.constexpr = W.tiling.prefetched_keys  # so many keys ahead
     counts, ticket = task_counts(agenda), gl.program_id(0)
-    place = place_of(agenda, counts, ticket, P, W.tiling.parts + 5)
+    place = place_of(agenda, counts, ticket, P)
     task = read_task(agenda, gl.maximum(place, 0), "")
     tile, served = ticket * 0, ticket * 0
     while place >= 0:
@@ -141,14 +140,7 @@ def copy_tiles(
         if THROUGH_REGISTERS:  # the load is in flight meanwhile
             _deliver(buffers.key_ring, tile, keys, KEY_FORMAT)
 
-        if PREFETCHES:
-            later = first + PREFETCHES + gl.arange(0, KEYS, EVERYWHERE)
-            later_ids = page_ids(table, later, span.end, P, "")
         for _ in range(1, key_tiles(span, W)):
-            if PREFETCHES:
-                prefetch_keys(pool, later_ids, later, span.end, P)
-                later += KEYS
-                later_ids = page_ids(table, later, span.end, P, "")
             keys = _fetch(
                 buffers.key_ring, pool.key_cache, where, ahead, first + KEYS, KEY_FORMAT, P
             )
@@ -166,7 +158,7 @@ def copy_tiles(
 
         # The last values must wait for their stage anyway. An earlier draw would spread tasks worse.
         ticket = draw_ticket(agenda)
-        place = place_of(agenda, counts, ticket, P, W.tiling.parts + 5)
+        place = place_of(agenda, counts, ticket, P)
         task = read_task(agenda, gl.maximum(place, 0), "")
         values = _fetch(buffers.value_ring, pool.value_cache, where, ids, first, VALUE_FORMAT, P)
         _deliver(buffers.value_ring, tile, values, VALUE_FORMAT)

@@ -38,7 +38,7 @@ def prompt_attention(
     wait_for_previous(W.dependent_launch)
     let_next_start(W.dependent_launch)
     counts, ticket = task_counts(agenda), tl.program_id(0)
-    place = place_of(agenda, counts, ticket, P, 6)
+    place = place_of(agenda, counts, ticket, P)
     while place >= 0:
         task, kv_head = read_task(agenda, place, ""), ticket % P.heads.kv_heads
         pool = pool_of(key_cache, value_cache, block_table, pages, kv_head, P)
@@ -57,4 +57,4 @@ def prompt_attention(
         else:
             finish(output, state, task.row_index, task.row, kv_head, queries, live, channels, P)
         ticket = draw_ticket(agenda)
-        place = place_of(agenda, counts, ticket, P, 6)
+        place = place_of(agenda, counts, ticket, P)
