@@ -48,6 +48,10 @@ def calls(device, n=2):
             paged.paged_decode_attention,
             {"query": new(n, 70, 2, 32), **rows, "table_rows": counting(n).flip(0)},
         ),
+        "sparse": (
+            paged.sparse_mla_attention,
+            {"query": new(n, 2, 288), "cache": new(2, 2, 288), "slots": counting(n, 2) % 4, "scale": 0.1},
+        ),
         "append": (
             paged.append_kv,
             {"key": new(n, 2, 2, 32), "value": new(n, 2, 2, 32), **caches, **scale,
@@ -69,6 +73,12 @@ def calls(device, n=2):
         "write": (
             mla.write_latent_cache,
             {"latent": new(n, 32), "k_pe": new(n, 16), "cache": fp8(2, 2, 48), "slots": counting(n) + 1},
+        ),
+        "rotate": (
+            mla.rotate_and_write_latent,
+            {"q_pe": new(n, 2, 16), "latent": new(n, 32), "k_pe": new(n, 16), "out": new(n, 2, 16),
+             "positions": counting(n) % 2, "cos_sin": new(2, 16), "cache": fp8(2, 2, 48),
+             "slots": counting(n)},
         ),
         "gather": (
             mla.gather_latent_cache,
@@ -97,7 +107,11 @@ def tensors_of(arguments):
 
 
 def written_by(name, arguments):
-    caches = {"append": ("key_cache", "value_cache"), "write": ("cache",)}.get(name, ())
+    caches = {
+        "append": ("key_cache", "value_cache"),
+        "write": ("cache",),
+        "rotate": ("cache",),
+    }.get(name, ())
     return [arguments[key] for key in (*WRITTEN, *caches) if key in arguments]
 
 

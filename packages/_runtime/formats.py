@@ -17,7 +17,9 @@ TILE = 128
 SCALES_OFFSET = TILED_LATENT
 ROPE_OFFSET = SCALES_OFFSET + 4 * (TILED_LATENT // TILE)
 TILED_ROW_BYTES = ROPE_OFFSET + 2 * TILED_ROPE
+TILED_ROWS = (TILED_ROW_BYTES, ROPE_OFFSET)  # a model with no rope may leave its bytes out
 SMALLEST_TILE_SCALE = 1e-4
+LAYOUTS = ("flat", "tiled")
 
 
 class Element(NamedTuple):
@@ -48,7 +50,17 @@ def stored_dtype(cache_dtype: torch.dtype) -> torch.dtype:
 
 
 def row_channels(row_elements: int, tiled: bool) -> int:
-    return TILED_LATENT + TILED_ROPE if tiled else row_elements
+    return TILED_LATENT + (row_elements - ROPE_OFFSET) // 2 if tiled else row_elements
+
+
+def require_tiled(cache: Spec, *axes: int | str) -> None:
+    """`axes` are those before the row."""
+    cache.require_rows((torch.uint8, torch.float8_e4m3fn), *((*axes, row) for row in TILED_ROWS))
+    if not cache.rows_aligned(4):
+        raise ValueError(
+            "cache has rows that start between multiples of 4 bytes; "
+            'expected aligned rows, because the "tiled" layout holds fp32 scales'
+        )
 
 
 def element_of(card: Hardware, dtype: torch.dtype) -> Element:

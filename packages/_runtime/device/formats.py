@@ -28,8 +28,13 @@ def slot_offsets(slots: tl.tensor, F: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _field(rows, OFFSET: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    return (rows + OFFSET).to(tl.pointer_type(DTYPE))
+def tile_scales(rows) -> tl.tensor:
+    return (rows + _SCALES_OFFSET).to(tl.pointer_type(tl.float32))
+
+
+@triton.jit
+def tiled_rope(rows) -> tl.tensor:
+    return (rows + _ROPE_OFFSET).to(tl.pointer_type(tl.bfloat16))
 
 
 @triton.jit
@@ -42,7 +47,7 @@ def _store_tiles(rows, latents: tl.tensor, live: tl.tensor, F: tl.constexpr) -> 
     scales = next_power.to(tl.float32, bitcast=True)
     scaled = (tiles * tl.div_rn(1.0, scales)[:, :, None]).reshape(latents.shape)
     store_rows(rows, encode_fp8(scaled, ELEMENT), live, _TILES * _TILE)
-    store_rows(_field(rows, _SCALES_OFFSET, tl.float32), scales, live, _TILES)
+    store_rows(tile_scales(rows), scales, live, _TILES)
 
 
 @triton.jit
@@ -63,9 +68,7 @@ def store(
     if F.tiled and FIRST == 0:
         _store_tiles(rows, values.to(tl.float32), live, F)
     elif F.tiled:
-        store_rows(
-            _field(rows, _ROPE_OFFSET, tl.bfloat16), values.to(tl.bfloat16), live, END - FIRST
-        )
+        store_rows(tiled_rope(rows), values.to(tl.bfloat16), live, END - FIRST)
     else:
         if scale is not None:
             values = tl.div_rn(values.to(tl.float32), scale)
@@ -106,15 +109,13 @@ def load(
     """
     ELEMENT: tl.constexpr = F.element
     if F.tiled and FIRST > 0:
-        values = _load_words(_field(rows, _ROPE_OFFSET, tl.bfloat16), live, 0, BLOCK, BLOCK, 0)
+        values = _load_words(tiled_rope(rows), live, 0, BLOCK, BLOCK, 0)
     else:
         values = _load_words(rows, live, FIRST, BLOCK, F.channels, ROW_AXIS)
         if ELEMENT.bytes == 1:
             values = decode_fp8(values, ELEMENT)
         if F.tiled:
-            scales = _load_words(
-                _field(rows, _SCALES_OFFSET, tl.float32), live, 0, _TILES, _TILES, 0
-            )
+            scales = _load_words(tile_scales(rows), live, 0, _TILES, _TILES, 0)
             tiles = values.to(tl.float32).reshape(values.shape[0], _TILES, _TILE)
             values = (tiles * scales[:, :, None]).reshape(values.shape)
     return values

@@ -16,6 +16,7 @@ DEEPSEEK = MODELS["DeepSeek V3"]
 PACK = [(16, 64), (16, 1024), (16, 8192), (128, 16), (128, 256), (128, 16384)]
 SWEEP = [(heads, tokens) for heads in (5, 12, 20, 40, 128) for tokens in (100, 500, 3000, 20000)]
 PAGE_SIZE = 64
+REORDERED = {"project": 0.05, "rotate": 1e-4}  # bytes that a sum in another order may change
 Call = Callable[[Any, Any], Any]  # of a module of ops and a set of inputs
 
 
@@ -29,12 +30,12 @@ def measure(
     **peers: Contender,
 ) -> None:
     def check(name: str, inputs: Any, results: Any) -> float:
-        """The share of bytes unlike the reference's. Compiled code and a split sum may round otherwise."""
+        """The share of bytes unlike the reference's. Compiled code may round otherwise."""
         if name == "copy":
             return 0.0
         results = [result.clone() for result in results]
         share = max(map(share_differing, results, call(reference, inputs)))
-        if share > (0.05 if name == "compiled" or table == "project" else 0):
+        if share > (0.05 if name == "compiled" else REORDERED.get(table, 0)):
             raise AssertionError(f"{share:.2g} of the bytes differ from the reference")
         return share
 
@@ -133,6 +134,31 @@ def cache_ops(
     )
 
 
+def rotate(benchmark: Benchmark, tokens: int, heads: int, layout: str) -> None:
+    row = 576 if layout == "flat" else 656
+    cos_sin, weight = (
+        torch.rand(4096, 64, device="cuda"),
+        torch.randn(512, device="cuda").bfloat16(),
+    )
+
+    def make() -> Any:
+        paging = make_paging([tokens // 8] * 8, PAGE_SIZE, "cuda")
+        caches = torch.zeros(2, paging.pages, PAGE_SIZE, row, dtype=torch.uint8, device="cuda")
+        q_pe = torch.randn(tokens, heads, 64, dtype=torch.bfloat16, device="cuda")
+        positions = torch.arange(tokens, device="cuda") % len(cos_sin)
+        given = q_pe, *make_latents(tokens, DEEPSEEK, "cuda"), positions, cos_sin
+        return given, caches.unbind(), paging.slots, torch.empty_like(q_pe)
+
+    def call(ops: Any, inputs: Any) -> Any:
+        given, caches, slots, out = inputs
+        cache, out = (caches[0], out) if ops is ours else (caches[1], None)
+        options = {"norm_weight": weight, "layout": layout, "out": out}
+        return ops.rotate_and_write_latent(*given, cache, slots, **options), cache
+
+    size = tokens * (2 * 576 + row + 4 * 64 * heads)
+    measure(benchmark, "rotate", f"{heads} x {tokens}, {layout}", size, make, call)
+
+
 def project(benchmark: Benchmark, tokens: int, dims: MlaDims) -> None:
     columns = dims.heads * (dims.nope + dims.value)
 
@@ -160,7 +186,9 @@ def project(benchmark: Benchmark, tokens: int, dims: MlaDims) -> None:
 
 
 def main() -> None:
-    parser = argument_parser(__doc__, ["pack", "pack-sweep", "write", "gather", "project"])
+    parser = argument_parser(
+        __doc__, ["pack", "pack-sweep", "write", "gather", "rotate", "project"]
+    )
     parser.add_argument(
         "--no-compile", action="store_true", help="leave out torch.compile, which is slow to start"
     )
@@ -188,6 +216,9 @@ def main() -> None:
         for layout in ("flat", "tiled") if table in options.tables else ():
             for tokens in (64, 65536, 524288):
                 cache_ops(benchmark, table, tokens, layout, with_compiled and tokens == 65536)
+    for heads, layout in ((16, "flat"), (16, "tiled"), (128, "tiled")):
+        for tokens in (64, 65536) if "rotate" in options.tables else ():
+            rotate(benchmark, tokens, heads, layout)
     if "project" in options.tables:
         for heads, tokens in ((16, 4096), (16, 32768), (128, 4096), (128, 16384)):
             project(benchmark, tokens, DEEPSEEK._replace(heads=heads))

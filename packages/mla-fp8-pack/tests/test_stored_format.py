@@ -70,3 +70,20 @@ def test_tiled_reader_takes_any_scale(ops, device):
     stored = b"\x38" * 512 + struct.pack("<4f", 0.3, 7.0, 1e-3, 100.5) + bytes(128)
     expected = row_of([[scale] * 4 for scale in (0.3, 7.0, 1e-3, 100.5)], [0] * 4, device)
     assert_same_bits(read(ops, device, stored, layout="tiled"), expected)
+
+
+def test_tiled_row_without_its_rope(ops, device):
+    latent, cache = row_of(TILES, [], device), torch.zeros(1, 1, 528, device=device).byte()
+    ops.write_latent_cache(latent, None, cache, torch.tensor([0], device=device), layout="tiled")
+    assert bytes(cache.flatten().tolist()) == TILED_ROW[:528]
+    assert_same_bits(
+        read(ops, device, TILED_ROW[:528], layout="tiled"), row_of(TILED_VALUES, [], device)
+    )
+
+
+def test_flat_row_of_16_bits(ops, device):
+    row, slots = row_of(TILES, ROPE, device), torch.tensor([0, 1], device=device)
+    cache = torch.zeros_like(row)[None]
+    ops.write_latent_cache(row[:, :512], row[:, 512:], cache, slots[:1])
+    assert_same_bits(cache[0], row)
+    assert_same_bits(ops.gather_latent_cache(cache, slots[None, :1], slots, 1), row)

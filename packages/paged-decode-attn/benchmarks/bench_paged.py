@@ -1,10 +1,7 @@
-"""Paged attention beside FlashAttention-3, FlashMLA and FlashInfer, where they are to be had."""
+"""Paged attention beside FlashAttention-3 and FlashInfer, where they are to be had."""
 
-import ast
 import functools
-import statistics
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flashinfer_peers
 import vllm_peers
-from kernel_testing.bench import Benchmark, Contender, argument_parser
+from kernel_testing.bench import Benchmark, Contender
 from kernel_testing.inputs.paged import (
     PagedInputs,
     assert_attention_close,
@@ -21,18 +18,9 @@ from kernel_testing.inputs.paged import (
     share_prefixes,
 )
 from paged_decode_attn import paged_decode_attention, reference
-from paged_decode_attn._attention.choice import FAMILIES, forced
+from runner import Contenders, Tables, run
 
 Case = tuple[str, Sequence[int], dict[str, Any]]
-Contenders = dict[str, Contender | list[Contender]]
-MLA: dict[str, Any] = {
-    "heads": 16,
-    "kv_heads": 1,
-    "head_dim": 576,
-    "value_dim": 512,
-    "layout": "mla",
-    "page_size": 64,
-}
 
 
 def even(rows: int, length: int, note: str = "", **shape: Any) -> Case:
@@ -57,8 +45,6 @@ OTHER_SHAPES = [
     even(32, 1024, "wide table", table_width=8192),
 ]
 LARGE = [MAIN[index] for index in (2, 3, 5, 6, 7, 8, 9, 10)]
-LATENT = [even(*size, **MLA) for size in ((1, 131072), (32, 4096), (128, 8192))]
-MANY_HEADS = [even(32, 4096, f"{heads} heads", **{**MLA, "heads": heads}) for heads in (64, 128)]
 PROMPTS = [even(rows, length, tokens=length) for rows, length in ((1, 1024), (1, 8192), (8, 2048))]
 PREFILL: list[Case] = [
     *PROMPTS,
@@ -171,7 +157,7 @@ def measure(
     groups, prefix, tree = (shape.pop(name, None) for name in ("groups", "prefix", "tree"))
     one_key: dict[str, Any] = {**shape, "tokens": None}
     _, keys, values, *_ = make_paged_inputs([1], "cpu", **one_key).tensors
-    key_bytes = keys[0, 0].nbytes + (shape.get("layout") != "mla") * values[0, 0].nbytes
+    key_bytes = keys[0, 0].nbytes + values[0, 0].nbytes
     rows = sorted({0, len(lengths) // 3, len(lengths) // 2, len(lengths) - 1})
 
     def make() -> PagedInputs:
@@ -202,10 +188,9 @@ def measure(
     benchmark.measure(table, label, distinct * key_bytes, make, contenders, check)
 
 
-def tables(with_vllm: bool) -> dict[str, tuple[list[Case], Contenders, dict[str, Any]]]:
+def tables(with_vllm: bool) -> Tables:
     mine: Contenders = {"ours": ours}
     with_fa3: Contenders = {**mine, "fa3": vllm_peers.FLASH_ATTENTION_3} if with_vllm else mine
-    latent: Contenders = {**with_fa3, "flashmla": vllm_peers.flash_mla} if with_vllm else mine
     everyone: Contenders = {**with_fa3, **flashinfer_peers.PEERS}
     separated = {name: after_plain_kernel(contender) for name, contender in everyone.items()}
     invariant: Contenders = {"ours": functools.partial(ours, batch_invariant=True)}
@@ -216,15 +201,13 @@ def tables(with_vllm: bool) -> dict[str, tuple[list[Case], Contenders, dict[str,
         "fp8": (LARGE, mine, {"cache_dtype": torch.float8_e4m3fn}),
         "four-tokens": (LARGE, mine, {"tokens": 4}),
         "batch-invariant": (LARGE, invariant, {}),
-        "mla": (LATENT + MANY_HEADS, latent, {}),
-        "mla-fp8": (LATENT, mine, {"cache_dtype": torch.float8_e4m3fn}),
         "prefill": (PREFILL, with_fa3, {}),
         "prefill-pages-1": (PREFILL, mine, {"page_size": 1}),
         "prefill-pages-256": (PREFILL, with_fa3, {"page_size": 256}),
         "prefill-fp8": (PREFILL, mine, {"cache_dtype": torch.float8_e4m3fn}),
         "other-prompts": (OTHER_PROMPTS, with_fa3, {}),
         "chunks": (CHUNKS, with_fa3, {}),
-        "plain-prompts": (PROMPTS, {**mine, "sdpa-flash": sdpa_flash}, {}),
+        "plain-prompts": (PROMPTS, {**mine, "sdpa-flash": sdpa_flash}, {"family": "prompt"}),
         "shared-prefix": (
             SHARED,
             {**with_fa3, "unshared": functools.partial(ours, shared_prefix=None)},
@@ -247,38 +230,7 @@ def tables(with_vllm: bool) -> dict[str, tuple[list[Case], Contenders, dict[str,
     }
 
 
-def setting(text: str) -> tuple[str, Any]:
-    name, _, value = text.partition("=")
-    return name, ast.literal_eval(value)
-
-
-def main() -> None:
-    parser = argument_parser(__doc__, list(tables(with_vllm=False)))
-    parser.add_argument("--vllm", type=Path, help=f"vLLM {vllm_peers.WHEEL}'s wheel, unpacked")
-    parser.add_argument("--family", choices=FAMILIES, help="give it every row")
-    parser.add_argument("--tiling", nargs="+", type=setting, default=[], metavar="FIELD=VALUE")
-    options = parser.parse_args()
-    if options.vllm:
-        vllm_peers.load(options.vllm)
-    else:
-        print("Without --vllm, FlashAttention-3 and FlashMLA are left out.")
+if __name__ == "__main__":
     if not flashinfer_peers.PEERS:
         print("FlashInfer is not installed, so it is left out.")
-    benchmark = Benchmark(options.output, **({"vllm": vllm_peers.WHEEL} if options.vllm else {}))
-    for table in options.tables:
-        cases, contenders, shape = tables(bool(options.vllm))[table]
-        family = options.family or ("prompt" if table == "plain-prompts" else None)
-        with forced(family, **dict(options.tiling)):
-            for case in cases:
-                measure(benchmark, table, case, contenders, **shape)
-        rows = [row.device_us for row in benchmark.rows if row.table == table]
-        if all(len(times) > 1 for times in rows):
-            gains = [
-                min(time for name, time in times.items() if name != "ours") / times["ours"]
-                for times in rows
-            ]
-            print(f"{statistics.geometric_mean(gains):.2f}x each row's best peer (geometric mean)")
-
-
-if __name__ == "__main__":
-    main()
+    run(__doc__, tables, measure)

@@ -75,14 +75,30 @@ FLASH_ATTENTION_3: list[Contender] = [
 ]
 
 
+def _planned(op: Any, out: torch.Tensor, **arguments: Any) -> Any:
+    """FlashMLA's first call returns its plan."""
+    *_, schedule, splits = _by_name(op, **arguments)()
+    attend = _by_name(op, **arguments, tile_scheduler_metadata=schedule, num_splits=splits)
+    return lambda: (attend(), out)[1]
+
+
 def flash_mla(inputs: PagedInputs) -> Any:
     query, keys, values, table, lengths = inputs.tensors
     out = query.new_empty(*query.shape[:-1], values.shape[3])
-    planned = functools.partial(
-        _by_name, torch.ops._flashmla_C.dense_decode_fwd,  # noqa: SLF001
-        q=query[:, None], kcache=keys, head_size_v=values.shape[3], seqlens_k=lengths,
-        block_table=table, softmax_scale=query.shape[-1] ** -0.5, is_causal=True, out_=out[:, None],
+    return _planned(
+        torch.ops._flashmla_C.dense_decode_fwd, out,  # noqa: SLF001
+        q=query.view(len(query), -1, *query.shape[-2:]), kcache=keys, head_size_v=values.shape[3],
+        seqlens_k=lengths, block_table=table, softmax_scale=query.shape[-1] ** -0.5, is_causal=True,
+        out_=out.view(len(out), 1, -1, out.shape[-1]),
     )  # fmt: skip
-    *_, schedule, splits = planned()()
-    attend = planned(tile_scheduler_metadata=schedule, num_splits=splits)
-    return lambda: (attend(), out)[1]
+
+
+def flash_mla_sparse(inputs: PagedInputs) -> Any:
+    """The table holds slots, of a tiled cache."""
+    query, cache, _, slots, _ = inputs.tensors
+    out = query.new_empty(*query.shape[:-1], 512)
+    return _planned(
+        torch.ops._flashmla_C.sparse_decode_fwd, out,  # noqa: SLF001
+        q=query[:, None], kv=cache, indices=slots[:, None], d_v=512,
+        sm_scale=query.shape[-1] ** -0.5, out_=out[:, None],
+    )  # fmt: skip

@@ -31,7 +31,7 @@ def check():
 def needs_family(device):
     def skip_unless_it_runs(name):
         on_hopper = device.type == "cuda" and torch.cuda.get_device_capability() == (9, 0)
-        if name == "hopper" and not on_hopper:
+        if name not in (None, "split", "prompt") and not on_hopper:
             pytest.skip("the interpreter does not run Gluon, and other cards lack its instructions")
 
     return skip_unless_it_runs

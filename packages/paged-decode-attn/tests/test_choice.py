@@ -9,7 +9,7 @@ from kernel_testing import CARDS
 from kernel_testing.inputs.paged import make_paged_inputs
 from paged_decode_attn import paged_decode_attention
 from paged_decode_attn._attention.call import Attention
-from paged_decode_attn._attention.choice import FAMILIES, choose, forced
+from paged_decode_attn._attention.choice import choose, forced
 from paged_decode_attn._attention.hopper import family as hopper
 from paged_decode_attn._attention.problem import describe
 from paged_decode_attn._attention.schedule import SCRATCH_BYTES
@@ -76,7 +76,7 @@ def test_a_batch_known_to_be_mixed_runs_in_one_kernel():
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["split", "hopper", "prompt"])
 def test_forced_family_takes_every_row_until_the_block_ends(family):
     with forced(family, keys=32):
         assert shares(1, ragged=False) == shares(1, ragged=True, rows=100) == [(family, 1)]
@@ -84,6 +84,18 @@ def test_forced_family_takes_every_row_until_the_block_ends(family):
         ((_, work, _),) = choose(H100, describe(H100, call), call)
         assert work.tiling.keys == 32
     assert len(shares(1, ragged=True, rows=100)) == 2
+
+
+@pytest.mark.host
+def test_latent_rows_leave_the_plain_family_past_one_query_tile():
+    def latent(heads, tokens, ragged=False, **options):
+        return shares(tokens, ragged, shape=(1, heads, 576, 512), **options)
+
+    assert latent(16, 1) == latent(128, 1, card=Hardware(*CARDS[80])) == [("split", 1)]
+    assert latent(16, 2) == [("latent-split", 2)]
+    assert latent(20, 1) == latent(128, 8) == [("latent-split", 1)]
+    assert latent(128, 9) == [("latent-prompt", 9)]
+    assert latent(16, 1, True, rows=9) == [("split", 1), ("latent-split", 2), ("latent-prompt", 5)]
 
 
 @pytest.mark.host

@@ -237,3 +237,15 @@ def test_fish_speech_wrapper_trusts_only_the_lengths(device):
     )  # fmt: skip
     assert result is out
     assert_same_bits(out, paged_decode_attention(*inputs.tensors, scale=0.3))
+
+
+@pytest.mark.parametrize("tokens", [None, [3, 40, 1, 2]])
+def test_first_keys_hide_left_padding(device, check, tokens):
+    inputs = make_paged_inputs([900, 300, 70, 9], device, tokens=tokens, heads=4, kv_heads=2)
+    first_keys = torch.tensor([517, 5, -3, 50], device=device)
+    for row in (0, 1):
+        hidden = torch.arange(int(first_keys[row]), device=device)
+        inputs.value_cache[inputs.block_table[row, hidden // 16], hidden % 16] = torch.nan
+    inputs.block_table[0, :32] = -1
+    out, _ = check(inputs, first_keys=first_keys, validate=True)
+    assert (out.isfinite().all(), out[-1].any()) == (True, False)

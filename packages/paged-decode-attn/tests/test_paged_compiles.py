@@ -6,8 +6,15 @@ import pytest
 import torch
 
 from kernel_testing import CARDS, compile_without_gpu, count_compiles
+from kernel_testing.inputs.latent import latent_tensors, make_latent_inputs, random_selection
 from kernel_testing.inputs.paged import make_paged_inputs
-from paged_decode_attn import append_kv, merge_states, paged_decode_attention
+from paged_decode_attn import (
+    append_kv,
+    merge_states,
+    mla_attention,
+    paged_decode_attention,
+    sparse_mla_attention,
+)
 from paged_decode_attn._attention.choice import forced
 
 pytestmark = pytest.mark.host
@@ -91,6 +98,22 @@ def test_hopper_family_keeps_its_sums_in_registers():
     # Constants of a task, and never of the inner loop, unless every option is on.
     assert max(kernel.spilled_bytes for kernel in kernels[:-1]) <= 128
     assert kernels[-1].spilled_bytes <= 1200
+
+
+def latent_variants():
+    for storage, tokens in (("16-bit", 1), ("e4m3", 1), ("16-bit", 40), ("tiled", None)):
+        inputs = make_latent_inputs([600, 600], "cpu", heads=64, storage=storage, tokens=tokens)
+        mla_attention(*latent_tensors(inputs), **inputs.options)
+    slots = random_selection(inputs, 64)
+    sparse_mla_attention(*latent_tensors(inputs)[:2], slots, **inputs.options)
+
+
+@pytest.mark.parametrize("arch", [80, 86, 89, 90, 120])
+def test_latents_of_many_heads_fit(arch):
+    kernels = [k for k in compile_without_gpu(latent_variants, arch) if "attention" in k.name]
+    assert len(kernels) == 5
+    assert all(kernel.name.startswith("latent_attention") == (arch == 90) for kernel in kernels)
+    assert max(kernel.spilled_bytes for kernel in kernels) <= (192 if arch == 90 else 1024)
 
 
 def fp8_caches():

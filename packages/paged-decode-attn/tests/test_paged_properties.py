@@ -7,7 +7,7 @@ from hypothesis import seed as hypothesis_seed
 from hypothesis import strategies as st
 
 from kernel_testing.inputs.paged import LAYOUTS, make_paged_inputs, share_prefixes
-from paged_decode_attn._attention.choice import FAMILIES, forced
+from paged_decode_attn._attention.choice import forced
 
 
 @st.composite
@@ -51,7 +51,9 @@ def cases(draw, aligned):
     return lengths, shape, options, sizes, (pick(False, False, True), prefix, pick(None, 40))
 
 
-@pytest.mark.parametrize(("batch", "family"), [*enumerate([None] * 6 + 2 * list(FAMILIES))])
+@pytest.mark.parametrize(
+    ("batch", "family"), [*enumerate([None] * 6 + 2 * ["split", "hopper", "prompt"])]
+)
 def test_options_combine(device, check, needs_family, batch, family, pytestconfig):
     needs_family(family)
     seed = 100 * pytestconfig.getoption("--seed") + batch

@@ -4,25 +4,17 @@ import itertools
 
 import torch
 
-from ._runtime.formats import TILED_ROW_BYTES
-from ._runtime.spec import FP8_DTYPES, Spec
+from ._runtime.formats import TILED_LATENT, TILED_ROPE, require_tiled, row_channels
+from ._runtime.spec import FP8_DTYPES, HALF_DTYPES, INDEX_DTYPES, Spec
 
-LAYOUTS = ("flat", "tiled")
 LONGEST_FLAT_ROW = 2048
 
 
 def require_cache(cache: Spec, layout: str, scaled: bool) -> None:
     if layout == "flat":
-        cache.require_rows((*FP8_DTYPES, torch.uint8), ("pages", "page_size", "row"))
+        cache.require_rows((*FP8_DTYPES, torch.uint8, *HALF_DTYPES), ("pages", "page_size", "row"))
     else:
-        cache.require_rows(
-            (torch.uint8, torch.float8_e4m3fn), ("pages", "page_size", TILED_ROW_BYTES)
-        )
-        if not cache.rows_aligned(4):
-            raise ValueError(
-                "cache has rows that start between multiples of 4 bytes; "
-                'expected aligned rows, because the "tiled" layout holds fp32 scales'
-            )
+        require_tiled(cache, "pages", "page_size")
         if scaled:
             raise ValueError(
                 'scale was given; expected 1.0, as the "tiled" layout stores its scales'
@@ -30,7 +22,39 @@ def require_cache(cache: Spec, layout: str, scaled: bool) -> None:
     if cache.shape[1] == 0 or not 1 <= cache.shape[2] <= LONGEST_FLAT_ROW:
         raise ValueError(
             f"cache has shape {list(cache.shape)}; "
-            f"expected a page size of 1 or more and rows of 1 to {LONGEST_FLAT_ROW} bytes"
+            f"expected a page size of 1 or more and rows of 1 to {LONGEST_FLAT_ROW} values"
+        )
+
+
+def require_new_rows(latent: Spec, k_pe: Spec | None, cache: Spec, slots: Spec, layout: str) -> int:
+    """Returns the rope's channels."""
+    tokens, rank = latent.shape
+    latent.require_rows(HALF_DTYPES, (tokens, TILED_LATENT if layout == "tiled" else rank))
+    if k_pe:
+        k_pe.require_rows((latent.dtype,), (tokens, "rope"), (tokens, 1, "rope"))
+    rope = k_pe.shape[-1] if k_pe else 0
+    if layout == "flat":
+        cache.require_rows(
+            (*FP8_DTYPES, torch.uint8, latent.dtype), ("pages", "page_size", rank + rope)
+        )
+    elif rope not in (0, row_channels(cache.shape[2], tiled=True) - rank):
+        raise ValueError(
+            f'k_pe has {rope} channels; the "tiled" layout expects {TILED_ROPE} or none, '
+            "and none in rows of 528 bytes"
+        )
+    slots.require_rows(INDEX_DTYPES, ("tokens",))
+    if slots.shape[0] > tokens:
+        raise ValueError(
+            f"slots has {slots.shape[0]} entries; expected at most latent's {tokens} rows"
+        )
+    return rope
+
+
+def validate_positions(positions: torch.Tensor, cos_sin: torch.Tensor) -> None:
+    if bad := ((positions < 0) | (positions >= len(cos_sin))).nonzero().tolist():
+        raise ValueError(
+            f"positions is {int(positions[bad[0][0]])} in row {bad[0][0]}; "
+            f"expected 0 to {len(cos_sin) - 1}"
         )
 
 

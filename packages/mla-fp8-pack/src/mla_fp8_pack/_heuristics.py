@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ._runtime.hardware import Hardware
-from ._runtime.integers import power_of_two_below
+from ._runtime.integers import power_of_two_above, power_of_two_below
 
 _THIN_ELEMENTS = 1024
 _FULL_ELEMENTS = 4096
@@ -27,6 +27,13 @@ def pack_blocking(card: Hardware, pairs: int, width: int) -> Blocking:
 def cache_blocking(card: Hardware, tokens: int, width: int) -> Blocking:
     """One warp takes a whole row, so that a row's search and maxima need no barrier."""
     return _thin(card, tokens, width, _THIN_ELEMENTS, programs_per_sm=4) or _full(width, warps=1)
+
+
+def rotation_blocking(card: Hardware, tokens: int, heads: int, rope: int) -> Blocking:
+    """The heads of one token that a warp rotates. The first warp also writes the token's row."""
+    most = _thin(card, tokens * heads, rope, _THIN_ELEMENTS, programs_per_sm=8)
+    most = most or Blocking(power_of_two_below(2 * _THIN_ELEMENTS // rope), 1)
+    return most._replace(rows=min(most.rows, power_of_two_above(heads)))
 
 
 def _thin(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from . import reference
-from ._cache_checks import LAYOUTS, require_cache, validate_sequences
+from ._cache_checks import require_cache, require_new_rows, validate_sequences
 from ._heuristics import cache_blocking
 from ._runtime.arguments import (
     Scale,
@@ -18,7 +18,7 @@ from ._runtime.arguments import (
     split_scale,
 )
 from ._runtime.call import Call, T, Written
-from ._runtime.formats import TILED_LATENT, TILED_ROPE, cache_format, row_channels
+from ._runtime.formats import LAYOUTS, cache_format, row_channels
 from ._runtime.hardware import Hardware
 from ._runtime.integers import ceil_div, power_of_two_above, power_of_two_below
 from ._runtime.launch import Kernel, Launch
@@ -46,9 +46,10 @@ def write_latent_cache(
     Args:
         latent: `[s, 512]`, or any width in the flat layout.
         k_pe: `[s, rope]` or `[s, 1, rope]`; None or a width of 0 for a model with no rope.
-        cache: `[pages, page_size, row]`, in FP8 or uint8.
+        cache: `[pages, page_size, row]`, in FP8, uint8 or, if flat, the latent's dtype.
         slots: `page * page_size + offset` for each token. One outside the cache is skipped.
-        layout: "flat" stores `x / scale` in FP8. "tiled" is FlashMLA's row of 656 bytes.
+        layout: "flat" stores `x / scale`. "tiled" is FlashMLA's row of 656 bytes, or of 528
+            without its rope.
         scale: A float or an fp32 scalar tensor, for the flat layout.
         validate: Sync, and raise for a slot past the cache's end.
     """
@@ -172,22 +173,7 @@ def _launch(
 def _plan_write(card: Hardware | None, call: _Write[Spec]) -> Plan:
     latent, k_pe, cache, slots = call.latent, call.k_pe, call.cache, call.slots
     require_cache(cache, call.layout, call.scaled)
-    tokens, rank = latent.shape
-    latent.require_rows(HALF_DTYPES, (tokens, TILED_LATENT if call.layout == "tiled" else rank))
-    if k_pe:
-        k_pe.require_rows((latent.dtype,), (tokens, "rope"), (tokens, 1, "rope"))
-    rope = k_pe.shape[-1] if k_pe else 0
-    if call.layout == "flat":
-        cache.require_shape(("pages", "page_size", rank + rope))
-    elif rope not in (0, TILED_ROPE):
-        raise ValueError(
-            f'k_pe has {rope} channels; the "tiled" layout expects {TILED_ROPE} or none'
-        )
-    slots.require_rows(INDEX_DTYPES, ("tokens",))
-    if slots.shape[0] > tokens:
-        raise ValueError(
-            f"slots has {slots.shape[0]} entries; expected at most latent's {tokens} rows"
-        )
+    rank, rope = latent.shape[1], require_new_rows(latent, k_pe, cache, slots, call.layout)
     require_scale(call.scale)
     if slots.empty:
         return Plan()

@@ -3,10 +3,10 @@
 import torch
 from torch.nn import functional
 
-from ._cache_checks import validate_sequences
+from ._cache_checks import validate_positions, validate_sequences
 from ._runtime import formats
 from ._runtime.arguments import Scale
-from ._runtime.fp8_reference import round_to_fp8, scale_by_head
+from ._runtime.fp8_reference import decode_tiled, round_to_fp8, scale_by_head
 from ._runtime.slots import validate_slots, write_slots
 
 Tensor = torch.Tensor
@@ -76,7 +76,9 @@ def write_latent_cache(
     rope = latent[:, :0] if k_pe is None else k_pe.flatten(1)
     if layout == "flat":
         stored = torch.cat((latent, rope), 1).float() / scale_by_head(scale, latent.device)
-        write_slots(cache, slots, round_to_fp8(stored, formats.stored_dtype(cache.dtype)))
+        dtype = formats.stored_dtype(cache.dtype)
+        rows = round_to_fp8(stored, dtype) if cache.itemsize == 1 else stored.to(dtype)
+        write_slots(cache, slots, rows)
         return
     tiles = latent.float().unflatten(1, (-1, formats.TILE))
     largest = tiles.abs().masked_fill(tiles.isnan(), 0).amax(-1)
@@ -87,7 +89,46 @@ def write_latent_cache(
     encoded = round_to_fp8(tiles / scales[..., None], _E4M3).flatten(1)
     rope = functional.pad(rope.bfloat16(), (0, formats.TILED_ROPE - rope.shape[1]))
     fields = [field.contiguous().view(torch.uint8) for field in (encoded, scales, rope)]
-    write_slots(cache, slots, torch.cat(fields, 1))
+    write_slots(cache, slots, torch.cat(fields, 1)[:, : cache.shape[2]])
+
+
+def rotate_and_write_latent(
+    q_pe: Tensor,
+    latent: Tensor,
+    k_pe: Tensor,
+    positions: Tensor,
+    cos_sin: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+    *,
+    norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    interleaved: bool = True,
+    layout: str = "flat",
+    scale: Scale = 1.0,
+    validate: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    if validate:
+        validate_positions(positions, cos_sin)
+        validate_slots(slots, cache)
+    known = (positions >= 0) & (positions < len(cos_sin))
+    tables = cos_sin[positions * known].float().masked_fill(~known[:, None], torch.nan)
+    cos, sin = tables[:, None].chunk(2, -1)
+
+    def rotated(heads: Tensor) -> Tensor:
+        axis = -1 if interleaved else -2
+        x, y = heads.float().unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
+        return torch.stack([x * cos - y * sin, y * cos + x * sin], axis).flatten(-2).to(heads.dtype)
+
+    if norm_weight is not None:
+        wide = latent.float()
+        normed = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
+        latent = norm_weight * normed.to(latent.dtype)
+    kept = torch.where(known[: len(slots)], slots, -1)
+    rope = rotated(k_pe.flatten(1)[:, None])
+    write_latent_cache(latent, rope, cache, kept, layout=layout, scale=scale)
+    return _into(out, rotated(q_pe))
 
 
 def gather_latent_cache(
@@ -131,10 +172,7 @@ def gather_latent_cache(
 def _decode_rows(rows: Tensor, fp8_dtype: torch.dtype, layout: str, scale: Scale) -> Tensor:
     if layout == "flat":
         return rows.view(fp8_dtype).float() * scale_by_head(scale, rows.device)
-    encoded, scales, rope = rows.tensor_split((formats.SCALES_OFFSET, formats.ROPE_OFFSET), 1)
-    tiles = encoded.view(_E4M3).float().unflatten(1, (-1, formats.TILE))
-    latent = (tiles * scales.view(torch.float32)[..., None]).flatten(1)
-    return torch.cat((latent, rope.view(torch.bfloat16).float()), 1)
+    return decode_tiled(rows)
 
 
 def _quantize(values: Tensor, scale_inv: Scale, fp8_dtype: torch.dtype) -> Tensor:

@@ -7,7 +7,8 @@ from ._runtime.spec import FP8_DTYPES, Spec
 
 Tensor = torch.Tensor
 LONGEST_ROW = 1 << 29  # so that sums of a position, a window and a tile fit 32 bits
-LARGE_DIMS = ((512, 512), (576, 512), (320, 256))
+LATENTS, WIDEST_ROPE = (256, 512), 64
+NO_KEY = -1  # in a sparse selection
 
 
 def require_caches(key_cache: Spec, value_cache: Spec, dtype: torch.dtype) -> None:
@@ -23,13 +24,32 @@ def require_caches(key_cache: Spec, value_cache: Spec, dtype: torch.dtype) -> No
 
 
 def require_head_sizes(key_cache: Spec, value_cache: Spec) -> None:
-    if (key_cache.shape[3], value_cache.shape[3]) not in LARGE_DIMS:
+    rope = key_cache.shape[3] - value_cache.shape[3]
+    if value_cache.shape[3] not in LATENTS or rope not in range(0, WIDEST_ROPE + 1, 8):
         for cache in (key_cache, value_cache):
             if cache.shape[3] not in range(8, 257, 8):
                 raise ValueError(
                     f"{cache.name} has a head size of {cache.shape[3]}; expected a multiple of 8 "
-                    "up to 256, 512 for both, or MLA's key and value sizes 576 and 512, or 320 and 256"
+                    f"up to 256, or values of 256 or 512 with keys of up to {WIDEST_ROPE} more"
                 )
+
+
+def validate_selection(cache: Tensor, slots: Tensor, counts: Tensor | None) -> None:
+    """Raise for the first token that the sparse kernel would answer with NaN."""
+    capacity, width = cache.shape[0] * cache.shape[1], slots.shape[1]
+    bad = (slots < NO_KEY) | (slots.long() >= capacity)
+    if counts is not None:
+        if too_many := (counts > width).nonzero().tolist():
+            (token,) = too_many[0]
+            raise ValueError(
+                f"slot_counts is {int(counts[token])} for token {token}; expected at most {width}"
+            )
+        bad &= torch.arange(width, device=slots.device) < counts[:, None]
+    if places := bad.nonzero().tolist():
+        raise ValueError(
+            f"slots is {int(slots[tuple(places[0])])} for token {places[0][0]}; "
+            f"expected 0 to {capacity - 1}, or {NO_KEY} for no key"
+        )
 
 
 def pages_of(block_table: Tensor, page_indptr: Tensor | None, table_row: int) -> Tensor:
@@ -52,6 +72,7 @@ def validate_rows(
     cu_seqlens_q: Tensor | None,
     page_indptr: Tensor | None,
     table_rows: Tensor | None,
+    first_keys: Tensor | None,
     window: int | None,
     new_tokens_cached: bool,
     tree_mask: Tensor | None,
@@ -65,6 +86,7 @@ def validate_rows(
     starts = None if indptr is None else indptr.tolist()
     height = len(table) if starts is None else len(starts) - 1
     sources = range(len(seq_lens)) if table_rows is None else table_rows.tolist()
+    hidden = [0] * len(seq_lens) if first_keys is None else first_keys.tolist()
     limits = {
         "max_query_len": max_query_len,
         "tree_mask": None if tree_mask is None else tree_mask.shape[-1],
@@ -94,6 +116,7 @@ def validate_rows(
                 "the keys that the row's pages in block_table hold"
             )
         first_key = max(length - row_tokens * new_tokens_cached + 1 - window, 0) if window else 0
+        first_key = max(first_key, hidden[row])
         if first_key >= length:
             continue
         live = ids[first_key // page_size : (length - 1) // page_size + 1]

@@ -5,9 +5,8 @@ from typing import Any, Literal, overload
 import torch
 
 from ._attention.call import Attention
-from ._attention.operator import attention_op
-from ._checks import LONGEST_ROW
-from ._runtime.arguments import Scale, finite, integer, positive, require_tensor, split_scale
+from ._attention.options import run_with
+from ._runtime.arguments import Scale, finite, require_tensor
 
 Tensor = torch.Tensor
 
@@ -78,6 +77,7 @@ def paged_decode_attention(  # type: ignore[misc]  # the overloads abbreviate th
     shared_prefix: tuple[Tensor, Tensor] | None = None,
     max_query_len: int | None = None,
     lse_out: Tensor | None = None,
+    first_keys: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention of each row's new tokens over its keys in a paged cache.
 
@@ -110,6 +110,7 @@ def paged_decode_attention(  # type: ignore[misc]  # the overloads abbreviate th
             have the same pages for so many first keys, which are then read once.
         max_query_len: A promise that no ragged row has more new tokens. It saves launches.
         lse_out: Receives the LSE, contiguous and in fp32.
+        first_keys: `[B]`; a row's keys before this one are padding, which no query sees.
     """
     require_tensor("query", query, 3, 4)
     shape = query.shape
@@ -125,36 +126,11 @@ def paged_decode_attention(  # type: ignore[misc]  # the overloads abbreviate th
         out=out,
         scale=(shape[-1] or 1) ** -0.5 if scale is None else finite("scale", scale),
     )
-    # Each keyword above costs several times as much host time as an assignment.
-    call.cu_seqlens_q, call.page_indptr = cu_seqlens_q, page_indptr
-    call.sinks, call.alibi_slopes = sinks, alibi_slopes
-    call.new_tokens_cached, call.batch_invariant = bool(new_tokens_cached), bool(batch_invariant)
-    call.validate = bool(validate)
-    if type(lookahead) is not int or lookahead:
-        call.lookahead = min(integer("lookahead", lookahead, 0), LONGEST_ROW)
-    if k_scale is not None:
-        call.k_scale, call.k_factor = split_scale("k_scale", k_scale)
-    if v_scale is not None:
-        call.v_scale, call.v_factor = split_scale("v_scale", v_scale)
-    if softcap is not None:
-        call.softcap, call.capped = positive("softcap", softcap), True
-    if window is not None:
-        call.window = min(integer("window", window, 1), LONGEST_ROW)
-    if max_query_len is not None:
-        call.max_query_len = min(integer("max_query_len", max_query_len, 1), LONGEST_ROW)
-    if shared_prefix is not None:
-        call.group_bounds, call.prefix_lens = _pair(shared_prefix)
-    if return_lse and lse_out is None:
-        lse_out = query.new_empty(size=shape[:-1], dtype=torch.float32)
-    call.table_rows, call.tree_mask, call.lse = table_rows, tree_mask, lse_out
-    attention_op.run(call)
-    return (out, lse_out) if return_lse and lse_out is not None else out
-
-
-def _pair(shared_prefix: Any) -> tuple[Tensor, Tensor]:
-    if not isinstance(shared_prefix, (tuple, list)) or len(shared_prefix) != 2:
-        kind = type(shared_prefix).__name__
-        raise TypeError(f"shared_prefix is a {kind}; expected (group_bounds, prefix_lens)")
-    for name, tensor in zip(("group_bounds", "prefix_lens"), shared_prefix, strict=True):
-        require_tensor(name, tensor, 1)
-    return shared_prefix[0], shared_prefix[1]
+    return run_with(
+        call, cu_seqlens_q=cu_seqlens_q, page_indptr=page_indptr, window=window, softcap=softcap,
+        sinks=sinks, alibi_slopes=alibi_slopes, k_scale=k_scale, v_scale=v_scale,
+        batch_invariant=batch_invariant, return_lse=return_lse, validate=validate,
+        lookahead=lookahead, new_tokens_cached=new_tokens_cached, table_rows=table_rows,
+        tree_mask=tree_mask, shared_prefix=shared_prefix, max_query_len=max_query_len,
+        lse_out=lse_out, first_keys=first_keys,
+    )  # fmt: skip

@@ -4,12 +4,14 @@ They compute in float64 and round once, so a float64 query gives the exact answe
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from ._checks import pages_of, validate_rows
+from ._checks import pages_of, validate_rows, validate_selection
+from ._latent import LatentQuery, as_paged, latent_views
 from ._runtime.arguments import Scale
-from ._runtime.fp8_reference import round_to_fp8, scale_by_head
+from ._runtime.fp8_reference import decode_tiled, round_to_fp8, scale_by_head
 from ._runtime.slots import validate_slots, write_slots
 
 Tensor = torch.Tensor
@@ -43,6 +45,7 @@ def paged_decode_attention(
     shared_prefix: tuple[Tensor, Tensor] | None = None,
     max_query_len: int | None = None,
     lse_out: Tensor | None = None,
+    first_keys: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Each row is computed alone, so the result is batch-invariant and needs no promise."""
     pages, page_size, kv_heads, head_dim = key_cache.shape
@@ -54,7 +57,7 @@ def paged_decode_attention(
             key_cache, block_table, seq_lens, tokens, cu_seqlens_q=cu_seqlens_q,
             page_indptr=page_indptr, table_rows=table_rows, window=window,
             new_tokens_cached=new_tokens_cached, tree_mask=tree_mask, shared_prefix=shared_prefix,
-            max_query_len=max_query_len,
+            max_query_len=max_query_len, first_keys=first_keys,
         )  # fmt: skip
     uniform = [row * tokens for row in range(len(seq_lens) + 1)]
     bounds = uniform if cu_seqlens_q is None else cu_seqlens_q.tolist()
@@ -73,6 +76,8 @@ def paged_decode_attention(
             continue
         first_position = length - (end - first) * new_tokens_cached
         first_key = max(first_position + 1 - window, 0) if window else 0
+        if first_keys is not None:
+            first_key = max(first_key, int(first_keys[row]))
         if length <= first_key or end <= first:
             continue
         positions = torch.arange(first_key, length, device=device)
@@ -124,6 +129,57 @@ def paged_decode_attention(
     lse = lse.view(query.shape[:-1]).to(torch.promote_types(query.dtype, torch.float32))
     lse = lse if lse_out is None else lse_out.copy_(lse)
     return (out, lse) if return_lse else out
+
+
+def mla_attention(
+    query: LatentQuery,
+    cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    *,
+    scale: float,
+    layout: str = "flat",
+    cache_scale: Scale | None = None,
+    out: Tensor | None = None,
+    **options: Any,
+) -> Any:
+    return paged_decode_attention(
+        *_expanded(query, cache, layout, cache_scale), block_table, seq_lens, scale=scale,
+        k_scale=cache_scale, v_scale=cache_scale, out=out, **options,
+    )  # fmt: skip
+
+
+def sparse_mla_attention(
+    query: LatentQuery,
+    cache: Tensor,
+    slots: Tensor,
+    *,
+    scale: float,
+    layout: str = "flat",
+    cache_scale: Scale | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    validate: bool = False,
+    out: Tensor | None = None,
+    slot_counts: Tensor | None = None,
+) -> Any:
+    if validate:
+        validate_selection(cache, slots, slot_counts)
+    whole, keys, values = _expanded(query, cache, layout, cache_scale)
+    return paged_decode_attention(
+        whole, *as_paged(keys, values, slots, slot_counts), scale=scale, k_scale=cache_scale,
+        v_scale=cache_scale, sinks=sinks, return_lse=return_lse, out=out,
+    )  # fmt: skip
+
+
+def _expanded(
+    query: LatentQuery, cache: Tensor, layout: str, scale: Scale | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A query, keys and values for the usual attention."""
+    main, rope, keys, values = latent_views(query, cache, layout, scale)
+    if layout == "tiled":
+        keys = decode_tiled(keys)
+    return main if rope is None else torch.cat([main, rope], -1), keys, keys[..., : values.shape[3]]
 
 
 def append_kv(

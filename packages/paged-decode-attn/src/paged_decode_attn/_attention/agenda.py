@@ -14,7 +14,7 @@ from .._runtime.plan import Plan, Scratch
 from .._runtime.spec import Spec
 from . import schedule
 from .arguments import batch_arguments, output_arguments, source_arguments
-from .call import Attention, tokens_of
+from .call import Attention, rows_of, tokens_of
 from .family import Share, Work
 from .problem import Problem, rows_alone
 
@@ -37,7 +37,7 @@ def agenda_plan(
     **options: Any,
 ) -> Plan:
     heads, tiling, batch = problem.heads, work.tiling, batch_arguments(call, share)
-    rows, tokens, longest = call.seq_lens.shape[0], tokens_of(call), schedule.longest_row(call)
+    rows, tokens, longest = rows_of(call), tokens_of(call), schedule.longest_row(call)
     workers = card.multiprocessors * tiling.programs_per_sm
     queries, tiles = tokens * heads.group, ceil_div(tokens * heads.group, tiling.queries)
     if problem.ragged:

@@ -1,13 +1,15 @@
 """The integers that a call fixes, by the names that the kernels give them."""
 
+from typing import Any
+
 from .._runtime.spec import Spec
-from .call import Attention, tokens_of
+from .call import Attention, rows_of, tokens_of
 from .family import Share
 
 
 def batch_arguments(call: Attention[Spec], share: Share) -> dict[str, int]:
     """Those of `kernels.rows.Batch`, for a launch that serves all rows."""
-    table, rows = call.block_table, call.seq_lens.shape[0]
+    table, rows = call.block_table, rows_of(call)
     return {
         "rows": rows,
         "tokens": tokens_of(call),
@@ -25,22 +27,23 @@ def batch_arguments(call: Attention[Spec], share: Share) -> dict[str, int]:
     }
 
 
+def _strides(call: Attention[Spec], heads: Spec) -> tuple[int, int, int]:
+    """Between rows, tokens and heads."""
+    row = 0 if call.cu_seqlens_q else heads.stride(0)
+    return row, heads.stride(-3) if tokens_of(call) > 1 else 0, heads.stride(-2)
+
+
 def output_arguments(call: Attention[Spec]) -> dict[str, int]:
-    out = call.out
-    return {
-        "out_row_stride": 0 if call.cu_seqlens_q else out.stride(0),
-        "out_token_stride": out.stride(-3) if tokens_of(call) > 1 else 0,
-        "out_head_stride": out.stride(-2),
-    }
+    names = ("out_row_stride", "out_token_stride", "out_head_stride")
+    return dict(zip(names, _strides(call, call.out), strict=True))
 
 
-def source_arguments(call: Attention[Spec]) -> dict[str, int]:
-    query, slopes, tree = call.query, call.alibi_slopes, call.tree
+def source_arguments(call: Attention[Spec]) -> dict[str, Any]:
+    slopes, tree, (pages, page_size, *_) = call.alibi_slopes, call.tree, call.key_cache.shape
     return {
-        "pages": call.key_cache.shape[0] or 1,
-        "query_row_stride": 0 if call.cu_seqlens_q else query.stride(0),
-        "query_token_stride": query.stride(-3) if tokens_of(call) > 1 else 0,
-        "query_head_stride": query.stride(-2),
+        "pages": (pages * page_size if call.sparse else pages) or 1,
+        "query_strides": _strides(call, call.query),
+        "rope_strides": _strides(call, call.rope_query) if call.rope_query else (0, 0, 0),
         "slopes_row_stride": slopes.stride(0) if slopes and len(slopes.shape) == 2 else 0,
         "tree_row_stride": tree.stride(0) if tree and len(tree.shape) == 2 else 0,
     }

@@ -7,6 +7,7 @@ import torch
 from .._checks import require_caches, require_head_sizes
 from .._runtime.arguments import require_scale
 from .._runtime.call import Call, T, Written
+from .._runtime.formats import require_tiled, row_channels
 from .._runtime.spec import HALF_DTYPES, INDEX_DTYPES, Spec
 
 MOST_TREE_TOKENS = 64
@@ -19,12 +20,14 @@ class Attention(Call[T]):
     key_cache: T
     value_cache: T
     block_table: T
-    seq_lens: T
+    seq_lens: T | None  # None if every row uses its whole table
     out: Written[T]
     scale: float
     cu_seqlens_q: T | None = None
     page_indptr: T | None = None
     table_rows: T | None = None
+    first_keys: T | None = None
+    rope_query: T | None = None  # MLA: the channels past the latent, if they are not in `query`
     tree_mask: T | None = None
     group_bounds: T | None = None
     prefix_lens: T | None = None
@@ -43,10 +46,13 @@ class Attention(Call[T]):
     batch_invariant: bool = False
     validate: bool = False
     max_query_len: int = 0  # for unknown
+    tiled: bool = (
+        False  # `key_cache` holds whole rows of that layout, and `value_cache` their start
+    )
+    sparse: bool = False  # the table lists slots, not pages
     # What `preludes` makes of a tree's mask and of shared prefixes.
     tree: T | None = None
     tree_width: int = 0
-    shared_keys: T | None = None
     shared_lse: T | None = None
 
 
@@ -54,6 +60,10 @@ def tokens_of(call: Attention[Spec] | Attention[torch.Tensor]) -> int:
     """The new tokens of each row, or of the whole batch if it is ragged."""
     shape = call.query.shape
     return shape[-3] if call.cu_seqlens_q is not None or len(shape) == 4 else 1
+
+
+def rows_of(call: Attention[Spec]) -> int:
+    return (call.seq_lens or call.block_table).shape[0]
 
 
 def most_tokens_of(call: Attention[Spec]) -> int | None:
@@ -67,9 +77,18 @@ def most_tokens_of(call: Attention[Spec]) -> int | None:
 def check(call: Attention[Spec]) -> None:
     query, ragged = call.query, call.cu_seqlens_q is not None
     query.require_dtype(*HALF_DTYPES)
-    require_caches(call.key_cache, call.value_cache, query.dtype)
-    require_head_sizes(call.key_cache, call.value_cache)
-    _, _, kv_heads, head_dim = call.key_cache.shape
+    keys, values = call.key_cache, call.value_cache
+    require_caches(keys, values, query.dtype)
+    if call.tiled:
+        require_tiled(keys._replace(name="cache"), "pages", "page_size", 1)
+    else:
+        require_head_sizes(keys, values)
+    kv_heads, head_dim = keys.shape[2], row_channels(keys.shape[3], call.tiled)
+    if call.rope_query:
+        call.rope_query.require_rows(
+            (query.dtype,), (*query.shape[:-1], head_dim - values.shape[3])
+        )
+        head_dim = values.shape[3]
     if ragged:
         query.require_rows(HALF_DTYPES, ("tokens", "Hq", head_dim))
     else:
@@ -77,9 +96,11 @@ def check(call: Attention[Spec]) -> None:
     heads = query.shape[-2]
     if heads % kv_heads:
         raise ValueError(f"query has {heads} heads; expected a multiple of key_cache's {kv_heads}")
-    call.seq_lens.require_rows(INDEX_DTYPES, ("B" if ragged else query.shape[0],))
-    rows = call.seq_lens.shape[0]
-    _check_rows(call, rows)
+    if call.sparse:
+        _check_selection(call)
+    else:
+        _check_rows(call)
+    rows = rows_of(call)
     if call.tree_mask:
         _check_tree(call, call.tree_mask, rows)
     if call.sinks:
@@ -97,7 +118,20 @@ def check(call: Attention[Spec]) -> None:
             )
 
 
-def _check_rows(call: Attention[Spec], rows: int) -> None:
+def _check_selection(call: Attention[Spec]) -> None:
+    tokens = call.query.shape[0]
+    call.block_table._replace(name="slots").require_rows(INDEX_DTYPES, (tokens, "topk"))
+    if call.seq_lens:
+        call.seq_lens._replace(name="slot_counts").require_rows(INDEX_DTYPES, (tokens,))
+    if call.key_cache.empty and not call.block_table.empty:
+        raise ValueError("cache has no pages; expected some for slots to name")
+
+
+def _check_rows(call: Attention[Spec]) -> None:
+    if call.seq_lens is None:
+        raise TypeError("seq_lens is None; expected a torch.Tensor")
+    call.seq_lens.require_rows(INDEX_DTYPES, ("B" if call.cu_seqlens_q else call.query.shape[0],))
+    rows = rows_of(call)
     height = "table rows" if call.table_rows else rows
     call.block_table.require_rows(INDEX_DTYPES, ("ids",) if call.page_indptr else (height, "width"))
     if call.page_indptr:
@@ -106,8 +140,9 @@ def _check_rows(call: Attention[Spec], rows: int) -> None:
         )
     if call.cu_seqlens_q:
         call.cu_seqlens_q.require_rows(INDEX_DTYPES, (rows + 1,))
-    if call.table_rows:
-        call.table_rows.require_rows(INDEX_DTYPES, (rows,))
+    for by_row in (call.table_rows, call.first_keys):
+        if by_row:
+            by_row.require_rows(INDEX_DTYPES, (rows,))
     if call.prefix_lens and call.group_bounds:
         call.prefix_lens.require_rows(INDEX_DTYPES, ("G",))
         call.group_bounds.require_rows(INDEX_DTYPES, (call.prefix_lens.shape[0] + 1,))

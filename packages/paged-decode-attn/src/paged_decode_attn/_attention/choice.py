@@ -9,16 +9,18 @@ from .._runtime.hardware import Hardware
 from .._runtime.integers import ceil_div
 from .._runtime.operator import forget_plans
 from .._runtime.spec import Spec
-from .call import Attention, most_tokens_of, tokens_of
+from .call import Attention, most_tokens_of, rows_of, tokens_of
 from .family import Family, Share, Tiling, Work
 from .hopper.family import HopperFamily
+from .hopper.latent import LatentPrompt, LatentSplit
 from .plain.families import PromptFamily, SplitFamily
 from .problem import Problem
 from .schedule import describe_work
 
 # In order of preference. Each takes the rows that suit it, of those that are left.
 FAMILIES: dict[str, Family] = {
-    family.name: family for family in (SplitFamily(), HopperFamily(), PromptFamily())
+    family.name: family
+    for family in (SplitFamily(), LatentSplit(), LatentPrompt(), HopperFamily(), PromptFamily())
 }
 _forcing: tuple[str | None, dict[str, Any]] = (None, {})
 
@@ -30,7 +32,7 @@ def choose(
     known, total = most_tokens_of(call), tokens_of(call)
     tokens = total if known is None else known
     # As far as the host can tell, some row has so many.
-    reached = known or ceil_div(total, call.seq_lens.shape[0] or 1)
+    reached = known or ceil_div(total, rows_of(call) or 1)
     chosen: list[tuple[Family, Work, Share]] = []
     fewest = 1
     for family in [FAMILIES[name]] if name else FAMILIES.values():

@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import reference
-from .._checks import validate_rows
+from .._checks import validate_rows, validate_selection
+from .._latent import as_paged
 from .._runtime.arguments import join_scale
+from .._runtime.fp8_reference import decode_tiled
 from .._runtime.hardware import Hardware
 from .._runtime.operator import Operator
 from .._runtime.plan import Plan, Step
@@ -48,9 +51,12 @@ def _after(prelude: Callable[[Attention[Tensor]], list[Attention[Tensor]]]) -> S
 
 
 def _validate(call: Attention[Tensor]) -> None:
-    validate_rows(
-        call.key_cache, call.block_table, call.seq_lens, tokens_of(call), **_row_options(call)
-    )
+    if call.sparse or call.seq_lens is None:
+        validate_selection(call.key_cache, call.block_table, call.seq_lens)
+    else:
+        validate_rows(
+            call.key_cache, call.block_table, call.seq_lens, tokens_of(call), **_row_options(call)
+        )
 
 
 def _row_options(call: Attention[Tensor]) -> dict[str, Any]:
@@ -59,6 +65,7 @@ def _row_options(call: Attention[Tensor]) -> dict[str, Any]:
         "cu_seqlens_q": call.cu_seqlens_q,
         "page_indptr": call.page_indptr,
         "table_rows": call.table_rows,
+        "first_keys": call.first_keys,
         "window": call.window or None,
         "new_tokens_cached": call.new_tokens_cached,
         "tree_mask": call.tree_mask,
@@ -68,12 +75,18 @@ def _row_options(call: Attention[Tensor]) -> dict[str, Any]:
 
 
 def _run_reference(call: Attention[Tensor]) -> None:
+    query = call.query if call.rope_query is None else torch.cat([call.query, call.rope_query], -1)
+    keys, values = call.key_cache, call.value_cache
+    if call.tiled:
+        keys = decode_tiled(keys)
+        values = keys[..., : values.shape[3]]
+    if call.sparse or call.seq_lens is None:
+        paged = as_paged(keys, values, call.block_table, call.seq_lens)
+    else:
+        paged = keys, values, call.block_table, call.seq_lens
     reference.paged_decode_attention(
-        call.query,
-        call.key_cache,
-        call.value_cache,
-        call.block_table,
-        call.seq_lens,
+        query,
+        *paged,
         scale=call.scale,
         softcap=call.softcap if call.capped else None,
         sinks=call.sinks,

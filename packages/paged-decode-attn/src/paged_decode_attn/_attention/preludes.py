@@ -17,7 +17,7 @@ from .._runtime.operator import Operator
 from .._runtime.plan import Plan
 from .._runtime.spec import Spec
 from .arguments import batch_arguments
-from .call import Attention
+from .call import Attention, rows_of
 from .family import Share
 from .problem import describe, rows_alone
 
@@ -63,10 +63,11 @@ def can_share(call: Attention[Spec]) -> bool:
     """Else the rows read their prefixes for themselves, which gives the same result."""
     flat = len(call.query.shape) == 3 or all(
         1 in spec.shape[:2] or spec.strides[0] == spec.shape[1] * spec.strides[1]
-        for spec in (call.query, call.out)
+        for spec in (call.query, call.rope_query, call.out)
+        if spec
     )
-    some = call.prefix_lens is not None and not (call.prefix_lens.empty or call.seq_lens.empty)
-    return some and flat and not (call.batch_invariant or call.alibi_slopes)
+    some = call.prefix_lens is not None and not call.prefix_lens.empty and rows_of(call) > 0
+    return some and flat and not (call.batch_invariant or call.alibi_slopes or call.first_keys)
 
 
 def without_sharing(call: Attention[Tensor]) -> list[Attention[Tensor]]:
@@ -76,9 +77,9 @@ def without_sharing(call: Attention[Tensor]) -> list[Attention[Tensor]]:
 def in_two_passes(call: Attention[Tensor]) -> list[Attention[Tensor]]:
     """First each group is one row, with all its tokens. Then each row adds its own keys to that."""
     (plain,), groups = without_sharing(call), len(cast(Tensor, call.prefix_lens))
-    sizes = groups, groups + 1, groups, len(call.seq_lens)
+    sizes = groups, groups + 1, groups, len(cast(Tensor, call.seq_lens))
     lengths, bounds, table_rows, shared = (
-        call.seq_lens.new_empty(size=(n,), dtype=torch.int32) for n in sizes
+        call.query.new_empty(size=(n,), dtype=torch.int32) for n in sizes
     )
     grouping = _Grouping(**{name: getattr(call, name) for name in Attention.__dataclass_fields__})
     grouping.group_lens, grouping.group_tokens = lengths, bounds
@@ -86,12 +87,13 @@ def in_two_passes(call: Attention[Tensor]) -> list[Attention[Tensor]]:
     _group_rows.run(grouping)
     query, out = call.query.flatten(0, -3), call.out.flatten(0, -3)
     lse = query.new_empty(size=query.shape[:-1], dtype=torch.float32)
+    rope = None if call.rope_query is None else call.rope_query.flatten(0, -3)
     together = dataclasses.replace(
-        plain, query=query, out=out, lse=lse, seq_lens=lengths,
+        plain, query=query, rope_query=rope, out=out, lse=lse, seq_lens=lengths,
         cu_seqlens_q=bounds, table_rows=table_rows, sinks=None,
         tree=None, window=0, lookahead=0, max_query_len=0, new_tokens_cached=False,
     )  # fmt: skip
-    return [together, dataclasses.replace(plain, shared_keys=shared, shared_lse=lse)]
+    return [together, dataclasses.replace(plain, first_keys=shared, shared_lse=lse)]
 
 
 @dataclasses.dataclass(slots=True)
@@ -107,7 +109,7 @@ def _plan_groups(card: Hardware | None, call: _Grouping[Spec]) -> Plan:
         raise ValueError("expected a card and prefix_lens, as only attention has this op")
     groups, dependent = call.prefix_lens.shape[0], card.dependent_launch
     launch = Launch(
-        _GROUP_ROWS, (groups + ceil_div(call.seq_lens.shape[0], _GROUPED_ROWS),),
+        _GROUP_ROWS, (groups + ceil_div(rows_of(call), _GROUPED_ROWS),),
         **batch_arguments(call, Share(1, 1, False)), groups=groups, P=rows_alone(describe(card, call)),
         ROWS=_GROUPED_ROWS, DEPENDENT=dependent, launch_pdl=dependent,
     )  # fmt: skip

@@ -34,17 +34,20 @@ class Problem(NamedTuple):
     batch_invariant: bool = False
     table_rows: bool = False
     tree: bool = False
-    shared_keys: bool = False
-    aligned: bool = (
-        False  # each row of the query and of the caches starts at a multiple of 16 bytes
-    )
+    first_keys: bool = False
+    shared_lse: bool = False
+    sparse: bool = False
+    has_lengths: bool = True
+    rope_apart: bool = False
+    aligned: bool = False  # all rows of queries and caches start at multiples of 16 bytes
 
 
 def describe(card: Hardware, call: Attention[Spec]) -> Problem:
     keys, values, ragged = call.key_cache, call.value_cache, call.cu_seqlens_q is not None
+    key_format = cache_format(card, keys, call.k_scale, call.tiled)
     return Problem(
-        heads=describe_heads(call.query.shape[-2], keys, values),
-        key_format=cache_format(card, keys, call.k_scale),
+        heads=_describe_heads(call, key_format.channels),
+        key_format=key_format,
         value_format=cache_format(card, values, call.v_scale),
         ragged=ragged,
         several_tokens=most_tokens_of(call) != 1,
@@ -58,8 +61,12 @@ def describe(card: Hardware, call: Attention[Spec]) -> Problem:
         batch_invariant=call.batch_invariant,
         table_rows=call.table_rows is not None,
         tree=call.tree is not None,
-        shared_keys=call.shared_keys is not None,
-        aligned=all(spec.rows_aligned(16) for spec in (call.query, keys, values)),
+        first_keys=call.first_keys is not None,
+        shared_lse=call.shared_lse is not None,
+        sparse=call.sparse,
+        has_lengths=call.seq_lens is not None,
+        rope_apart=call.rope_query is not None,
+        aligned=all(x.rows_aligned(16) for x in (call.query, call.rope_query, keys, values) if x),
     )
 
 
@@ -72,18 +79,21 @@ def rows_alone(problem: Problem) -> Problem:
         heads=Heads(problem.heads.kv_heads, problem.heads.group, False, 0, 0, 0),
         key_format=pages,
         value_format=pages,
-        **dict.fromkeys(("softcap", "alibi", "sinks", "lse", "batch_invariant", "aligned"), False),
+        **dict.fromkeys(("softcap", "alibi", "sinks", "lse", "batch_invariant"), False),
+        **dict.fromkeys(("shared_lse", "rope_apart", "aligned"), False),
     )
 
 
-def describe_heads(query_heads: int, keys: Spec, values: Spec) -> Heads:
-    (_, _, kv_heads, head_dim), value_dim = keys.shape, values.shape[3]
+def _describe_heads(call: Attention[Spec], head_dim: int) -> Heads:
+    keys, values = call.key_cache, call.value_cache
+    query_heads, kv_heads, value_dim = call.query.shape[-2], keys.shape[2], values.shape[3]
     main = power_of_two_below(head_dim)
     if main <= 16 or head_dim - main > main // 2:
         main = _block(head_dim)
-    values_in_keys = (
+    # A compiled program may pass copies for views, but a tiled row has no values apart.
+    values_in_keys = call.tiled or (
         values.origin == keys.origin
-        and value_dim == main < head_dim
+        and value_dim == main <= head_dim
         and all(keys.stride(axis) == values.stride(axis) for axis in range(3))
     )
     tail = _block(head_dim - main) if head_dim > main else 0

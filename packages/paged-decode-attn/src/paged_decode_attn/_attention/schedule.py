@@ -11,7 +11,7 @@ from .._runtime.integers import ceil_div
 from .._runtime.launch import Kernel, Launch
 from .._runtime.plan import Step
 from .._runtime.spec import Spec
-from .call import Attention
+from .call import Attention, rows_of
 from .family import Family, Share, Tiling, Work
 from .problem import Problem, rows_alone
 
@@ -31,7 +31,7 @@ class SplitSchedule(NamedTuple):
 
 
 def longest_row(call: Attention[Spec]) -> int:
-    return call.block_table.shape[-1] * call.key_cache.shape[1]
+    return call.block_table.shape[-1] * (1 if call.sparse else call.key_cache.shape[1])
 
 
 def aligned(words: int) -> int:
@@ -40,7 +40,7 @@ def aligned(words: int) -> int:
 
 
 def describe_work(card: Hardware, problem: Problem, family: Family, tiling: Tiling) -> Work:
-    run = math.gcd(problem.key_format.page_size, tiling.keys)
+    run = 1 if problem.sparse else math.gcd(problem.key_format.page_size, tiling.keys)
     return Work(
         tiling=tiling,
         has_agenda=family.has_agenda,
@@ -75,7 +75,7 @@ def split_schedule(
     card: Hardware, problem: Problem, work: Work, share: Share, call: Attention[Spec]
 ) -> SplitSchedule:
     heads, tile, most_tokens = problem.heads, work.tiling.queries, share.most
-    rows, longest = call.seq_lens.shape[0] or 1, longest_row(call)
+    rows, longest = rows_of(call) or 1, longest_row(call)
     most_queries = most_tokens * heads.group
     query_tiles = ceil_div(most_queries, tile)
     # Most rows of a ragged batch have one token, which leaves the later query tiles idle.
@@ -92,7 +92,18 @@ def split_schedule(
     block_partials = min(most_queries, tile)
     worker_partials = 2 * heads.kv_heads * query_tiles * block_partials
     workers = min(workers, most_partials(problem) // worker_partials or 1)
+    if heads.values_in_keys:
+        workers = _in_step_with(rows, workers)
     return SplitSchedule(query_tiles, workers, rows, workers * worker_partials, block_partials)
+
+
+def _in_step_with(rows: int, workers: int) -> int:
+    """Up to 5% fewer workers, if then none would cut rows of one length needlessly.
+
+    An MLA piece's states are as large as two tiles of keys.
+    """
+    even = workers // rows * rows if rows <= workers else ceil_div(rows, ceil_div(rows, workers))
+    return even if 20 * even >= 19 * workers else workers
 
 
 def _workers(card: Hardware, problem: Problem, tiling: Tiling, queries: int) -> int:

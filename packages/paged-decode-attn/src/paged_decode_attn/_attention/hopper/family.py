@@ -14,8 +14,8 @@ from ..problem import Problem
 
 KNOWN_TRITON = ("3.6", "3.7", "3.8", "3.9")  # Gluon is experimental, and changes between them
 _ATTENTION = Kernel(".kernels.attention", "hopper_attention", __package__)
-_LINE_CHANNELS = 64  # shared memory is swizzled in rows of 128 bytes
-_THREAD_REGISTERS = 168  # three groups of 128 threads have a multiprocessor to themselves
+LINE_CHANNELS = 64  # shared memory is swizzled in rows of 128 bytes
+THREAD_REGISTERS = 168  # three groups of 128 threads have a multiprocessor to themselves
 
 
 @functools.cache
@@ -26,13 +26,18 @@ def _has_gluon() -> bool:
     return release in KNOWN_TRITON and not triton.knobs.runtime.interpret
 
 
+def runs_gluon(card: Hardware, problem: Problem) -> bool:
+    return card.arch == 90 and problem.aligned and _has_gluon()
+
+
 class HopperFamily:
     name, has_agenda = "hopper", True
 
     def serves(self, card: Hardware, problem: Problem) -> int:
         heads = problem.heads
         fits = max(problem.key_format.channels, heads.value_block) <= 256
-        return LONGEST_ROW if card.arch == 90 and fits and problem.aligned and _has_gluon() else 0
+        whole = not (problem.sparse or problem.rope_apart)
+        return LONGEST_ROW if fits and whole and runs_gluon(card, problem) else 0
 
     suits = serves
 
@@ -42,7 +47,7 @@ class HopperFamily:
 
     def tiling(self, card: Hardware, problem: Problem, queries: int | None) -> Tiling:
         """A thread holds 128 sums of the widest head, which leaves registers for 64 keys."""
-        heads = _in_whole_lines(problem).heads
+        heads = in_whole_lines(problem).heads
         keys = 128 if heads.main_block + heads.value_block <= 256 else 64
         stage_bytes = 2 * keys * (heads.main_block + heads.tail_block + heads.value_block)
         return Tiling(128, keys, 4, 3 if stage_bytes <= 48 << 10 else 2, 1, False, 0, 1)
@@ -51,18 +56,18 @@ class HopperFamily:
         self, card: Hardware, problem: Problem, work: Work, share: Share, call: Attention[Spec]
     ) -> Plan:
         # Each key has its own address, so a tile may start anywhere.
-        work, problem = work._replace(run=1), _in_whole_lines(problem)
-        return agenda_plan(card, problem, work, share, call, _ATTENTION, maxnreg=_THREAD_REGISTERS)
+        work, problem = work._replace(run=1), in_whole_lines(problem)
+        return agenda_plan(card, problem, work, share, call, _ATTENTION, maxnreg=THREAD_REGISTERS)
 
 
-def _in_whole_lines(problem: Problem) -> Problem:
+def in_whole_lines(problem: Problem) -> Problem:
     heads = problem.heads
-    main, tail = max(heads.main_block, _LINE_CHANNELS), heads.tail_block and _LINE_CHANNELS
+    main, tail = max(heads.main_block, LINE_CHANNELS), heads.tail_block and LINE_CHANNELS
     if problem.key_format.channels <= main:
         tail = 0
     elif main == tail:
         main, tail = 2 * main, 0
-    value = max(heads.value_block, _LINE_CHANNELS)
+    value = max(heads.value_block, LINE_CHANNELS)
     return problem._replace(
         heads=heads._replace(main_block=main, tail_block=tail, value_block=value)
     )

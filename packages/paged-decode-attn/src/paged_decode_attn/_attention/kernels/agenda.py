@@ -10,7 +10,7 @@ from . import tasks
 from .masks import Span, keys_seen
 from .results import Output, Partials, empty_state, finish, partial_pointers
 from .rows import BATCH_INTEGERS, BATCH_TENSORS, Batch, queries_served, read_row
-from .schedule import divide_up, key_tiles, part_of, summed_costs
+from .schedule import divide_up, key_tiles, part_of, scan_places, summed_costs
 from .tasks import Agenda, Task, agenda_in, partial_index, read_task, write_tasks
 from .unserved import fill_unserved
 
@@ -123,7 +123,7 @@ def _write_list(
     do_not_specialize_on_alignment=BATCH_TENSORS,
 )
 def write_agenda(
-    scratch, seq_lens, cu_seqlens_q, page_indptr, table_rows, shared_keys,
+    scratch, seq_lens, cu_seqlens_q, page_indptr, table_rows, first_keys,
     rows: int, tokens: int, table_stride: tl.tensor, table_width: int, table_height: int,
     window: int, lookahead: int, tree_width: int, fewest_tokens: int, most_tokens: int,
     first_row: int, end_row: int, restart_cost: int,
@@ -136,7 +136,7 @@ def write_agenda(
     `row_partials` states for each KV head fit the scratch buffer.
     """
     batch = Batch(
-        seq_lens, cu_seqlens_q, page_indptr, table_rows, shared_keys, rows, tokens, table_stride,
+        seq_lens, cu_seqlens_q, page_indptr, table_rows, first_keys, rows, tokens, table_stride,
         table_width, table_height, window, lookahead, tree_width, fewest_tokens, most_tokens,
         first_row, end_row, restart_cost,
     )  # fmt: skip
@@ -158,8 +158,8 @@ def write_agenda(
         share, first_state, room = 1.0, 0, row_partials
         if tl.num_programs(0) > 1:
             costs = (scratch + costs_start).to(tl.pointer_type(tl.int32))
-            before, own = summed_costs(costs, segment), tl.load(costs + segment)
-            total = tl.maximum(summed_costs(costs, tl.num_programs(0)), 1)
+            before, own = summed_costs(costs, segment, scan_places()[1]), tl.load(costs + segment)
+            total = tl.maximum(summed_costs(costs, tl.num_programs(0), scan_places()[1]), 1)
             share, first_state = (
                 own / total.to(tl.float32),
                 (before * row_partials // total).to(tl.int32),
@@ -201,7 +201,7 @@ def _joined(
     P: tl.constexpr,
 ) -> tl.tuple:
     """A warp takes a query, with several of its pieces in flight, so warps need exchange nothing."""
-    AT_ONCE: tl.constexpr = 1024 // max(channels.shape[0], 128)
+    AT_ONCE: tl.constexpr = 2048 // max(channels.shape[0], 256)
     sums, maximum, total = empty_state(_JOINED, channels.shape[0])
     maximum, total = maximum[:, None], total[:, None]
     for first in range(0, pieces, AT_ONCE):
@@ -234,7 +234,7 @@ def _joined(
     do_not_specialize_on_alignment=BATCH_TENSORS,
 )
 def join_tasks(
-    scratch, seq_lens, cu_seqlens_q, page_indptr, table_rows, shared_keys,
+    scratch, seq_lens, cu_seqlens_q, page_indptr, table_rows, first_keys,
     rows: int, tokens: int, table_stride: tl.tensor, table_width: int, table_height: int,
     window: int, lookahead: int, tree_width: int, fewest_tokens: int, most_tokens: int,
     first_row: int, end_row: int, restart_cost: int,
@@ -254,7 +254,7 @@ def join_tasks(
     if P.ragged:  # noqa: SIM102  # Triton compiles both sides of an `and`
         if fills:
             batch = Batch(
-                seq_lens, cu_seqlens_q, page_indptr, table_rows, shared_keys, rows, tokens,
+                seq_lens, cu_seqlens_q, page_indptr, table_rows, first_keys, rows, tokens,
                 table_stride, table_width, table_height, window, lookahead, tree_width,
                 fewest_tokens, most_tokens, first_row, end_row, restart_cost,
             )  # fmt: skip

@@ -12,6 +12,7 @@ from .schedule import (
     invariant_piece_tiles,
     queries_in_tile,
     row_cost,
+    scan_places,
     worker_partials,
 )
 from .unserved import fill_unserved
@@ -37,7 +38,7 @@ def _find_split_row(
         # With more rows than workers, take the row in which the next worker starts.
         goal = target if BY_ROW else target + 1
         share, _, index, row_start = find_work(
-            batch, sums, goal, workers, query_tile, P, W, ".cg", BY_ROW
+            batch, sums, scan_places(), goal, workers, query_tile, P, W, ".cg", BY_ROW
         )
     row = read_row(batch, index, P, ".cg")
     cost = row_cost(batch, row, query_tile, P, W)
@@ -58,7 +59,7 @@ def _find_split_row(
     do_not_specialize_on_alignment=BATCH_TENSORS,
 )
 def combine_pieces(
-    scratch, seq_lens, cu_seqlens_q, page_indptr, table_rows, shared_keys,
+    scratch, seq_lens, cu_seqlens_q, page_indptr, table_rows, first_keys,
     rows: int, tokens: int, table_stride: tl.tensor, table_width: int, table_height: int,
     window: int, lookahead: int, tree_width: int, fewest_tokens: int, most_tokens: int,
     first_row: int, end_row: int, restart_cost: int,
@@ -77,7 +78,7 @@ def combine_pieces(
     BLOCKS: tl.constexpr = P.heads.value_block // CHANNELS
     let_next_start(W.dependent_launch)
     batch = Batch(
-        seq_lens, cu_seqlens_q, page_indptr, table_rows, shared_keys, rows, tokens, table_stride,
+        seq_lens, cu_seqlens_q, page_indptr, table_rows, first_keys, rows, tokens, table_stride,
         table_width, table_height, window, lookahead, tree_width, fewest_tokens, most_tokens,
         first_row, end_row, restart_cost,
     )  # fmt: skip

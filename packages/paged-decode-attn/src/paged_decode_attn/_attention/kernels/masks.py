@@ -45,7 +45,7 @@ def keys_seen(
     batch: Batch, row: Row, query_tile: tl.tensor, P: tl.constexpr, W: tl.constexpr
 ) -> Span:
     """The keys that any query of the tile sees."""
-    begin, end = row.shared, row.length
+    begin, end = row.first_key, row.length
     first_query, first_token = query_tile * W.tiling.queries, 0
     if P.several_tokens and not P.tree:
         first_token = first_query // P.heads.group
@@ -113,7 +113,7 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def in_span(span: Span, first: tl.tensor, keys: tl.tensor, P: tl.constexpr) -> tl.tensor:
     inside = keys < span.end - first
-    if P.window or P.shared_keys:
+    if P.window or P.first_keys:
         inside &= keys >= span.begin - first
     return inside
 
@@ -152,7 +152,7 @@ def masked(
     positions = tl.expand_dims(scoring.positions - first, KEY_AXIS)
     if P.several_tokens and not P.tree:
         visible = columns <= tl.minimum(positions + scoring.lookahead, span.end - first - 1)
-        if P.shared_keys:
+        if P.first_keys:
             visible &= columns >= span.begin - first
     else:
         visible = in_span(span, first, columns, P)

@@ -5,11 +5,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ..._checks import NO_KEY
 from ..._runtime.device.dependent_launch import prefetch
-from ..._runtime.device.formats import row_offsets
+from ..._runtime.device.formats import row_offsets, slot_offsets
 from ..._runtime.device.fp8 import load_scale
 
-_LINE_BYTES = tl.constexpr(128)
+_LINE_BYTES, _NO_KEY = tl.constexpr(128), tl.constexpr(NO_KEY)
 
 
 class Pool(NamedTuple):
@@ -18,7 +19,7 @@ class Pool(NamedTuple):
     key_cache: tl.tensor
     value_cache: tl.tensor
     table: tl.tensor
-    pages: tl.tensor
+    pages: tl.tensor  # or slots, if the table lists those
 
 
 @triton.jit
@@ -45,7 +46,7 @@ def page_ids(
 ) -> tl.tensor:
     """Unsigned, so that one comparison finds any bad id. Keys past the end give 0."""
     ids = tl.load(
-        table + tl.cast(keys, tl.uint32) // P.key_format.page_size,
+        table + tl.cast(keys, tl.uint32) // (1 if P.sparse else P.key_format.page_size),
         keys < end,
         other=0,
         cache_modifier=CACHE,
@@ -54,10 +55,22 @@ def page_ids(
 
 
 @triton.jit
-def key_offsets(pool: Pool, ids: tl.tensor, keys: tl.tensor, F: tl.constexpr) -> tl.tensor:
+def is_listed(ids: tl.tensor) -> tl.tensor:
+    """False where a sparse selection names no key."""
+    return ids.to(tl.int64 if ids.dtype == tl.uint64 else tl.int32) != _NO_KEY
+
+
+@triton.jit
+def key_offsets(
+    pool: Pool, ids: tl.tensor, keys: tl.tensor, F: tl.constexpr, P: tl.constexpr
+) -> tl.tensor:
     """A bad id reads the pool's last page in its place."""
     pages = tl.minimum(ids, (pool.pages - 1).to(ids.dtype)).to(tl.uint32)
-    return row_offsets(pages, tl.cast(keys, tl.uint32) % F.page_size, F)
+    if P.sparse:
+        offsets = slot_offsets(pages, F)
+    else:
+        offsets = row_offsets(pages, tl.cast(keys, tl.uint32) % F.page_size, F)
+    return offsets
 
 
 @triton.jit
@@ -74,8 +87,8 @@ def prefetch_keys(
     KEY_FORMAT: tl.constexpr = P.key_format
     VALUE_FORMAT: tl.constexpr = P.value_format
     _prefetch_rows(
-        pool.key_cache + key_offsets(pool, ids, keys, KEY_FORMAT), keys < end, KEY_FORMAT
+        pool.key_cache + key_offsets(pool, ids, keys, KEY_FORMAT, P), keys < end, KEY_FORMAT
     )
     if not P.heads.values_in_keys:
-        value_rows = pool.value_cache + key_offsets(pool, ids, keys, VALUE_FORMAT)
+        value_rows = pool.value_cache + key_offsets(pool, ids, keys, VALUE_FORMAT, P)
         _prefetch_rows(value_rows, keys < end, VALUE_FORMAT)

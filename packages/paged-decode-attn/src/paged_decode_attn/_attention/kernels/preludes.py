@@ -54,7 +54,7 @@ def _first_token(batch: Batch, index: tl.tensor, P: tl.constexpr) -> tl.tensor:
     do_not_specialize_on_alignment=[*BATCH_TENSORS, "group_bounds", "prefix_lens"],
 )
 def group_rows(
-    seq_lens, cu_seqlens_q, page_indptr, table_rows, shared_keys,
+    seq_lens, cu_seqlens_q, page_indptr, table_rows, first_keys,
     rows: int, tokens: int, table_stride: tl.tensor, table_width: int, table_height: int,
     window: int, lookahead: int, tree_width: int, fewest_tokens: int, most_tokens: int,
     first_row: int, end_row: int, restart_cost: int,
@@ -63,7 +63,7 @@ def group_rows(
 ) -> None:  # fmt: skip
     """The first programs each describe a group as one row. The others say what each row shares."""
     batch = Batch(
-        seq_lens, cu_seqlens_q, page_indptr, table_rows, shared_keys, rows, tokens, table_stride,
+        seq_lens, cu_seqlens_q, page_indptr, table_rows, first_keys, rows, tokens, table_stride,
         table_width, table_height, window, lookahead, tree_width, fewest_tokens, most_tokens,
         first_row, end_row, restart_cost,
     )  # fmt: skip

@@ -15,6 +15,7 @@ SOURCE_INTEGERS = ["pages", "slopes_row_stride", "tree_row_stride"]  # they must
 
 class QuerySource(NamedTuple):
     query: tl.tensor
+    rope_query: tl.tensor
     k_scale: tl.tensor
     slopes: tl.tensor
     tree: tl.tensor
@@ -23,9 +24,8 @@ class QuerySource(NamedTuple):
     softcap: tl.tensor
     window: tl.tensor
     lookahead: tl.tensor
-    row_stride: tl.tensor
-    token_stride: tl.tensor
-    head_stride: tl.tensor
+    strides: tl.tuple  # between rows, tokens and heads
+    rope_strides: tl.tuple
     slopes_row_stride: tl.tensor
     tree_row_stride: tl.tensor
 
@@ -37,6 +37,11 @@ def _place(row: Row, kv_head: tl.tensor, queries: tl.tensor, P: tl.constexpr) ->
 
 
 @triton.jit
+def _offsets(place: tl.tuple, strides: tl.tuple) -> tl.tensor:
+    return place[1] * strides[1] + (place[0] * strides[0] + place[2] * strides[2])
+
+
+@triton.jit
 def query_rows(
     source: QuerySource,
     index: tl.tensor,
@@ -44,11 +49,15 @@ def query_rows(
     kv_head: tl.tensor,
     queries: tl.tensor,
     P: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tuple:
+    """Where channel 0 lies: for the main block of channels, and for the tail."""
     tokens, heads = _place(row, kv_head, queries, P)
-    offsets = (row.first_token + tokens).to(tl.int64) * source.token_stride
-    offsets += index.to(tl.int64) * source.row_stride + heads.to(tl.int64) * source.head_stride
-    return source.query + offsets
+    place = index.to(tl.int64), (row.first_token + tokens).to(tl.int64), heads.to(tl.int64)
+    main = source.query + _offsets(place, source.strides)
+    tail = main
+    if P.rope_apart:
+        tail = source.rope_query + (_offsets(place, source.rope_strides) - P.heads.main_block)
+    return main, tail
 
 
 @triton.jit

@@ -132,11 +132,13 @@ def normalised(
     lse_offsets = tokens * (P.heads.kv_heads * P.heads.group) + heads
 
     factor = cache_scale(output.v_scale, kv_head, P.value_format.scale_stride, output.v_factor)
-    if P.shared_keys:
-        earlier = tl.load(output.shared_lse + lse_offsets, live & (row.shared > 0), MINUS_INFINITY)
+    if P.shared_lse:
+        earlier = tl.load(
+            output.shared_lse + lse_offsets, live & (row.first_key > 0), MINUS_INFINITY
+        )
         maximum, total, decay, weight = _with_logit(maximum, total, earlier * LOG2_E)
         pointers, mask = out_pointers(output, index, row, kv_head, queries, live, channels, P)
-        before = tl.load(pointers, mask & (row.shared > 0), other=0).to(tl.float32)
+        before = tl.load(pointers, mask & (row.first_key > 0), other=0).to(tl.float32)
         weighted = weighted * (factor * decay)[:, None] + before * weight[:, None]
         factor = 1.0
     saw_nothing = total == 0

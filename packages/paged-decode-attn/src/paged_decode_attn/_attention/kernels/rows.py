@@ -16,7 +16,7 @@ BATCH_INTEGERS = [
     *("rows", "tokens", "table_stride", "table_width", "table_height", "window", "lookahead"),
     *("tree_width", "fewest_tokens", "most_tokens", "restart_cost", "first_row", "end_row"),
 ]
-BATCH_TENSORS = ["seq_lens", "cu_seqlens_q", "page_indptr", "table_rows", "shared_keys"]
+BATCH_TENSORS = ["seq_lens", "cu_seqlens_q", "page_indptr", "table_rows", "first_keys"]
 
 
 class Batch(NamedTuple):
@@ -24,7 +24,7 @@ class Batch(NamedTuple):
     cu_seqlens_q: tl.tensor
     page_indptr: tl.tensor
     table_rows: tl.tensor
-    shared_keys: tl.tensor
+    first_keys: tl.tensor
     rows: tl.tensor
     tokens: tl.tensor  # of each row, or of the whole batch if ragged
     table_stride: tl.tensor
@@ -42,7 +42,7 @@ class Batch(NamedTuple):
 
 class Row(NamedTuple):
     length: tl.tensor
-    shared: tl.tensor  # so many first keys were served together with other rows'
+    first_key: tl.tensor  # those before are padding, or were served together with other rows'
     first_token: tl.tensor
     tokens: tl.tensor
     table_start: tl.tensor
@@ -60,7 +60,10 @@ def token_bounds(first: tl.tensor, last: tl.tensor, tokens: tl.tensor) -> tl.tup
 def read_row(batch: Batch, index: tl.tensor, P: tl.constexpr, CACHE: tl.constexpr) -> Row:
     """One row or a vector of rows. A row with a bad length or bad bounds has length 0."""
     real = index < batch.rows
-    length = tl.load(batch.seq_lens + index, real, other=0, cache_modifier=CACHE)
+    if P.has_lengths:
+        length = tl.load(batch.seq_lens + index, real, other=0, cache_modifier=CACHE)
+    else:
+        length = tl.where(real, batch.table_width, 0)
     source, listed = index, real
     if P.table_rows:
         source = tl.load(batch.table_rows + index, real, other=0, cache_modifier=CACHE)
@@ -73,7 +76,8 @@ def read_row(batch: Batch, index: tl.tensor, P: tl.constexpr, CACHE: tl.constexp
     else:
         pages = tl.where(listed, batch.table_width, 0) if P.table_rows else batch.table_width
         table_start = source.to(tl.int64) * batch.table_stride
-    valid = length <= tl.minimum(pages.to(tl.int64) * P.key_format.page_size, _LONGEST_ROW)
+    capacity = pages.to(tl.int64) * (1 if P.sparse else P.key_format.page_size)
+    valid = length <= tl.minimum(capacity, _LONGEST_ROW)
     first_token = index * 0
     if P.ragged:
         first = tl.load(batch.cu_seqlens_q + index, real, other=0, cache_modifier=CACHE)
@@ -85,10 +89,11 @@ def read_row(batch: Batch, index: tl.tensor, P: tl.constexpr, CACHE: tl.constexp
     else:
         tokens = first_token + (batch.tokens if P.several_tokens else 1)
     length = tl.where(valid, tl.maximum(length, 0), 0).to(tl.int32)
-    shared = index * 0
-    if P.shared_keys:
-        shared = tl.load(batch.shared_keys + index, real, other=0, cache_modifier=CACHE)
-    return Row(length, shared, first_token, tokens, table_start, valid)
+    first_key = index * 0
+    if P.first_keys:
+        given = tl.load(batch.first_keys + index, real, other=0, cache_modifier=CACHE)
+        first_key = tl.minimum(tl.maximum(given, 0), length).to(tl.int32)
+    return Row(length, first_key, first_token, tokens, table_start, valid)
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from .rows import BATCH_INTEGERS, BATCH_TENSORS, Batch, Row, queries_served, rea
 from .tasks import agenda_in
 
 _INVARIANT_PIECE_KEYS = tl.constexpr(INVARIANT_PIECE_KEYS)
-_FEW_ROWS = tl.constexpr(32)  # one warp scans these with no barrier
+FEW_ROWS = tl.constexpr(32)  # one warp scans these with no barrier
 SEGMENT = tl.constexpr(SEGMENT_ROWS)
 _HEADER_WORDS = tl.constexpr(HEADER_WORDS)
 
@@ -78,23 +78,23 @@ def invariant_piece_tiles(cost: tl.tensor, row: Row, W: tl.constexpr) -> tl.tens
 @triton.jit
 def _costs(
     batch: Batch,
-    first: tl.tensor,
+    indices: tl.tensor,
     query_tile: tl.tensor,
     P: tl.constexpr,
     W: tl.constexpr,
     CACHE: tl.constexpr,
-    BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    indices = first + tl.arange(0, BLOCK)
     costs = row_cost(batch, read_row(batch, indices, P, CACHE), query_tile, P, W)
     return tl.where(indices < batch.end_row, costs, 0)
 
 
 @triton.jit
-def _rows_before(costs: tl.tensor, target: tl.tensor, BY_ROW: tl.constexpr) -> tl.tuple:
+def _rows_before(
+    costs: tl.tensor, places: tl.tensor, target: tl.tensor, BY_ROW: tl.constexpr
+) -> tl.tuple:
     """How many of these rows come before the target, and their summed cost."""
     if BY_ROW:
-        passed = tl.arange(0, costs.shape[0]) < target
+        passed = places < target
     else:
         passed = tl.cumsum(costs, 0) <= target
     return tl.sum(passed.to(tl.int32)), tl.sum(tl.where(passed, costs, 0))
@@ -102,7 +102,7 @@ def _rows_before(costs: tl.tensor, target: tl.tensor, BY_ROW: tl.constexpr) -> t
 
 @triton.jit(do_not_specialize=BATCH_INTEGERS, do_not_specialize_on_alignment=BATCH_TENSORS)
 def sum_segments(
-    scratch, seq_lens, cu_seqlens_q, page_indptr, table_rows, shared_keys,
+    scratch, seq_lens, cu_seqlens_q, page_indptr, table_rows, first_keys,
     rows: int, tokens: int, table_stride: tl.tensor, table_width: int, table_height: int,
     window: int, lookahead: int, tree_width: int, fewest_tokens: int, most_tokens: int,
     first_row: int, end_row: int, restart_cost: int,
@@ -110,14 +110,16 @@ def sum_segments(
 ) -> None:  # fmt: skip
     """Each segment's cost, so that no program need read all rows. The grid is (segments, query tiles)."""
     batch = Batch(
-        seq_lens, cu_seqlens_q, page_indptr, table_rows, shared_keys, rows, tokens, table_stride,
+        seq_lens, cu_seqlens_q, page_indptr, table_rows, first_keys, rows, tokens, table_stride,
         table_width, table_height, window, lookahead, tree_width, fewest_tokens, most_tokens,
         first_row, end_row, restart_cost,
     )  # fmt: skip
     segment, query_tile = tl.program_id(0), tl.program_id(1)
     let_next_start(W.dependent_launch)
     wait_for_previous(W.dependent_launch)
-    costs = _costs(batch, first_row + segment * SEGMENT, query_tile, P, W, "", SEGMENT)
+    costs = _costs(
+        batch, first_row + segment * SEGMENT + tl.arange(0, SEGMENT), query_tile, P, W, ""
+    )
     sums = (scratch + costs_start).to(tl.pointer_type(tl.int32))
     tl.store(sums + query_tile * tl.num_programs(0) + segment, tl.sum(costs))
     if W.has_agenda:
@@ -125,16 +127,21 @@ def sum_segments(
 
 
 @triton.jit
-def _segment_costs(sums, first: tl.tensor, segments: tl.tensor) -> tl.tensor:
-    indices = first + tl.arange(0, SEGMENT)
+def _segment_costs(sums, indices: tl.tensor, segments: tl.tensor) -> tl.tensor:
     return tl.load(sums + indices, indices < segments, other=0, cache_modifier=".cg")
 
 
 @triton.jit
-def summed_costs(sums, segments: tl.tensor) -> tl.tensor:
-    costs = tl.zeros([SEGMENT], tl.int64)
+def scan_places() -> tl.tuple:
+    """For scans of few rows and of a segment. Gluon must make its own, with a layout."""
+    return tl.arange(0, FEW_ROWS), tl.arange(0, SEGMENT)
+
+
+@triton.jit
+def summed_costs(sums, segments: tl.tensor, places: tl.tensor) -> tl.tensor:
+    costs = places.to(tl.int64) * 0
     for first in tl.range(0, segments, SEGMENT, num_stages=1):
-        costs += _segment_costs(sums, first, segments)
+        costs += _segment_costs(sums, first + places, segments)
     return tl.sum(costs)
 
 
@@ -142,6 +149,7 @@ def summed_costs(sums, segments: tl.tensor) -> tl.tensor:
 def find_work(
     batch: Batch,
     sums,
+    places: tl.tuple,
     target: tl.tensor,
     workers: tl.tensor,
     query_tile: tl.tensor,
@@ -157,26 +165,32 @@ def find_work(
     a segment of rows, `sums` must hold what `sum_segments` gave.
     """
     rows = batch.end_row - batch.first_row
-    if rows <= _FEW_ROWS:
-        few = _costs(batch, batch.first_row, query_tile, P, W, CACHE, _FEW_ROWS)
+    if rows <= FEW_ROWS:
+        few = _costs(batch, batch.first_row + places[0], query_tile, P, W, CACHE)
         total = tl.sum(few)
         share = divide_up(total, workers)
-        skipped, row_start = _rows_before(few, target if BY_ROW else target * share, BY_ROW)
+        skipped, row_start = _rows_before(
+            few, places[0], target if BY_ROW else target * share, BY_ROW
+        )
     else:
         segments, passed, before, total = tl.cdiv(rows, SEGMENT), 0, 0, 0
         if segments > 1:
             sums += query_tile * segments
-            total = summed_costs(sums, segments).to(tl.int32)
+            total = summed_costs(sums, segments, places[1]).to(tl.int32)
             goal = target // SEGMENT if BY_ROW else target * divide_up(total, workers)
             scanned = 0
             while (passed == scanned) & (scanned < segments):
-                costs = _segment_costs(sums, scanned, segments)
-                count, cost = _rows_before(costs, goal - (scanned if BY_ROW else before), BY_ROW)
+                costs = _segment_costs(sums, scanned + places[1], segments)
+                count, cost = _rows_before(
+                    costs, places[1], goal - (scanned if BY_ROW else before), BY_ROW
+                )
                 passed, before, scanned = passed + count, before + cost, scanned + SEGMENT
-        many = _costs(batch, batch.first_row + passed * SEGMENT, query_tile, P, W, CACHE, SEGMENT)
+        many = _costs(
+            batch, batch.first_row + passed * SEGMENT + places[1], query_tile, P, W, CACHE
+        )
         total = tl.where(segments > 1, total, tl.sum(many))
         share = divide_up(total, workers)
         left = target - passed * SEGMENT if BY_ROW else target * share - before
-        skipped, row_start = _rows_before(many, left, BY_ROW)
+        skipped, row_start = _rows_before(many, places[1], left, BY_ROW)
         skipped, row_start = skipped + passed * SEGMENT, row_start + before
     return share, total, batch.first_row + skipped, row_start

@@ -41,12 +41,17 @@ def agenda_in(scratch, capacity: tl.tensor) -> Agenda:
 
 
 @triton.jit
-def write_tasks(agenda: Agenda, places: tl.tensor, task: Task, live: tl.tensor) -> None:
+def fields_of(task: Task) -> tl.tuple:
     row, span = task.row, task.span
-    fields = (
-        task.row_index, tl.where(row.valid, row.length, -1), row.shared, row.first_token, row.tokens,
+    return (
+        task.row_index, tl.where(row.valid, row.length, -1), row.first_key, row.first_token, row.tokens,
         row.table_start, task.first_query, span.first, span.begin, span.end, task.partial,
     )  # fmt: skip
+
+
+@triton.jit
+def write_tasks(agenda: Agenda, places: tl.tensor, task: Task, live: tl.tensor) -> None:
+    fields = fields_of(task)
     for field in tl.static_range(len(fields)):
         tl.store(agenda.tasks + places * FIELDS + field, fields[field], live)
 
@@ -56,8 +61,10 @@ def task_of(fields: tl.tuple) -> Task:
     small = ()
     for field in tl.static_range(11):
         small += (fields[field].to(tl.int32),)
-    index, length, shared, first_token, tokens, _, first_query, first, begin, end, partial = small  # type: ignore[misc]
-    row = Row(tl.maximum(length, 0), shared, first_token, tokens, fields[5], length >= 0)
+    index, length, first_key, first_token, tokens, _, first_query, first, begin, end, partial = (
+        small  # type: ignore[misc]
+    )
+    row = Row(tl.maximum(length, 0), first_key, first_token, tokens, fields[5], length >= 0)
     return Task(index, row, first_query, Span(first, begin, end), partial)
 
 

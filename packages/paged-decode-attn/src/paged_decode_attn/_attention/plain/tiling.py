@@ -12,17 +12,18 @@ _USUAL_TOKENS = 4  # a decode row seldom has more, even with speculation
 def tiling_for(card: Hardware, problem: Problem, queries: int) -> Tiling:
     """For rows of `queries`, their tokens times the group."""
     heads, element_bytes = problem.heads, problem.key_format.element.bytes
-    fp8 = element_bytes == 1
+    fp8, tiled = element_bytes == 1, problem.key_format.tiled
     # Shared memory for one key and its value.
     channels = (
         heads.main_block + heads.tail_block + (0 if heads.values_in_keys else heads.value_block)
     )
-    key_bytes = channels * element_bytes
+    key_bytes = channels * (2 if tiled else element_bytes)  # a tiled row is widened before its dots
 
     widest = WIDEST_QUERIES if heads.value_block <= 256 else 16
     tile = max(power_of_two_above(min(queries, widest)), 8)
     # A dot of 64 queries takes its keys from shared memory, where pairs of bytes gain nothing.
-    parts = 2 if fp8 and tile < 64 and min(heads.main_block, heads.value_block) >= 32 else 1
+    wide_enough = min(heads.main_block, heads.value_block) >= 32
+    parts = 2 if fp8 and not tiled and tile < 64 and wide_enough else 1
     # A key costs more instructions in FP8, so its steps are longer where the registers allow.
     most_keys = 128 if parts == 2 and tile == 8 and key_bytes >= 256 else 64
     # Two programs of up to three buffers each share a multiprocessor, so that one's loads cover

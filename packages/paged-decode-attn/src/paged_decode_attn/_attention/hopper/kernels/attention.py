@@ -18,9 +18,8 @@ from .gluon import gl, jit
     do_not_specialize_on_alignment=["block_table"],
 )
 def hopper_attention(
-    query, k_scale, alibi_slopes, tree, scale: float, k_factor: float, softcap: float,
-    query_row_stride: tl.tensor, query_token_stride: tl.tensor, query_head_stride: tl.tensor,
-    slopes_row_stride: tl.tensor, tree_row_stride: int,
+    query, rope_query, k_scale, alibi_slopes, tree, scale: float, k_factor: float, softcap: float,
+    query_strides: tl.tuple, rope_strides: tl.tuple, slopes_row_stride: tl.tensor, tree_row_stride: int,
     key_cache, value_cache, block_table, pages: int,
     out, lse, shared_lse, sinks, v_scale, v_factor: float,
     out_row_stride: tl.tensor, out_token_stride: tl.tensor, out_head_stride: tl.tensor,
@@ -32,8 +31,8 @@ def hopper_attention(
     # Of 504 for a thread of each group. FP8 tiles pass through the copying group's.
     COPYING_REGISTERS: gl.constexpr = 104 if FP8 else 72
     source = QuerySource(
-        query, k_scale, alibi_slopes, tree, scale, k_factor, softcap, window, lookahead,
-        query_row_stride, query_token_stride, query_head_stride, slopes_row_stride, tree_row_stride,
+        query, rope_query, k_scale, alibi_slopes, tree, scale, k_factor, softcap, window, lookahead,
+        query_strides, rope_strides, slopes_row_stride, tree_row_stride,
     )  # fmt: skip
     output = Output(
         out, lse, shared_lse, sinks, v_scale, v_factor, out_row_stride, out_token_stride,

@@ -5,18 +5,18 @@ from ...kernels.masks import Scoring, keys_all_see, logits_of, masked
 from ...kernels.queries import QuerySource, head_scale, into_fp16_range, scoring_of
 from ...kernels.results import Output, Partials, normalised, out_pointers, store_partials
 from ...kernels.schedule import key_tiles
-from ...kernels.tasks import Task, partial_index, task_of
-from .buffers import (
+from ...kernels.tasks import Task, partial_index
+from .buffers import Buffers
+from .gluon import await_dots, gl, group_barrier, jit, publish_stores, start_dot
+from .rings import (
     BY_ROWS,
     EVERYWHERE,
     GROUP_QUERIES,
-    WHOLE_TASK,
-    Buffers,
     Ring,
     await_full,
     release,
+    task_in,
 )
-from .gluon import await_dots, gl, group_barrier, jit, publish_stores, start_dot
 
 _TINY = gl.constexpr(1e-37)  # for a scale of 0, which would turn a masked score into NaN
 
@@ -215,15 +215,6 @@ def _deliver(
 
 
 @jit
-def _task(buffers: Buffers) -> Task:
-    words = buffers.task.load(WHOLE_TASK)
-    places, fields = gl.arange(0, words.shape[0], WHOLE_TASK), ()
-    for place in gl.static_range(words.shape[0]):
-        fields += (gl.sum(gl.where(places == place, words, 0), 0),)
-    return task_of(fields)
-
-
-@jit
 def _next_head(buffers: Buffers, served: gl.tensor) -> gl.tensor:
     await_full(buffers.query_ring, served)
     return gl.max(buffers.kv_head.load(EVERYWHERE), 0)
@@ -244,7 +235,7 @@ def compute_half(
     tile, served = gl.to_tensor(0), gl.to_tensor(0)
     kv_head = _next_head(buffers, served)
     while kv_head >= 0:
-        task = _task(buffers)
+        task = task_in(buffers.task)
         if task.first_query + HALF * GROUP_QUERIES < task.row.tokens * P.heads.group:
             state = _attend(buffers, source, task, kv_head, tile, served, HALF, SUMS, P, W)
             _deliver(output, partials, state, task, kv_head, HALF, P)

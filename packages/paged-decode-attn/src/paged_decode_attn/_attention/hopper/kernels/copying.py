@@ -7,20 +7,9 @@ from ...kernels.pool import Pool, page_ids, pool_of
 from ...kernels.queries import QuerySource, query_rows
 from ...kernels.schedule import key_tiles
 from ...kernels.tasks import FIELDS, Agenda, Task, draw_ticket, place_of, read_task, task_counts
-from .buffers import BY_ROWS, EVERYWHERE, GROUP_QUERIES, Buffers, Ring, await_free
+from .buffers import Buffers
 from .gluon import arrive_after_copies, gl, group_barrier, jit, mbarrier, publish_stores, start_copy
-
-
-@jit
-def _channels(
-    rows, live: gl.tensor, FIRST: gl.constexpr, BLOCK: gl.constexpr, END: gl.constexpr
-) -> gl.tuple:
-    """Pointers to a block of the rows' channels, and which may be read."""
-    channels = FIRST + gl.arange(0, BLOCK, gl.SliceLayout(0, BY_ROWS))[None, :]
-    mask = live[:, None]
-    if FIRST + BLOCK > END:
-        mask &= channels < END
-    return gl.multiple_of(rows[:, None] + channels, [1, 16]), mask
+from .rings import BY_ROWS, EVERYWHERE, GROUP_QUERIES, Ring, await_free, channels_of
 
 
 @jit
@@ -46,7 +35,7 @@ def _fetch(
     rows = gl.where(ids < pool.pages.to(ids.dtype), rows, poison.to(cache.dtype))
     live, parts = in_span(span, first, keys, P), ()
     for part in gl.static_range(len(ring.parts)):
-        place = _channels(
+        place = channels_of(
             rows, live, part * ring.parts[0].shape[2], ring.parts[part].shape[2], F.channels
         )
         parts += (gl.load(place[0], place[1], other=0),) if F.element.bytes == 1 else (place,)
@@ -94,13 +83,13 @@ def _hand_over(
         queries = task.first_query + half * GROUP_QUERIES
         queries += gl.arange(0, GROUP_QUERIES, gl.SliceLayout(1, BY_ROWS))
         # Beside an FP8 cache the buffer is fp16, and a computing group converts what it gets.
-        rows = query_rows(source, task.row_index, task.row, kv_head, queries, P)
+        rows = query_rows(source, task.row_index, task.row, kv_head, queries, P)[0]
         live = queries < task.row.tokens * P.heads.group
         halves += ((rows.to(gl.pointer_type(ring.parts[0].dtype)), live),)
     await_free(ring, served)
     for half in gl.static_range(2):
         for part in gl.static_range(len(ring.parts)):
-            pointers, mask = _channels(
+            pointers, mask = channels_of(
                 halves[half][0], halves[half][1], part * P.heads.main_block,
                 ring.parts[part].shape[2], P.key_format.channels,
             )  # fmt: skip

@@ -8,7 +8,7 @@ import triton.language as tl
 from ...._kernels.softmax import MINUS_INFINITY, finite_or_zero
 from ...._runtime.device.formats import load
 from ...kernels.masks import Scoring, Span, in_span, keys_all_see, logits_of, masked
-from ...kernels.pool import Pool
+from ...kernels.pool import Pool, is_listed
 from ...kernels.queries import QuerySource, head_scale, into_fp16_range, query_rows, scoring_of
 from ...kernels.rows import Row
 from .pages import load_parts, tile_ids, tile_rows
@@ -36,12 +36,14 @@ def _load_queries(
     P: tl.constexpr,
 ) -> Queries:
     rows = query_rows(source, index, row, kv_head, queries, P)
-    main = _load_channels(rows, 0, P.heads.main_block, P.key_format.channels)
+    main = _load_channels(rows[0], 0, P.heads.main_block, P.key_format.channels)
     tail = main
     if P.heads.tail_block:
-        tail = _load_channels(rows, P.heads.main_block, P.heads.tail_block, P.key_format.channels)
+        tail = _load_channels(
+            rows[1], P.heads.main_block, P.heads.tail_block, P.key_format.channels
+        )
     scales = tl.zeros(queries.shape, tl.float32) + head_scale(source, kv_head, P)
-    if P.key_format.element.bytes == 1 and main.dtype == tl.bfloat16:
+    if P.key_format.element.bytes == 1 and not P.key_format.tiled and main.dtype == tl.bfloat16:
         largest = tl.max(tl.abs(main.to(tl.float32)), 1)
         if P.heads.tail_block:
             largest = tl.maximum(largest, tl.max(tl.abs(tail.to(tl.float32)), 1))
@@ -122,26 +124,33 @@ def attend(
     largest_ids = tl.zeros_like(ids[0])
 
     for first in range(span.first, span.end, KEYS):
-        key_rows = tile_rows(pool.key_cache, pool, ids, first, KEY_FORMAT, W)
-        value_rows = tile_rows(pool.value_cache, pool, ids, first, VALUE_FORMAT, W)
+        key_rows = tile_rows(pool.key_cache, pool, ids, first, KEY_FORMAT, P, W)
+        value_rows = tile_rows(pool.value_cache, pool, ids, first, VALUE_FORMAT, P, W)
+        live = in_span(span, first, tl.arange(0, KEYS), P)
+        if P.sparse:
+            live &= is_listed(ids[0])
+            ids = (tl.where(live, ids[0], 0),)
         for run in tl.static_range(len(ids)):
             largest_ids = tl.maximum(largest_ids, ids[run])
         # Carried by hand, the ids stay in registers and cost the pipeline no stage.
         ids = tile_ids(table, first + KEYS, span.end, P, W)
-        live = in_span(span, first, tl.arange(0, KEYS), P)
         keys = load_parts(key_rows, live, H.main_block, 0, KEY_FORMAT, W)
+        if KEY_FORMAT.tiled:
+            keys = (keys[0].to(queries.main.dtype),)
         scores = zeros
         for part in tl.static_range(PARTS):
             scores = _score(query_parts[part], keys[part], scores, W)
         if H.tail_block:
             tail = load(key_rows[:, None], live[:, None], H.main_block, H.tail_block, KEY_FORMAT)
-            scores = _score(queries.tail, tail, scores, W)
+            scores = _score(queries.tail, tail.to(queries.tail.dtype), scores, W)
         logits = logits_of(scores, queries.scoring, first, tl.arange(0, KEYS), KEY_AXIS, P)
         # A branch costs a small tile more than a plain mask does.
         at_edge = (
             (first < clear_begin) | (first + KEYS > clear_end) if W.has_agenda or P.tree else True
         )
-        if at_edge:
+        if P.sparse:
+            logits = tl.where(tl.expand_dims(live, 1 - KEY_AXIS), logits, MINUS_INFINITY)
+        elif at_edge:
             logits = masked(logits, queries.scoring, span, first, tl.arange(0, KEYS), KEY_AXIS, P)
 
         previous = maximum

@@ -28,15 +28,21 @@ def tile_ids(table, first: tl.tensor, end: tl.tensor, P: tl.constexpr, W: tl.con
 
 @triton.jit
 def tile_rows(
-    cache, pool: Pool, ids: tl.tuple, first: tl.tensor, F: tl.constexpr, W: tl.constexpr
+    cache,
+    pool: Pool,
+    ids: tl.tuple,
+    first: tl.tensor,
+    F: tl.constexpr,
+    P: tl.constexpr,
+    W: tl.constexpr,
 ) -> tl.tensor:
     """Pointers to a tile's rows in one cache."""
     rows = tl.arange(0, W.tiling.keys)
     if W.run == F.page_size:
         first = 0  # every run starts a page
-    offsets = key_offsets(pool, ids[0], _run_start(first, 0, W), F)
+    offsets = key_offsets(pool, ids[0], _run_start(first, 0, W), F, P)
     for run in tl.static_range(1, len(ids)):
-        start = key_offsets(pool, ids[run], _run_start(first, run, W), F)
+        start = key_offsets(pool, ids[run], _run_start(first, run, W), F, P)
         offsets = tl.where(rows // W.run == run, start, offsets)
     # Some Triton versions lose track of the alignment here, and would load element by element.
     STRIDE_BITS: tl.constexpr = F.page_stride | F.token_stride | 16

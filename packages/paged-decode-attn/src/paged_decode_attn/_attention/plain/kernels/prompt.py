@@ -16,9 +16,8 @@ from .loop import attend
     do_not_specialize_on_alignment=["block_table"],
 )
 def prompt_attention(
-    query, k_scale, alibi_slopes, tree, scale: float, k_factor: float, softcap: float,
-    query_row_stride: tl.tensor, query_token_stride: tl.tensor, query_head_stride: tl.tensor,
-    slopes_row_stride: tl.tensor, tree_row_stride: int,
+    query, rope_query, k_scale, alibi_slopes, tree, scale: float, k_factor: float, softcap: float,
+    query_strides: tl.tuple, rope_strides: tl.tuple, slopes_row_stride: tl.tensor, tree_row_stride: int,
     key_cache, value_cache, block_table, pages: int,
     out, lse, shared_lse, sinks, v_scale, v_factor: float,
     out_row_stride: tl.tensor, out_token_stride: tl.tensor, out_head_stride: tl.tensor,
@@ -27,8 +26,8 @@ def prompt_attention(
     P: tl.constexpr, W: tl.constexpr,
 ) -> None:  # fmt: skip
     source = QuerySource(
-        query, k_scale, alibi_slopes, tree, scale, k_factor, softcap, window, lookahead,
-        query_row_stride, query_token_stride, query_head_stride, slopes_row_stride, tree_row_stride,
+        query, rope_query, k_scale, alibi_slopes, tree, scale, k_factor, softcap, window, lookahead,
+        query_strides, rope_strides, slopes_row_stride, tree_row_stride,
     )  # fmt: skip
     output = Output(
         out, lse, shared_lse, sinks, v_scale, v_factor, out_row_stride, out_token_stride,

@@ -1,0 +1,156 @@
+"""The two groups of warps that hold the sums, each of half of the latent's channels."""
+
+from typing import Any
+
+from ....._kernels.softmax import MINUS_INFINITY, finite_or_zero
+from ....kernels.masks import keys_all_see, logits_of, masked
+from ....kernels.queries import QuerySource, head_scale, scoring_of
+from ....kernels.results import Output, Partials, finish, store_partials
+from ....kernels.schedule import key_tiles
+from ....kernels.tasks import Task
+from ..gluon import await_dots, gl, group_barrier, jit, mbarrier, publish_stores, start_dot
+from ..rings import GROUP_QUERIES, await_free, await_full, release, task_in
+from .buffers import Buffers
+
+
+@jit
+def _values(buffers: Buffers, stage: gl.tensor, HALF: gl.constexpr) -> Any:
+    CHANNELS: gl.constexpr = buffers.key_ring.parts[0].shape[2] // 2
+    return buffers.key_ring.parts[0].index(stage).slice(HALF * CHANNELS, CHANNELS, 1)
+
+
+@jit
+def _send(buffers: Buffers) -> None:
+    group_barrier()
+    mbarrier.arrive(buffers.weight_ring.full.index(0))
+
+
+@jit
+def _lead(
+    buffers: Buffers,
+    source: QuerySource,
+    task: Task,
+    tile: gl.tensor,
+    served: gl.tensor,
+    SUMS: gl.constexpr,
+    P: gl.constexpr,
+    W: gl.constexpr,
+) -> gl.tuple:
+    """The follower gets a message for each tile, and one more for each task."""
+    KEYS: gl.constexpr = W.tiling.keys
+    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS, 16])
+    ROWS: gl.constexpr = gl.SliceLayout(1, SCORES)
+    SUM_ROWS: gl.constexpr = gl.SliceLayout(1, SUMS)
+    kv_head, first, end = gl.to_tensor(0), task.span.first, tile + key_tiles(task.span, W)
+    queries = task.first_query + gl.arange(0, GROUP_QUERIES, ROWS)
+    keys = gl.arange(0, KEYS, gl.SliceLayout(0, SCORES))
+    totals = gl.zeros([GROUP_QUERIES], gl.float32, ROWS)
+    scales = totals + head_scale(source, kv_head, P)
+    scoring = scoring_of(source, task.row_index, task.row, kv_head, queries, scales, P)
+    clear_begin, clear_end = keys_all_see(task.span, scoring, task.first_query, GROUP_QUERIES, P)
+    maximum = gl.full([GROUP_QUERIES], MINUS_INFINITY, gl.float32, ROWS)
+    sums = gl.zeros([GROUP_QUERIES, P.heads.main_block // 2], gl.float32, SUMS)
+    for each in range(tile, end):
+        stage = await_full(buffers.key_ring, each)
+        pending = gl.zeros([GROUP_QUERIES, KEYS], gl.float32, SCORES)
+        for part in gl.static_range(len(buffers.key_ring.parts)):
+            pending = start_dot(
+                buffers.query_ring.parts[part].index(0),
+                buffers.key_ring.parts[part].index(stage).permute((1, 0)),
+                pending, use_acc=part > 0, is_async=True,
+            )  # fmt: skip
+        biases = buffers.biases.index(stage).load(keys.type.layout)
+        await_free(buffers.weight_ring, each + served)
+        scores = await_dots(0, deps=[pending])
+        if each == end - 1:
+            release(buffers.query_ring, served)
+        logits = logits_of(scores, scoring, first, keys, 1, P) + biases[None, :]
+        if P.several_tokens:  # noqa: SIM102  # Triton compiles both sides of an `and`
+            if (first < clear_begin) | (first + KEYS > clear_end):
+                logits = masked(logits, scoring, task.span, first, keys, 1, P)
+        previous, maximum = maximum, gl.maximum(maximum, gl.max(logits, 1))
+        shift = finite_or_zero(maximum)
+        decay, weights = gl.exp2(previous - shift), gl.exp2(logits - shift[:, None])
+        rounded = weights.to(buffers.weight_ring.parts[0].dtype)
+        buffers.statistics.index(0).store(decay)
+        buffers.weight_ring.parts[0].index(0).store(rounded)
+        publish_stores()
+        _send(buffers)
+        sums *= gl.convert_layout(decay, SUM_ROWS)[:, None]
+        operand = gl.convert_layout(rounded, gl.DotOperandLayout(0, SUMS, 2))
+        pending_sums = start_dot(operand, _values(buffers, stage, 0), sums, is_async=True)
+        totals, first = totals * decay + gl.sum(weights, 1), first + KEYS
+        sums, operand = await_dots(0, deps=[pending_sums, operand])
+        release(buffers.key_ring, each)
+    totals = gl.where(task.row.valid, totals, float("nan"))
+    await_free(buffers.weight_ring, end + served)
+    buffers.statistics.index(0).store(maximum)
+    buffers.statistics.index(1).store(totals)
+    _send(buffers)
+    return sums, gl.convert_layout(maximum, SUM_ROWS), gl.convert_layout(totals, SUM_ROWS)
+
+
+@jit
+def _follow(
+    buffers: Buffers,
+    tile: gl.tensor,
+    end: gl.tensor,
+    served: gl.tensor,
+    SUMS: gl.constexpr,
+    P: gl.constexpr,
+) -> gl.tuple:
+    ROWS: gl.constexpr = gl.SliceLayout(1, SUMS)
+    messages = buffers.weight_ring
+    release(buffers.query_ring, served)
+    sums = gl.zeros([GROUP_QUERIES, P.heads.main_block // 2], gl.float32, SUMS)
+    for each in range(tile, end):
+        stage = await_full(buffers.key_ring, each)
+        await_full(messages, each + served)
+        sums *= buffers.statistics.index(0).load(ROWS)[:, None]
+        sums = start_dot(messages.parts[0].index(0), _values(buffers, stage, 1), sums)
+        group_barrier()
+        release(buffers.key_ring, each)
+        release(messages, each + served)
+    await_full(messages, end + served)
+    state = sums, buffers.statistics.index(0).load(ROWS), buffers.statistics.index(1).load(ROWS)
+    group_barrier()
+    release(messages, end + served)
+    return state
+
+
+@jit
+def _next_task(buffers: Buffers, served: gl.tensor) -> Task:
+    await_full(buffers.query_ring, served)
+    return task_in(buffers.task)
+
+
+@jit
+def compute_half(
+    buffers: Buffers,
+    source: QuerySource,
+    output: Output,
+    partials: Partials,
+    HALF: gl.constexpr,
+    P: gl.constexpr,
+    W: gl.constexpr,
+) -> None:
+    CHANNELS: gl.constexpr = P.heads.main_block // 2
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, CHANNELS, 16])
+    tile, served, kv_head = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
+    task = _next_task(buffers, served)
+    while task.row_index >= 0:
+        end = tile + key_tiles(task.span, W)
+        if HALF == 0:
+            state = _lead(buffers, source, task, tile, served, SUMS, P, W)
+        else:
+            state = _follow(buffers, tile, end, served, SUMS, P)
+        in_tile = gl.arange(0, GROUP_QUERIES, gl.SliceLayout(1, SUMS))
+        channels = HALF * CHANNELS + gl.arange(0, CHANNELS, gl.SliceLayout(0, SUMS))
+        queries = task.first_query + in_tile
+        live = queries < task.row.tokens * P.heads.group
+        if task.partial >= 0:
+            store_partials(partials, state, task.partial + in_tile, live, channels, P)
+        else:
+            finish(output, state, task.row_index, task.row, kv_head, queries, live, channels, P)
+        tile, served = end, served + 1
+        task = _next_task(buffers, served)

@@ -1,0 +1,226 @@
+"""The group of warps that finds tasks and brings their queries and keys, widening FP8 on the way."""
+
+from ....._kernels.softmax import MINUS_INFINITY
+from ....._runtime import formats
+from ....._runtime.device.dependent_launch import prefetch
+from ....._runtime.device.formats import tile_scales, tiled_rope
+from ....._runtime.device.fp8 import decode_fp8
+from ....kernels.masks import Span, in_span
+from ....kernels.pool import Pool, is_listed, key_offsets, page_ids
+from ....kernels.queries import QuerySource, query_rows
+from ....kernels.runs import next_piece, own_run
+from ....kernels.schedule import FEW_ROWS, SEGMENT, key_tiles
+from ....kernels.tasks import (
+    FIELDS,
+    Task,
+    draw_ticket,
+    fields_of,
+    place_of,
+    read_task,
+    task_counts,
+)
+from ..gluon import (
+    arrive_after_copies,
+    gl,
+    group_barrier,
+    jit,
+    mbarrier,
+    publish_stores,
+    start_copy,
+)
+from ..rings import BY_ROWS, EVERYWHERE, GROUP_QUERIES, Ring, await_free, channels_of, stage_of
+from .buffers import Buffers
+
+_TILE, _TILED_LATENT = gl.constexpr(formats.TILE), gl.constexpr(formats.TILED_LATENT)
+_ROPE_OFFSET = gl.constexpr(formats.ROPE_OFFSET)
+_LINE_BYTES = gl.constexpr(128)
+# 16 bytes a thread. Widened, two rows of four threads then fall into all banks of shared memory.
+_BY_BYTES = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [4, 1], [1, 0]))
+
+
+@jit
+def _announce(ring: Ring, tile: gl.tensor) -> None:
+    full = ring.full.index(stage_of(ring, tile))
+    arrive_after_copies(full, increment_count=False)
+    group_barrier()
+    mbarrier.arrive(full)
+
+
+@jit
+def _hand_over(
+    buffers: Buffers, served: gl.tensor, source: QuerySource, task: Task, P: gl.constexpr
+) -> None:
+    """The task and its queries, once the task before has had its last scores."""
+    ring, fields = buffers.query_ring, fields_of(task)
+    places = gl.arange(0, FIELDS, EVERYWHERE)
+    words = gl.zeros([FIELDS], gl.int64, EVERYWHERE)
+    for field in gl.static_range(len(fields)):
+        words = gl.where(places == field, fields[field].to(gl.int64), words)
+    queries = task.first_query + gl.arange(0, GROUP_QUERIES, gl.SliceLayout(1, BY_ROWS))
+    rows = query_rows(source, task.row_index, task.row, 0, queries, P)
+    live = queries < task.row.tokens * P.heads.group
+    await_free(ring, served)
+    for part in gl.static_range(len(ring.parts)):
+        pointers, mask = channels_of(
+            rows[part], live, part * P.heads.main_block, ring.parts[part].shape[2],
+            P.key_format.channels,
+        )  # fmt: skip
+        start_copy(ring.parts[part].index(0), pointers, mask)
+    buffers.task.store(words)
+    _announce(ring, served)
+
+
+@jit
+def _locate(pool: Pool, span: Span, first: gl.tensor, ids: gl.tensor, P: gl.constexpr) -> gl.tuple:
+    """A tile's rows, which of them to read, and their biases."""
+    FORMAT: gl.constexpr = P.key_format
+    keys = gl.arange(0, ids.shape[0], ids.type.layout)
+    wanted, known = in_span(span, first, keys, P), ids < pool.pages.to(ids.dtype)
+    if P.sparse:
+        wanted &= is_listed(ids)
+    biases = gl.where(wanted, gl.where(known, 0.0, float("nan")), MINUS_INFINITY)
+    return pool.key_cache + key_offsets(pool, ids, first + keys, FORMAT, P), wanted & known, biases
+
+
+@jit
+def _prefetch(rows, live: gl.tensor, F: gl.constexpr) -> None:
+    """Two stages alone would keep too few bytes in flight. A row's threads share its lines."""
+    LAYOUT: gl.constexpr = rows.type.layout.parent
+    THREADS: gl.constexpr = LAYOUT.threads_per_warp[1]
+    SPREAD: gl.constexpr = gl.BlockedLayout([1, 1], LAYOUT.threads_per_warp, [4, 1], [1, 0])
+    ROPE: gl.constexpr = F.channels - _TILED_LATENT
+    ROW: gl.constexpr = _ROPE_OFFSET + 2 * ROPE if F.tiled else F.channels * F.element.bytes
+    starts = gl.convert_layout(rows.to(gl.pointer_type(gl.uint8)), gl.SliceLayout(1, SPREAD))
+    live = gl.convert_layout(live, gl.SliceLayout(1, SPREAD))
+    for first in gl.static_range(0, ROW + _LINE_BYTES - 16, THREADS * _LINE_BYTES):
+        steps = first + gl.arange(0, THREADS, gl.SliceLayout(0, SPREAD))[None, :] * _LINE_BYTES
+        inside = live[:, None] & (steps < ROW + _LINE_BYTES - 16)
+        prefetch(starts[:, None] + gl.minimum(steps, ROW - 16), inside)
+
+
+@jit
+def _fetch_fp8(ring: Ring, rows, live: gl.tensor, F: gl.constexpr) -> gl.tuple:
+    """The latent's bytes by tiles, their scales if any, and the rope unless it can be copied."""
+    MAIN: gl.constexpr = ring.parts[0].shape[2]
+    tiles, scales, rope = (), (), ()
+    for tile in gl.static_range(MAIN // _TILE):
+        pointers, mask = channels_of(rows, live, tile * _TILE, _TILE, MAIN)
+        tiles += (gl.load(pointers, mask, other=0),)
+        if F.tiled:
+            scales += (gl.load(tile_scales(rows) + tile, live, other=0),)
+    if len(ring.parts) > 1 and not F.tiled:
+        pointers, mask = channels_of(rows, live, MAIN, ring.parts[1].shape[2], F.channels)
+        rope = (gl.load(pointers, mask, other=0),)
+    return tiles, scales, rope
+
+
+@jit
+def _widen(
+    ring: Ring, stage: gl.tensor, rows, live: gl.tensor, fetched: gl.tuple, F: gl.constexpr
+) -> None:
+    ELEMENT: gl.constexpr = F.element
+    DTYPE: gl.constexpr = ring.parts[0].dtype
+    tiles, scales, rope = fetched
+    if len(ring.parts) > 1:
+        target = ring.parts[1].index(stage)
+        if F.tiled:
+            pointers, mask = channels_of(
+                tiled_rope(rows), live, 0, target.shape[1], target.shape[1]
+            )
+            if DTYPE == gl.bfloat16:  # noqa: SIM300
+                start_copy(target, pointers, mask)
+            else:
+                target.store(gl.load(pointers, mask, other=0).to(gl.float32).to(DTYPE))
+        else:
+            target.store(decode_fp8(rope[0], ELEMENT).to(gl.float32).to(DTYPE))
+    for tile in gl.static_range(len(tiles)):
+        values = decode_fp8(tiles[tile], ELEMENT).to(gl.float32)
+        if F.tiled:
+            values *= scales[tile][:, None]
+        ring.parts[0].index(stage).slice(tile * _TILE, _TILE, 1).store(values.to(DTYPE))
+    publish_stores()
+
+
+@jit
+def _copy_task(
+    buffers: Buffers,
+    source: QuerySource,
+    pool: Pool,
+    task: Task,
+    tile: gl.tensor,
+    served: gl.tensor,
+    P: gl.constexpr,
+    W: gl.constexpr,
+) -> gl.tensor:
+    """Returns the number of the program's next tile."""
+    KEYS: gl.constexpr = W.tiling.keys
+    FORMAT: gl.constexpr = P.key_format
+    FP8: gl.constexpr = FORMAT.element.bytes == 1
+    ring, span, first = buffers.key_ring, task.span, task.span.first
+    table = pool.table + task.row.table_start
+    keys = gl.arange(0, KEYS, gl.SliceLayout(1, _BY_BYTES if FP8 else BY_ROWS))
+    ids = page_ids(table, first + keys, span.end, P, "")
+    ahead = page_ids(table, first + KEYS + keys, span.end, P, "")
+    rows, live, biases = _locate(pool, span, first, ids, P)
+    if served > 0:
+        _prefetch(rows, live, FORMAT)
+    _hand_over(buffers, served, source, task, P)
+    for each in range(tile, tile + key_tiles(span, W)):
+        if FP8:
+            fetched = _fetch_fp8(ring, rows, live, FORMAT)
+        first += KEYS
+        following = _locate(pool, span, first, ahead, P)
+        ahead = page_ids(table, first + KEYS + keys, span.end, P, "")
+        if FP8 and W.tiling.prefetched_keys:
+            _prefetch(following[0], following[1], FORMAT)
+        stage = await_free(ring, each)
+        if FP8:
+            _widen(ring, stage, rows, live, fetched, FORMAT)
+        else:
+            for part in gl.static_range(len(ring.parts)):
+                pointers, mask = channels_of(
+                    rows,
+                    live,
+                    part * P.heads.main_block,
+                    ring.parts[part].shape[2],
+                    FORMAT.channels,
+                )
+                start_copy(ring.parts[part].index(stage), pointers, mask)
+        buffers.biases.index(stage).store(biases)
+        _announce(ring, each)
+        rows, live, biases = following
+        if not FP8 and W.tiling.prefetched_keys:
+            _prefetch(rows, live, FORMAT)
+    return tile + key_tiles(span, W)
+
+
+@jit
+def copy_tiles(
+    buffers: Buffers,
+    source: QuerySource,
+    pool: Pool,
+    schedule: gl.tuple,
+    P: gl.constexpr,
+    W: gl.constexpr,
+) -> None:
+    """`schedule` is an agenda, or what `kernels.runs` needs."""
+    tile, served = gl.to_tensor(0), gl.to_tensor(0)
+    if W.has_agenda:
+        counts = task_counts(schedule)
+        place = place_of(schedule, counts, gl.program_id(0), P)
+        while place >= 0:
+            task = read_task(schedule, place, "")
+            tile, served = _copy_task(buffers, source, pool, task, tile, served, P, W), served + 1
+            place = place_of(schedule, counts, draw_ticket(schedule), P)
+    else:
+        batch, sums, block_partials = schedule
+        places = gl.arange(0, FEW_ROWS, EVERYWHERE), gl.arange(0, SEGMENT, EVERYWHERE)
+        run = own_run(batch, sums, places, P, W, "")
+        while run.position < run.stop:
+            task, exists, run = next_piece(batch, run, block_partials, P, W)
+            if exists:
+                tile = _copy_task(buffers, source, pool, task, tile, served, P, W)
+                served += 1
+    await_free(buffers.query_ring, served)
+    buffers.task.store(gl.full([FIELDS], -1, gl.int64, EVERYWHERE))
+    _announce(buffers.query_ring, served)

@@ -1,0 +1,72 @@
+"""MLA with many heads on Hopper: two families, which differ only in where their tasks come from."""
+
+from ..._checks import LATENTS, LONGEST_ROW
+from ..._runtime.hardware import Hardware
+from ..._runtime.launch import Kernel
+from ..._runtime.plan import Plan
+from ..._runtime.spec import Spec
+from ..agenda import agenda_plan
+from ..call import Attention
+from ..family import Share, Tiling, Work
+from ..problem import Problem
+from ..runs import USUAL_MOST_TOKENS, runs_plan, tokens_in_tiles
+from ..schedule import most_partials
+from .family import THREAD_REGISTERS, in_whole_lines, runs_gluon
+
+_IN_RUNS = Kernel(".kernels.latent.attention", "latent_attention_in_runs", __package__)
+_FROM_AGENDA = Kernel(".kernels.latent.attention", "latent_attention_from_agenda", __package__)
+# The queries and two stages of keys fill the shared memory, and the sums two groups' registers.
+_TILING = Tiling(64, 64, 4, 2, 1, False, 64, 1)
+
+
+def serves_latents(card: Hardware, problem: Problem) -> bool:
+    heads = problem.heads
+    latent = heads.values_in_keys and heads.kv_heads == 1 and heads.main_block in LATENTS
+    return latent and runs_gluon(card, problem)
+
+
+class LatentSplit:
+    name, has_agenda = "latent-split", False
+
+    def serves(self, card: Hardware, problem: Problem) -> int:
+        by_scratch = most_partials(problem) // (4 * problem.heads.group)
+        return by_scratch if serves_latents(card, problem) else 0
+
+    def suits(self, card: Hardware, problem: Problem) -> int:
+        """An idle query tile takes a whole multiprocessor, so none is launched on a guess."""
+        known = not (problem.ragged or problem.batch_invariant)
+        tokens = tokens_in_tiles(problem, USUAL_MOST_TOKENS if known else 1, _TILING.queries)
+        return min(tokens, self.serves(card, problem))
+
+    def overlaps(self, problem: Problem) -> bool:
+        return True
+
+    def tiling(self, card: Hardware, problem: Problem, queries: int | None) -> Tiling:
+        return _TILING
+
+    def plan(
+        self, card: Hardware, problem: Problem, work: Work, share: Share, call: Attention[Spec]
+    ) -> Plan:
+        work, problem = work._replace(run=1), in_whole_lines(problem)
+        return runs_plan(card, problem, work, share, call, _IN_RUNS, maxnreg=THREAD_REGISTERS)
+
+
+class LatentPrompt:
+    name, has_agenda = "latent-prompt", True
+
+    def serves(self, card: Hardware, problem: Problem) -> int:
+        return LONGEST_ROW if serves_latents(card, problem) else 0
+
+    suits = serves
+
+    def overlaps(self, problem: Problem) -> bool:
+        return False
+
+    def tiling(self, card: Hardware, problem: Problem, queries: int | None) -> Tiling:
+        return _TILING
+
+    def plan(
+        self, card: Hardware, problem: Problem, work: Work, share: Share, call: Attention[Spec]
+    ) -> Plan:
+        work, problem = work._replace(run=1), in_whole_lines(problem)
+        return agenda_plan(card, problem, work, share, call, _FROM_AGENDA, maxnreg=THREAD_REGISTERS)

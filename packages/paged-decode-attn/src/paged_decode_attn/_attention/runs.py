@@ -1,0 +1,68 @@
+"""The launches of a family whose programs take equal runs of key tiles."""
+
+from typing import Any
+
+import torch
+
+from .._runtime.hardware import Hardware
+from .._runtime.integers import ceil_div
+from .._runtime.launch import Kernel, Launch
+from .._runtime.plan import Plan, Scratch, Step
+from .._runtime.spec import Spec
+from .arguments import batch_arguments, output_arguments, source_arguments
+from .call import Attention, rows_of
+from .combine import combine_launch
+from .family import Share, Work
+from .problem import Problem
+from .schedule import SEGMENT_ROWS, aligned, partial_words, segment_sums, split_schedule
+
+USUAL_MOST_TOKENS = 8  # of a row that is split; speculation seldom has more
+_RESTART_KEYS = 128  # what a program could read while it starts a row
+
+
+def tokens_in_tiles(problem: Problem, tokens: int, tile: int) -> int:
+    """How many fit the query tiles that `tokens` need."""
+    return ceil_div(tokens * problem.heads.group, tile) * tile // problem.heads.group
+
+
+def runs_plan(
+    card: Hardware,
+    problem: Problem,
+    work: Work,
+    share: Share,
+    call: Attention[Spec],
+    attention: Kernel,
+    **options: Any,
+) -> Plan:
+    rows, kv_heads, tiling = rows_of(call), problem.heads.kv_heads, work.tiling
+    schedule = split_schedule(card, problem, work, share, call)
+    query_tiles, workers, rows_per_launch, partials, block_partials = schedule
+    grid = (kv_heads, workers, query_tiles) if problem.ragged else (kv_heads * query_tiles, workers)
+    costs_start, batch = (
+        aligned(partials * partial_words(problem)),
+        batch_arguments(call, share),
+    )
+    # Starting a row drains the pipeline. With few rows, counting that only spoils the spread.
+    if rows > workers // 2 and not problem.batch_invariant:
+        batch["restart_cost"] = _RESTART_KEYS // tiling.keys
+    steps: list[Step] = []
+    must_fill = problem.ragged and (share.fewest == 1 or share.broken_beyond)
+    for launch in range(ceil_div(rows, rows_per_launch) or 1):
+        first = launch * rows_per_launch
+        batch.update(first_row=first, end_row=min(first + rows_per_launch, rows))
+        steps += segment_sums(problem, work, batch, query_tiles, costs_start)
+        shared = {**batch, **output_arguments(call), "costs_start": costs_start}
+        shared.update(partials=partials, block_partials=block_partials)
+        steps.append(
+            Launch(
+                attention, grid, **shared, **source_arguments(call), P=problem, W=work,
+                num_warps=tiling.warps, num_stages=tiling.stages, **options,
+                launch_pdl=work.dependent_launch,
+                # The compiler may fuse differently in each variant, and a row may meet several.
+                enable_fp_fusion=not problem.batch_invariant,
+            )
+        )  # fmt: skip
+        fills = 1 + share.broken_beyond if must_fill and launch == 0 else 0
+        steps.append(combine_launch(problem, work, schedule, shared, fills))
+    words = costs_start + ceil_div(rows_per_launch, SEGMENT_ROWS) * query_tiles
+    return Plan(steps, Scratch(words, torch.float32))
