@@ -1,5 +1,8 @@
 """The packages together serve transformers' DeepSeek V3 attention layer from an FP8 latent cache."""
 
+from pathlib import Path
+from runpy import run_path
+
 import pytest
 import torch
 
@@ -18,21 +21,50 @@ deepseek = pytest.importorskip("transformers.models.deepseek_v3.modeling_deepsee
 HEADS, ROWS, TOKENS, CACHE_SCALE = 4, 2, 40, 0.02
 # e4m3 rounds a value by 2.6% on average; keys and values pass through it up to twice.
 FP8_ERROR = 0.08
+EXAMPLE = str(Path(__file__).parent.parent / "examples" / "mla_decode_step.py")
 
 
-@torch.no_grad()
-def test_decode_and_prefill_follow_the_layer(device):
+def make_layer(device, tokens, interleaved):
+    """With its input, its rotary tables, and a causal mask."""
     config = deepseek.DeepseekV3Config(
         hidden_size=256, num_attention_heads=HEADS, num_key_value_heads=HEADS, q_lora_rank=64,
-        rope_interleave=False, attn_implementation="eager",
+        rope_interleave=interleaved, attn_implementation="eager",
     )  # fmt: skip
-    layer = deepseek.DeepseekV3Attention(config, 0).to(device, torch.bfloat16)
+    layer = deepseek.DeepseekV3Attention(config, 0).to(device, torch.bfloat16).requires_grad_(False)
     layer.q_b_proj.weight *= 4  # so that attention is far from uniform
-    hidden = torch.randn(ROWS, TOKENS, 256, device=device).bfloat16()
+    layer.kv_a_layernorm.weight.uniform_(0.5, 1.5)
+    hidden = torch.randn(ROWS, tokens, 256, device=device).bfloat16()
     tables = deepseek.DeepseekV3RotaryEmbedding(config).to(device)(
-        hidden, torch.arange(TOKENS, device=device)[None]
+        hidden, torch.arange(tokens, device=device)[None]
     )
-    causal = torch.full((1, 1, TOKENS, TOKENS), -torch.inf, device=device).triu(1).bfloat16()
+    causal = torch.full((ROWS, 1, tokens, tokens), -torch.inf, device=device).triu(1).bfloat16()
+    return layer, hidden, tables, causal
+
+
+@pytest.mark.parametrize("interleaved", [True, False])
+def test_the_examples_steps_follow_the_layer_on_a_tiled_cache(device, interleaved):
+    layer, hidden, tables, mask = make_layer(device, 7, interleaved)
+    mask[0, 0, -1, [1, 2, 4]] = mask[1, 0, -1, :5] = -torch.inf  # the last token selects its keys
+    paging = make_paging([7] * ROWS, 4, device)
+    selected = paging.slots.view(ROWS, 7).masked_fill(mask[:, 0, -1].isinf(), -1)
+    cache = torch.full((paging.pages, 4, 656), 255, dtype=torch.uint8, device=device)
+    cos_sin, step = (
+        torch.cat([table[0, :, :32] for table in tables], 1),
+        run_path(EXAMPLE)["decode_step"],
+    )
+    for token, wanted in enumerate(layer(hidden, tables, mask)[0].unbind(1)):
+        lengths = torch.full((ROWS,), token + 1, device=device)
+        given = cos_sin, cache, paging.block_table, lengths, selected if token == 6 else None
+        assert (step(layer, hidden[:, token], *given) - wanted).norm() < FP8_ERROR * wanted.norm()
+
+
+def test_the_example_runs(capsys):
+    run_path(EXAMPLE, run_name="__main__")
+    assert "token 3: [2, 256]" in capsys.readouterr().out
+
+
+def test_decode_and_prefill_follow_the_layer(device):
+    layer, hidden, tables, causal = make_layer(device, TOKENS, interleaved=False)
     expected = layer(hidden, tables, causal)[0]
 
     def assert_follows(heads, wanted):

@@ -12,6 +12,11 @@ import paged_decode_attn
 
 pytestmark = pytest.mark.host
 PACKAGES = [paged_decode_attn, bf16_fused_decode, mla_fp8_pack]
+ADAPTERS = {
+    "hf": ("enable", "disable"),
+    "flash3": ("flash_attn_with_kvcache", "flash_attn_varlen_func", "get_scheduler_metadata"),
+    "flash_mla": ("flash_mla_with_kvcache", "get_mla_metadata"),
+}
 
 
 def plain(function):
@@ -25,12 +30,9 @@ def signatures():
         for package in PACKAGES
         for name in package.__all__
     }
-    named.update(
-        {
-            f"paged_decode_attn.hf.{name}": getattr(paged_decode_attn.hf, name)
-            for name in ("enable", "disable")
-        }
-    )
+    for module, names in ADAPTERS.items():
+        home = getattr(paged_decode_attn, module)
+        named.update({f"paged_decode_attn.{module}.{name}": getattr(home, name) for name in names})
     return [f"{name}{plain(value)}" for name, value in named.items() if callable(value)]
 
 

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from kernel_testing.inputs.pretrained import PROMPT, load_smollm
-from paged_decode_attn import hf
+from paged_decode_attn import hf, paged_decode_attention
+from paged_decode_attn._engines import continuous_batching
 
 transformers = pytest.importorskip("transformers")
 from kernel_testing.inputs.models import small_model  # noqa: E402
@@ -11,10 +12,12 @@ from kernel_testing.inputs.models import small_model  # noqa: E402
 def assert_follows_generate(model, prompts, new_tokens, monkeypatch, **batching):
     """Each token is the eager model's choice, or so nearly tied with it that rounding may decide."""
     calls = []
-    attention = hf.paged_decode_attention
-    monkeypatch.setattr(
-        hf, "paged_decode_attention", lambda *a, **k: (calls.append(1), attention(*a, **k))[1]
-    )
+
+    def recording(query, keys, values, *arguments, **keywords):
+        calls.append((keys.stride(), values.stride()))
+        return paged_decode_attention(query, keys, values, *arguments, **keywords)
+
+    monkeypatch.setattr(continuous_batching, "paged_decode_attention", recording)
     model.set_attn_implementation("eager")
     settings = transformers.GenerationConfig(
         max_new_tokens=new_tokens, do_sample=False, eos_token_id=-1
@@ -23,7 +26,7 @@ def assert_follows_generate(model, prompts, new_tokens, monkeypatch, **batching)
         block_size=8, num_blocks=64, use_cuda_graph=model.device.type == "cuda", **batching
     )
     results = hf.enable(model).generate_batch(prompts, settings, config)
-    assert calls
+    assert 1 <= len(set(calls)) <= 2, "each layout of the keys is a kernel of its own"
     assert model.config._attn_implementation == "eager"
     equal = 0
     for prompt, result in zip(prompts, results.values(), strict=True):
@@ -38,7 +41,7 @@ def assert_follows_generate(model, prompts, new_tokens, monkeypatch, **batching)
     assert equal >= len(prompts) / 2
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss", "phi3"])
 def test_small_models_in_mixed_batches(device, family, monkeypatch):
     """The prompts come in chunks, beside other rows' decode steps, and pass the windows of 16."""
     prompts = [torch.randint(1, 300, (length,)).tolist() for length in (3, 41, 14, 22)]
@@ -66,10 +69,10 @@ def test_refusals_and_disable():
 
 
 @pytest.mark.host
-def test_other_transformers_versions_are_refused(monkeypatch):
+def test_older_transformers_versions_are_refused(monkeypatch):
     model = small_model("llama", "cpu")
-    monkeypatch.setattr("transformers.__version__", "5.18.0")
-    with pytest.raises(RuntimeError, match=r"transformers is 5\.18\.0; hf\.enable expects 5\.17"):
+    monkeypatch.setattr("transformers.__version__", "5.16.1")
+    with pytest.raises(RuntimeError, match=r"transformers is 5\.16\.1; hf\.enable expects 5\.17"):
         hf.enable(model)
     assert "init_continuous_batching" not in vars(model)
 

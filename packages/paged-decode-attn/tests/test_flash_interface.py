@@ -60,8 +60,10 @@ def test_one_length_for_all_rows(device, cache_seqlens, length):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        *[(name, torch.ones(1)) for name in ("rotary_cos", "cache_leftpad", "qv", "k_descale")],
-        ("attention_chunk", 8),
+        *[(name, torch.ones(1)) for name in ("rotary_cos", "qv", "k_descale")],
+        ("cache_leftpad", torch.ones(2, dtype=torch.int32)),
+        ("attention_chunk", -8),
+        ("score_mod", abs),
         ("alibi_slopes", torch.ones(3)),
         ("cache_seqlens", torch.ones(2, dtype=torch.int32)),
         ("softcap", -1.0),

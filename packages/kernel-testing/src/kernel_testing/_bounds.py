@@ -13,7 +13,7 @@ _spans: list[tuple[int, int]] = []
 _one_launch = threading.Lock()  # the interpreter keeps its state in globals
 
 
-def check_accesses() -> None:
+def check_accesses(modules: str) -> None:
     launch = GridExecutor.__call__
     load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
 
@@ -21,7 +21,8 @@ def check_accesses() -> None:
         # Lanes that are masked off may overflow or divide by zero, as they do on a GPU.
         with _one_launch, np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "All-NaN")
-            _spans[:] = _spans_of([*arguments, *keywords.values()])
+            checked = executor.fn.__module__.startswith(modules)
+            _spans[:] = _spans_of([*arguments, *keywords.values()]) if checked else [(0, 1 << 63)]
             return launch(executor, *arguments, **keywords)
 
     def checked_load(builder: Any, pointers: Any, mask: Any, *rest: Any, **keywords: Any) -> Any:

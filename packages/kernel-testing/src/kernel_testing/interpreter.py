@@ -6,11 +6,12 @@ import os
 from typing import Any
 
 
-def use_interpreter() -> None:
+def use_interpreter(checked_modules: str = "") -> None:
     """Call before a kernel package is imported. Later calls do nothing.
 
     Roundings become the GPU's, and an access outside the launch's tensors raises. The order of a
     sum inside `tl.dot` or `tl.sum`, and the last bit of `exp` and its kin, stay the CPU's.
+    Accesses are checked in the kernels of modules whose names start with `checked_modules`.
     """
     os.environ["TRITON_INTERPRET"] = "1"
     from triton.runtime import interpreter
@@ -24,7 +25,7 @@ def use_interpreter() -> None:
     # Its overflow checks cannot fail without `debug`, yet triple the cost of integer arithmetic.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    _bounds.check_accesses()
+    _bounds.check_accesses(checked_modules)
     _mend_calls(interpreter)
     interpreter.computes_like_gpu = True
 

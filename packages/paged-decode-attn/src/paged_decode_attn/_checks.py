@@ -23,15 +23,19 @@ def require_caches(key_cache: Spec, value_cache: Spec, dtype: torch.dtype) -> No
             )
 
 
+def has_head_sizes(key_dim: int, value_dim: int) -> bool:
+    if value_dim in LATENTS and key_dim - value_dim in range(0, WIDEST_ROPE + 1, 8):
+        return True
+    return key_dim in range(8, 257, 8) and value_dim in range(8, 257, 8)
+
+
 def require_head_sizes(key_cache: Spec, value_cache: Spec) -> None:
-    rope = key_cache.shape[3] - value_cache.shape[3]
-    if value_cache.shape[3] not in LATENTS or rope not in range(0, WIDEST_ROPE + 1, 8):
-        for cache in (key_cache, value_cache):
-            if cache.shape[3] not in range(8, 257, 8):
-                raise ValueError(
-                    f"{cache.name} has a head size of {cache.shape[3]}; expected a multiple of 8 "
-                    f"up to 256, or values of 256 or 512 with keys of up to {WIDEST_ROPE} more"
-                )
+    if not has_head_sizes(key_cache.shape[3], value_cache.shape[3]):
+        cache = value_cache if has_head_sizes(key_cache.shape[3], 8) else key_cache
+        raise ValueError(
+            f"{cache.name} has a head size of {cache.shape[3]}; expected a multiple of 8 "
+            f"up to 256, or values of 256 or 512 with keys of up to {WIDEST_ROPE} more"
+        )
 
 
 def validate_selection(cache: Tensor, slots: Tensor, counts: Tensor | None) -> None:

@@ -70,7 +70,7 @@ def small_model(
 ) -> Any:
     """Norm weights, biases and sinks are random too, so that leaving one out shows."""
     model = random_model(
-        model_type, device, dtype, **{**_SMALL, **SMALL_MODELS[model_type], **changes}
+        model_type, device, dtype, **{**_SMALL, **SMALL_MODELS.get(model_type, {}), **changes}
     )
     with torch.no_grad():
         for parameter in model.parameters():

@@ -1,0 +1,96 @@
+"""Start an engine on a job, on loopback and with no network, and score what it generates."""
+
+import importlib.metadata
+import json
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+# Without an address of its own, an engine looks for one by a socket to a public host.
+_LOOPBACK = {
+    **dict.fromkeys(
+        ("VLLM_HOST_IP", "VLLM_LOOPBACK_IP", "SGLANG_HOST_IP", "MASTER_ADDR"), "127.0.0.1"
+    ),
+    **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo"),
+    **dict.fromkeys(
+        ("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_OFFLINE", "NCCL_IB_DISABLE"), "1"
+    ),
+    **dict.fromkeys(("VLLM_ENABLE_V1_MULTIPROCESSING", "NCCL_RAS_ENABLE"), "0"),
+    **dict.fromkeys(("VLLM_USE_FLASHINFER_SAMPLER", "VLLM_USE_DEEP_GEMM"), "0"),
+}
+_ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "TORCH_COMPILE_DISABLE": "1", "OMP_NUM_THREADS": "1"}
+_SECONDS = 900
+
+
+class Job(NamedTuple):
+    model: str  # a folder
+    rounds: Sequence[Sequence[Sequence[int]]]  # of prompts; a later one may hit the prefix cache
+    new_tokens: int
+    device: str
+    options: dict[str, Any]  # the engine's own
+    ranks: int = 1
+    drops_last_key: bool = False  # a planted fault, which the judge must find
+
+
+def run_engine(engine: str, job: Job, folder: Path) -> dict[str, Any]:
+    """The first rank's report. Its "rows" each hold a prompt, tokens and log-probabilities."""
+    (folder / "job.json").write_text(json.dumps(job._asdict()))
+    environment = engine_environment(folder, job.device)
+    command = [sys.executable, "-m", f"{__package__}.{engine}_process", str(folder)]
+    logs = [folder / f"rank-{rank}.log" for rank in range(job.ranks)]
+    processes = []
+    for rank, log in enumerate(logs):
+        with log.open("w") as stream:
+            own = {**environment, "RANK": str(rank), "LOCAL_RANK": str(rank)}
+            processes.append(subprocess.Popen(command, env=own, stdout=stream, stderr=stream))
+    try:
+        for process, log in zip(processes, logs, strict=True):
+            if process.wait(_SECONDS):
+                raise RuntimeError(f"{engine} failed:\n{log.read_text()[-5000:]}")
+    finally:
+        for process in processes:
+            process.kill()
+    return json.loads((folder / "report.json").read_text())
+
+
+def engine_environment(folder: Path, device: str) -> dict[str, str]:
+    """Its caches lie in `folder`, and so do the entry points that no installed package declares."""
+    import paged_decode_attn
+
+    source = Path(paged_decode_attn.__file__).parent.parent
+    points = ""
+    if not importlib.metadata.entry_points(group="vllm.general_plugins", name="paged_decode_attn"):
+        project = (source.parent / "pyproject.toml").read_text()
+        for group, line in re.findall(r'\[project.entry-points."(.+)"\]\n(.+)', project):
+            points += f"[{group}]\n{line.replace(chr(34), '')}\n"
+    if device == "cpu":
+        points += f"[vllm.platform_plugins]\ncpu_for_tests = {__package__}.vllm_cpu:platform\n"
+    declared = folder / "site" / "engine_tests-0.dist-info"
+    declared.mkdir(parents=True, exist_ok=True)
+    (declared / "METADATA").write_text("Metadata-Version: 2.1\nName: engine-tests\nVersion: 0\n")
+    (declared / "entry_points.txt").write_text(points)
+    paths = [declared.parent, source, Path(__file__).parents[2], os.environ.get("PYTHONPATH")]
+    return {
+        **os.environ, **_LOOPBACK, **(_ON_CPU if device == "cpu" else {}),
+        "VLLM_CACHE_ROOT": str(folder / "cache"), "VLLM_CONFIG_ROOT": str(folder / "config"),
+        "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))),
+    }  # fmt: skip
+
+
+@torch.no_grad()
+def log_probability_error(model: Any, rows: Sequence[dict[str, Any]]) -> float:
+    """The mean against transformers in fp32, on the engine's own tokens: a fork hides nothing."""
+    model.float().set_attn_implementation("eager")
+    errors = []
+    for row in rows:
+        text = torch.tensor([row["prompt"] + row["tokens"]], device=model.device)
+        logits = model(text, use_cache=False).logits[0, len(row["prompt"]) - 1 : -1]
+        exact = logits.log_softmax(-1).gather(1, text[0, len(row["prompt"]) :, None])[:, 0]
+        errors.append((exact.cpu() - torch.tensor(row["log_probabilities"], device="cpu")).abs())
+    return float(torch.cat(errors).mean())

@@ -1,0 +1,55 @@
+"""What the engines' processes share: their job, and a watch on our operator."""
+
+import collections
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..interpreter import use_interpreter
+from .jobs import Job
+
+FOLDER, RANK = Path(sys.argv[1]), int(os.environ["RANK"])
+JOB = Job(**json.loads((FOLDER / "job.json").read_text()))
+RENDEZVOUS = f"file://{FOLDER / 'store'}"  # one over TCP would listen on every interface
+_OPTIONS = (
+    "window",
+    "capped",
+    "sinks",
+    "alibi_slopes",
+    "k_scale",
+    "table_rows",
+    "tree_mask",
+    "lse",
+)
+_seen: collections.Counter[str] = collections.Counter()
+
+
+def watch_attention() -> None:
+    """On a CPU, the kernels run in the interpreter."""
+    if JOB.device == "cpu":
+        use_interpreter(checked_modules="paged_decode_attn")
+    from paged_decode_attn._attention.operator import attention_op
+
+    run = attention_op.run
+
+    def watched(call: Any) -> None:
+        _seen["calls"] += 1
+        for name in _OPTIONS:
+            value = getattr(call, name)
+            _seen[name] += bool(value) if isinstance(value, int) else value is not None
+        _seen["latent"] += call.value_cache.shape[3] >= 256
+        if JOB.drops_last_key:
+            call.seq_lens = call.seq_lens - 1
+        run(call)
+
+    vars(attention_op)["run"] = watched
+
+
+def finish(**report: Any) -> None:
+    """Leaves at once, as an engine's threads may outlive it."""
+    if RANK == 0:
+        (FOLDER / "report.json").write_text(json.dumps({**report, "seen": +_seen}))
+    sys.stdout.flush()
+    os._exit(0)

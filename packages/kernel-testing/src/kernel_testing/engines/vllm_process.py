@@ -1,0 +1,47 @@
+"""One rank of vLLM, on the job in the folder that the command line names."""
+
+import contextlib
+from typing import Any
+
+from ..compilation import count_compiles
+from .process import JOB, RANK, RENDEZVOUS, finish, watch_attention
+
+
+def start() -> Any:
+    from vllm import LLM
+    from vllm.v1.executor import uniproc_executor as executors
+
+    for executor in (executors.UniProcExecutor, executors.ExecutorWithExternalLauncher):
+        executor._distributed_args = lambda _: (RENDEZVOUS, RANK, RANK)
+    options = {"skip_tokenizer_init": True, "dtype": "bfloat16", "attention_backend": "CUSTOM"}
+    if JOB.device == "cpu":
+        options.update(enforce_eager=True, compilation_config={"custom_ops": ["none"]})
+    if JOB.ranks > 1:
+        options.update(
+            tensor_parallel_size=JOB.ranks, distributed_executor_backend="external_launcher"
+        )
+    return LLM(JOB.model, seed=0, **{**options, **JOB.options})
+
+
+def main() -> None:
+    watch_attention()
+    from vllm import SamplingParams
+
+    engine, rows, cached = start(), [], 0
+    sampling = SamplingParams(
+        temperature=0, max_tokens=JOB.new_tokens, ignore_eos=True, detokenize=False, logprobs=1
+    )
+    with count_compiles() if JOB.device == "cuda" else contextlib.nullcontext([]) as compiled:
+        for prompts in JOB.rounds:
+            requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+            results = engine.generate(requests, sampling, use_tqdm=False)
+            for prompt, result in zip(prompts, results, strict=True):
+                tokens, steps = list(result.outputs[0].token_ids), result.outputs[0].logprobs
+                chosen = [step[token].logprob for token, step in zip(tokens, steps, strict=True)]
+                rows.append({"prompt": prompt, "tokens": tokens, "log_probabilities": chosen})
+                cached += result.num_cached_tokens or 0
+    finish(rows=rows, cached=cached, compiled=compiled)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,199 @@
+"""Decoder attention for vLLM. Its flags refuse at start-up whatever they do not claim here."""
+
+import functools
+from typing import Any, ClassVar
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.distributed.parallel_state import get_dcp_group
+from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
+
+from ..._checks import LONGEST_ROW, has_head_sizes
+from ...append import append_kv
+from ...attention import paged_decode_attention
+from ...merge import merge_states
+from ..steps import Step, warm_up
+from .compat import FLAT_CACHE_DTYPES, FP8_DTYPES, decoded_tokens, merge_across_ranks
+from .metadata import Builder, Metadata
+
+Tensor = torch.Tensor
+
+
+class PagedBackend(AttentionBackend):
+    """It claims no batch invariance: vLLM's also asks for equal bits in prefill and in decode."""
+
+    supported_kv_cache_dtypes: ClassVar[list[str]] = FLAT_CACHE_DTYPES
+    forward_includes_kv_cache_update = False
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> type:
+        return PagedImpl
+
+    @staticmethod
+    def get_builder_cls() -> type:
+        return Builder
+
+    @staticmethod
+    def get_kv_cache_shape(
+        num_blocks: int,
+        block_size: int,
+        num_kv_heads: int,
+        head_size: int,
+        cache_dtype_str: str = "auto",
+    ) -> tuple[int, ...]:
+        """Newer versions choose this themselves, as they do the order."""
+        return num_blocks, num_kv_heads, block_size, 2 * head_size
+
+    @staticmethod
+    def get_kv_cache_stride_order(include_num_layers_dimension: bool = False) -> tuple[int, ...]:
+        from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
+
+        return TritonAttentionBackend.get_kv_cache_stride_order(include_num_layers_dimension)
+
+    @classmethod
+    def supports_head_size(cls, head_size: int) -> bool:
+        return has_head_sizes(head_size, head_size)
+
+    @classmethod
+    def supports_compute_capability(cls, capability: Any) -> bool:
+        return capability.major >= 8
+
+    supports_head_size_v = staticmethod(has_head_sizes)
+    supports_sink = supports_sliding_window = staticmethod(lambda: True)
+    supports_non_causal = supports_per_head_quant_scales = staticmethod(lambda: True)
+
+
+class PagedImpl(AttentionImpl):
+    can_return_lse_for_decode = supports_dcp = True
+    _warmed: ClassVar[set[object]] = set()
+
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: list[float] | None,
+        sliding_window: int | None,
+        kv_cache_dtype: str,
+        logits_soft_cap: float | None = None,
+        attn_type: str = AttentionType.DECODER,
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: Tensor | None = None,
+    ) -> None:
+        if self.dcp_world_size > 1 and (sliding_window or alibi_slopes is not None):
+            raise ValueError("paged_decode_attn has no window or ALiBi with context parallelism")
+        self.num_heads, self.head_size, self.scale = num_heads, head_size, float(scale)
+        self.num_kv_heads, self.kv_cache_dtype, self.attn_type = (
+            num_kv_heads,
+            kv_cache_dtype,
+            attn_type,
+        )
+        self.kv_sharing_target_layer_name, self.sinks = kv_sharing_target_layer_name, sinks
+        self.logits_soft_cap, self._window = logits_soft_cap, sliding_window
+        self.alibi_slopes = None
+        if alibi_slopes is not None:  # layers are built with the model's device as the default
+            self.alibi_slopes = torch.tensor(alibi_slopes, dtype=torch.float32)
+        config = get_current_vllm_config()
+        self._most_rows, self._decoded = (
+            config.scheduler_config.max_num_seqs,
+            decoded_tokens(config),
+        )
+        self._source: Tensor | None = None
+        self._warm = False
+
+    def _caches(self, layer: Any, kv_cache: Tensor) -> dict[str, Any]:
+        """Views of `[pages, heads, page_size, D + Dv]`, which cost more host time than a launch."""
+        if kv_cache is not self._source:
+            fp8 = FP8_DTYPES.get(self.kv_cache_dtype)
+            pool = (kv_cache.view(fp8) if fp8 else kv_cache).transpose(1, 2)
+            keys, values = pool.tensor_split([self.head_size], -1)
+            self._views = {"key_cache": keys, "value_cache": values}
+            self._source, self._warm = kv_cache, False
+        if kv_cache.itemsize > 1:
+            return self._views
+        return {**self._views, "k_scale": layer._k_scale, "v_scale": layer._v_scale}
+
+    def do_kv_cache_update(
+        self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
+    ) -> None:
+        if kv_cache.numel():  # there is none while vLLM measures its memory
+            tokens = min(len(key), len(slot_mapping))  # either may be padded
+            caches = self._caches(layer, kv_cache)
+            append_kv(key[:tokens], value[:tokens], slots=slot_mapping[:tokens], **caches)
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: Metadata | None,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        if output_scale is not None or output_block_scale is not None:
+            raise ValueError("paged_decode_attn does not quantise its output")
+        if attn_metadata is None:
+            return output.zero_()
+        step, tokens = attn_metadata.step, attn_metadata.num_actual_tokens
+        reach = 0 if attn_metadata.causal else (self._window or LONGEST_ROW) - 1
+        query, caches = query[:tokens], self._caches(layer, kv_cache)
+        if self.dcp_world_size > 1:
+            new = key[:tokens], value[:tokens]
+            self._across_ranks(query, new, caches, attn_metadata, reach, output[:tokens])
+            return output
+        attend = functools.partial(self._attend, **caches, sinks=self.sinks, lookahead=reach)
+        if not self._warm:
+            self._warm_up(attend, query, step, kv_cache)
+        attend(query, step, out=output[:tokens])
+        return output
+
+    def _attend(self, query: Tensor, step: Step, **options: Any) -> Any:
+        return paged_decode_attention(
+            query, **step._asdict(), scale=self.scale, window=self._window,
+            softcap=self.logits_soft_cap or None, alibi_slopes=self.alibi_slopes, **options,
+        )  # fmt: skip
+
+    def _warm_up(self, attend: Any, query: Tensor, step: Step, kv_cache: Tensor) -> None:
+        """In a layer's first step, which is one of vLLM's own warm-up."""
+        if query.is_cuda and torch.cuda.is_current_stream_capturing():
+            return
+        options = self._window, self.logits_soft_cap, self.alibi_slopes, self.sinks
+        kind = (
+            (query.shape[1:], query.dtype, query.device, step.block_table.shape[1]),
+            (kv_cache.shape[1:], kv_cache.stride(), self.kv_cache_dtype),
+            tuple(option is None for option in options),
+        )
+        if kind not in self._warmed:
+            warm_up(attend, query, step, self._most_rows, self._decoded)
+            self._warmed.add(kind)
+        self._warm = True
+
+    def _across_ranks(
+        self,
+        query: Tensor,
+        new: tuple[Tensor, Tensor],
+        caches: dict[str, Any],
+        metadata: Metadata,
+        reach: int,
+        out: Tensor,
+    ) -> None:
+        """Each rank serves the whole group's heads over its share of the older keys."""
+        group, step, bounds = get_dcp_group(), metadata.step, metadata.query_start_loc
+        everyones = group.all_gather(query.contiguous(), dim=1)
+        share = self._attend(everyones, step, **caches, new_tokens_cached=False, return_lse=True)
+        older, older_lse = merge_across_ranks(*share, group, return_lse=True)
+        in_order = torch.arange(len(query), device=query.device)
+        own, own_lse = self._attend(
+            query, step._replace(block_table=in_order, seq_lens=bounds.diff()), page_indptr=bounds,
+            key_cache=new[0][:, None], value_cache=new[1][:, None], sinks=self.sinks,
+            lookahead=reach, return_lse=True,
+        )  # fmt: skip
+        merge_states((older, own), (older_lse, own_lse), out=out)

@@ -1,0 +1,125 @@
+"""MLA for vLLM. Decode rows are ours; prompts stay with vLLM, which expands their latents."""
+
+from typing import Any, ClassVar
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.attention.mla_attention import (
+    MLACommonBackend,
+    MLACommonImpl,
+    MLACommonMetadataBuilder,
+    QueryLenSupport,
+)
+from vllm.v1.attention.backend import AttentionCGSupport
+
+from ..._checks import LATENTS, has_head_sizes
+from ...append import append_kv
+from ...mla import mla_attention
+from .compat import FLAT_CACHE_DTYPES, FP8_DTYPES, decoded_tokens
+
+Tensor = torch.Tensor
+
+
+class LatentBuilder(MLACommonMetadataBuilder):
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+    query_len_support = QueryLenSupport.UNIFORM
+
+
+class LatentBackend(MLACommonBackend):
+    # vLLM reads any FP8 latents as e4m3 for its prompts.
+    supported_kv_cache_dtypes: ClassVar[list[str]] = [
+        d for d in FLAT_CACHE_DTYPES if d != "fp8_e5m2"
+    ]
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> type:
+        return LatentImpl
+
+    @staticmethod
+    def get_builder_cls() -> type:
+        return LatentBuilder
+
+    @classmethod
+    def supports_head_size(cls, head_size: int) -> bool:
+        return any(head_size >= latent and has_head_sizes(head_size, latent) for latent in LATENTS)
+
+    @classmethod
+    def supports_compute_capability(cls, capability: Any) -> bool:
+        return capability.major >= 8
+
+
+class LatentImpl(MLACommonImpl):
+    can_return_lse_for_decode = supports_dcp = True
+    _warmed: ClassVar[set[object]] = set()
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        if self.kv_lora_rank not in LATENTS:
+            raise ValueError(f"kv_lora_rank is {self.kv_lora_rank}; expected 256 or 512")
+        self.supports_quant_query_input = False
+        config = get_current_vllm_config()
+        self._most_rows, self._decoded = (
+            config.scheduler_config.max_num_seqs,
+            decoded_tokens(config),
+        )
+
+    def do_kv_cache_update(
+        self,
+        kv_c_normed: Tensor,
+        k_pe: Tensor,
+        kv_cache: Tensor,
+        slot_mapping: Tensor,
+        kv_cache_dtype: str,
+        k_scale: Tensor,
+        skip_scale: bool = False,
+    ) -> None:
+        if kv_cache.numel() == 0:
+            return
+        fp8, slots = FP8_DTYPES.get(kv_cache_dtype), slot_mapping.flatten()[: len(kv_c_normed)]
+        pool, scale = (kv_cache.view(fp8), k_scale) if fp8 else (kv_cache, None)
+        parts = pool[:, :, None].tensor_split([self.kv_lora_rank], -1)
+        new = kv_c_normed[: len(slots), None], k_pe.flatten(1)[: len(slots), None]
+        if self.qk_rope_head_dim:
+            append_kv(*new, *parts, slots, k_scale=scale, v_scale=scale)
+        else:
+            super().do_kv_cache_update(
+                kv_c_normed, k_pe, kv_cache, slot_mapping, kv_cache_dtype, k_scale
+            )
+
+    def forward_mqa(
+        self, q: Any, kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        """All rows have as many tokens."""
+        cache, rows = kv_c_and_k_pe_cache, attn_metadata.decode
+        parts = q if isinstance(q, tuple) else (q,)
+        scale, wants_lse = layer._k_scale if cache.itemsize == 1 else None, self.dcp_world_size > 1
+
+        def attend(parts: tuple[Tensor, ...], table: Tensor, lengths: Tensor) -> Any:
+            by_row = tuple(part.unflatten(0, (len(lengths), -1)) for part in parts)
+            return mla_attention(
+                (by_row[0], by_row[1]) if len(by_row) == 2 else by_row[0], cache, table, lengths,
+                scale=self.scale, cache_scale=scale, return_lse=wants_lse,
+            )  # fmt: skip
+
+        kind = parts[0].shape[1:], parts[0].dtype, cache.device, cache.dtype, cache.stride()
+        if kind not in self._warmed and not (
+            cache.is_cuda and torch.cuda.is_current_stream_capturing()
+        ):
+            self._warm_up(attend, parts, rows)
+            self._warmed.add(kind)
+        result = attend(parts, rows.block_table, rows.seq_lens)
+        if wants_lse:
+            return result[0].flatten(0, 1), result[1].flatten(0, 1)
+        return result.flatten(0, 1), None
+
+    def _warm_up(self, attend: Any, parts: tuple[Tensor, ...], like: Any) -> None:
+        most = self._most_rows
+        zeros = [part.new_zeros(most * self._decoded, *part.shape[1:]) for part in parts]
+        table, lengths = like.block_table[:1].expand(most, -1), like.seq_lens.new_zeros(most)
+        for rows in range(1, most + 1):
+            for tokens in range(1, self._decoded + 1):
+                attend(tuple(x[: rows * tokens] for x in zeros), table[:rows], lengths[:rows])

@@ -1,0 +1,1 @@
+"""What the adapters for FlashAttention 2 and 3 share."""
