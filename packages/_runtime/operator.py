@@ -93,9 +93,9 @@ class Operator(Generic[CallType]):
             try:
                 address = t.data_ptr()
             except RuntimeError:
-                raise _memory_error(parameter, t) from None
+                raise _memory_error(parameter.name, t) from None
             if not (address or t.is_meta or t.numel() == 0):  # meta is refused as a device
-                raise _memory_error(parameter, t)
+                raise _memory_error(parameter.name, t)
             addresses.append(address)
             views.append((address, t.dtype, t.ndim))
             origin = views.index(views[-1])
@@ -138,8 +138,15 @@ def _require_tensor(parameter: Parameter, value: object) -> None:
         raise TypeError(f"{parameter.name} is {found}; expected a torch.Tensor")
 
 
-def _memory_error(parameter: Parameter, tensor: Tensor) -> TypeError:
+def require_memory(name: str, tensor: Tensor) -> None:
+    """For a public function that takes views before its operator sees the tensor."""
+    plain = not is_dynamo_compiling() and type(tensor) in PLAIN_TYPES
+    if plain and not (tensor.data_ptr() or tensor.is_meta or tensor.numel() == 0):
+        raise _memory_error(name, tensor)
+
+
+def _memory_error(name: str, tensor: Tensor) -> TypeError:
     return TypeError(
-        f"{parameter.name} is a {type(tensor).__name__} with no memory of its own; "
+        f"{name} is a {type(tensor).__name__} with no memory of its own; "
         "expected a dense tensor, unwrapped and with its storage in place"
     )

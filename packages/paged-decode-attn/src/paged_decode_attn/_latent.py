@@ -5,6 +5,7 @@ import torch
 from ._checks import LATENTS, NO_KEY, WIDEST_ROPE
 from ._runtime.arguments import Scale, require_choice, require_tensor
 from ._runtime.formats import LAYOUTS, TILED_LATENT, TILED_ROWS
+from ._runtime.operator import require_memory
 from ._runtime.spec import FP8_DTYPES
 
 Tensor = torch.Tensor
@@ -18,6 +19,7 @@ def latent_views(
     """The query, its rope if that stays apart, the keys and the values."""
     require_tensor("cache", cache, 3)
     require_choice("layout", layout, LAYOUTS)
+    require_memory("cache", cache)
     if cache.dtype == torch.uint8:
         cache = cache.view(_E4M3)
     main, rope = _parts(query)
