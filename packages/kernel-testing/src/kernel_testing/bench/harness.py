@@ -1,21 +1,25 @@
 """Check and time contenders row by row, and record what they ran on."""
 
 import argparse
+import contextlib
 import dataclasses
 import importlib.metadata
 import json
+import math
+import statistics
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from .floor import floor_us
-from .timing import Call, graph_time_us, host_time_us, input_sets
+from .timing import Call, TimedGraph, graph_time_us, host_time_us, input_sets
 
 # Given one set of inputs, does any untimed set-up and returns the call to time.
 Contender = Callable[[Any], Call]
+_TURNS, _REPLAYS_IN_TURN = 3, 3
 
 
 @dataclasses.dataclass
@@ -58,14 +62,25 @@ def environment() -> dict[str, str]:
     return found
 
 
-def _time(
-    name: str, contender: Contender, inputs: list[Any], check: Callable[[str, Any, Any], float]
-) -> tuple[float, float, float]:
-    """Device time, host time and error. A plan that its own use spoils shows in the second check."""
-    torch.cuda.empty_cache()  # a capture cannot take back the pools of earlier graphs
-    calls = [contender(one_set) for one_set in inputs]
-    check(name, inputs[0], calls[0]())
-    return graph_time_us(calls), host_time_us(calls[0]), check(name, inputs[0], calls[0]())
+def _quickest(settings: Sequence[Contender], inputs: list[Any]) -> list[Call]:
+    """The calls of the quickest setting."""
+    best: tuple[float, list[Call]] = (math.inf, [])
+    for contender in settings:
+        torch.cuda.empty_cache()  # a capture cannot take back the pools of earlier graphs
+        calls = [contender(one_set) for one_set in inputs]
+        time = graph_time_us(calls, least_calls=4, replays=3) if len(settings) > 1 else 0
+        best = min(best, (time, calls), key=lambda trial: trial[0])
+    return best[1]
+
+
+@contextlib.contextmanager
+def _noting_failure(row: Row, name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if name == "ours":
+            raise
+        row.failures[name] = f"{type(error).__name__}: {error}".splitlines()[0][:120]
 
 
 class Benchmark:
@@ -97,15 +112,24 @@ class Benchmark:
         torch.manual_seed(0)
         row = Row(table, label, size, floor_us(size))
         inputs = [make_inputs() for _ in range(input_sets(size))]
+        entrants: dict[str, tuple[Call, TimedGraph, list[float]]] = {}
         for name, given in contenders.items():
-            try:
-                settings = given if isinstance(given, Sequence) else [given]
-                trials = [_time(name, contender, inputs, check) for contender in settings]
-                row.device_us[name], row.host_us[name], row.errors[name] = min(trials)
-            except Exception as error:
-                if name == "ours":
-                    raise
-                row.failures[name] = f"{type(error).__name__}: {error}".splitlines()[0][:120]
+            with _noting_failure(row, name):
+                calls = _quickest(given if isinstance(given, Sequence) else [given], inputs)
+                check(name, inputs[0], calls[0]())
+                entrants[name] = calls[0], TimedGraph(calls), []
+        # A card's clock follows the power that it has just drawn, so the contenders take turns.
+        for _ in range(_TURNS):
+            for _, graph, times in entrants.values():
+                times += graph.times_us(_REPLAYS_IN_TURN)
+        for name, (call, _, times) in entrants.items():
+            with _noting_failure(row, name):
+                # A plan that its own use spoils shows in this second check.
+                row.errors[name] = check(name, inputs[0], call())
+                row.device_us[name], row.host_us[name] = (
+                    statistics.median(times),
+                    host_time_us(call),
+                )
         self.rows.append(row)
         print(row, flush=True)
         if self._output:

@@ -19,29 +19,40 @@ def input_sets(size: int) -> int:
     return min(_MOST_SETS, math.ceil(_ROTATED_BYTES / max(size, 1)))
 
 
-def graph_time_us(calls: Sequence[Call], least_calls: int = 16) -> float:
-    """Microseconds a call, from the median replay of a graph that runs `calls` in rotation."""
-    sequence = list(calls) * math.ceil(least_calls / len(calls))
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for call in calls:
-            call()
-        stream.synchronize()
-        graph.capture_begin()
-        try:
-            for call in sequence:
+class TimedGraph:
+    """A CUDA graph that runs `calls` in rotation."""
+
+    def __init__(self, calls: Sequence[Call], least_calls: int = 16) -> None:
+        self._sequence = list(calls) * math.ceil(least_calls / len(calls))
+        self._graph, self._stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            for call in calls:
                 call()
-        finally:
-            graph.capture_end()
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
-        graph.replay()
-        for event in events:
-            graph.replay()
-            event.record()
-        stream.synchronize()
-    milliseconds = statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events))
-    return 1e3 * milliseconds / len(sequence)
+            self._stream.synchronize()
+            self._graph.capture_begin()
+            try:
+                for call in self._sequence:
+                    call()
+            finally:
+                self._graph.capture_end()
+
+    def times_us(self, replays: int) -> list[float]:
+        """Microseconds a call, in each of so many replays."""
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+        with torch.cuda.stream(self._stream):
+            for event in events:
+                self._graph.replay()
+                event.record()
+            self._stream.synchronize()
+        return [
+            1e3 * a.elapsed_time(b) / len(self._sequence) for a, b in itertools.pairwise(events)
+        ]
+
+
+def graph_time_us(calls: Sequence[Call], least_calls: int = 16, replays: int = _REPLAYS) -> float:
+    """Microseconds a call, from the median replay."""
+    return statistics.median(TimedGraph(calls, least_calls).times_us(replays))
 
 
 def host_time_us(call: Call, burst: int = 20) -> float:

@@ -26,6 +26,8 @@ _MANY_QUERIES = _Block(4, 4, 128, 1)
 _FEW_PIECES = _Block(8, 1, 128, 1)
 _SOME_PIECES = _Block(32, 1, 32, 1)
 _MANY_PIECES = _Block(256, 1, 16, 4)
+# Nothing fits beside a kernel that fills the multiprocessors, and MLA's states are many megabytes.
+_BULKY = [_Block(4, 4, 512, 4), _Block(16, 1, 512, 4), _Block(64, 1, 128, 4), _Block(128, 1, 64, 4)]
 
 
 def combine_launch(
@@ -55,6 +57,8 @@ def combine_launch(
 def _block(problem: Problem, work: Work, usual_pieces: int) -> _Block:
     if problem.batch_invariant:
         return _INVARIANT
+    if problem.heads.values_in_keys and work.tiling.queries >= 64:
+        return next((block for block in _BULKY if usual_pieces <= block.pieces + 2), _BULKY[-1])
     if usual_pieces < 4 and work.tiling.queries > 8:
         return _MANY_QUERIES
     if usual_pieces <= 8:

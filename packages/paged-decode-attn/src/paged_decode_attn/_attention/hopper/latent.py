@@ -16,7 +16,7 @@ from .family import THREAD_REGISTERS, in_whole_lines, runs_gluon
 _IN_RUNS = Kernel(".kernels.latent.attention", "latent_attention_in_runs", __package__)
 _FROM_AGENDA = Kernel(".kernels.latent.attention", "latent_attention_from_agenda", __package__)
 # The queries and two stages of keys fill the shared memory, and the sums two groups' registers.
-_TILING = Tiling(64, 64, 4, 2, 1, False, 64, 1)
+_TILING = Tiling(64, 64, 4, 2, 1, False, 0, 1)
 
 
 def serves_latents(card: Hardware, problem: Problem) -> bool:

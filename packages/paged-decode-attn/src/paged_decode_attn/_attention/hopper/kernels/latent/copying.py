@@ -4,7 +4,6 @@ from ....._kernels.softmax import MINUS_INFINITY
 from ....._runtime import formats
 from ....._runtime.device.dependent_launch import prefetch
 from ....._runtime.device.formats import tile_scales, tiled_rope
-from ....._runtime.device.fp8 import decode_fp8
 from ....kernels.masks import Span, in_span
 from ....kernels.pool import Pool, is_listed, key_offsets, page_ids
 from ....kernels.queries import QuerySource, query_rows
@@ -36,6 +35,7 @@ _ROPE_OFFSET = gl.constexpr(formats.ROPE_OFFSET)
 _LINE_BYTES = gl.constexpr(128)
 # 16 bytes a thread. Widened, two rows of four threads then fall into all banks of shared memory.
 _BY_BYTES = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [4, 1], [1, 0]))
+_BY_WORDS = gl.constexpr(gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0]))
 
 
 @jit
@@ -84,7 +84,7 @@ def _locate(pool: Pool, span: Span, first: gl.tensor, ids: gl.tensor, P: gl.cons
 
 @jit
 def _prefetch(rows, live: gl.tensor, F: gl.constexpr) -> None:
-    """Two stages alone would keep too few bytes in flight. A row's threads share its lines."""
+    """Into the L2. A row's threads share its lines."""
     LAYOUT: gl.constexpr = rows.type.layout.parent
     THREADS: gl.constexpr = LAYOUT.threads_per_warp[1]
     SPREAD: gl.constexpr = gl.BlockedLayout([1, 1], LAYOUT.threads_per_warp, [4, 1], [1, 0])
@@ -99,46 +99,64 @@ def _prefetch(rows, live: gl.tensor, F: gl.constexpr) -> None:
 
 
 @jit
-def _fetch_fp8(ring: Ring, rows, live: gl.tensor, F: gl.constexpr) -> gl.tuple:
-    """The latent's bytes by tiles, their scales if any, and the rope unless it can be copied."""
-    MAIN: gl.constexpr = ring.parts[0].shape[2]
-    tiles, scales, rope = (), (), ()
-    for tile in gl.static_range(MAIN // _TILE):
-        pointers, mask = channels_of(rows, live, tile * _TILE, _TILE, MAIN)
-        tiles += (gl.load(pointers, mask, other=0),)
-        if F.tiled:
-            scales += (gl.load(tile_scales(rows) + tile, live, other=0),)
-    if len(ring.parts) > 1 and not F.tiled:
-        pointers, mask = channels_of(rows, live, MAIN, ring.parts[1].shape[2], F.channels)
-        rope = (gl.load(pointers, mask, other=0),)
-    return tiles, scales, rope
+def _fetch(ring: Ring, rows, live: gl.tensor, BLOCK: gl.constexpr, F: gl.constexpr) -> gl.tuple:
+    """The FP8 bytes of a block of channels, with a tiled row's scales. A flat rope is the last."""
+    FIRST: gl.constexpr = BLOCK * _TILE
+    WIDTH: gl.constexpr = _TILE if ring.parts[0].shape[2] > FIRST else ring.parts[-1].shape[2]
+    # As words, since bytes that a loop carries would each take a register.
+    starts = gl.convert_layout(rows.to(gl.pointer_type(gl.int32)), gl.SliceLayout(1, _BY_WORDS))
+    wanted = gl.convert_layout(live, starts.type.layout)
+    pointers, mask = channels_of(starts, wanted, FIRST // 4, WIDTH // 4, F.channels // 4)
+    block = (gl.load(pointers, mask, other=0),)
+    if F.tiled:
+        block += (gl.load(tile_scales(rows) + BLOCK, live, other=0),)
+    return block
+
+
+@jit
+def _copy_tiled_rope(target: gl.shared_memory_descriptor, rows, live: gl.tensor) -> None:
+    pointers, mask = channels_of(tiled_rope(rows), live, 0, target.shape[1], target.shape[1])
+    if target.dtype == gl.bfloat16:
+        start_copy(target, pointers, mask)
+    else:
+        target.store(gl.load(pointers, mask, other=0).to(gl.float32).to(target.dtype))
+
+
+@jit
+def _decoded(words: gl.tensor, E5M2: gl.constexpr) -> gl.tensor:
+    WIDEN: gl.constexpr = "cvt.rn.f16x2." + ("e5m2" if E5M2 else "e4m3") + "x2 t, "
+    TEXT: gl.constexpr = (
+        "{ .reg .b16 low, high, a, b; .reg .b32 t; mov.b32 {low, high}, $4; "
+        + WIDEN + "low; mov.b32 {a, b}, t; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; "
+        + WIDEN + "high; mov.b32 {a, b}, t; cvt.f32.f16 $2, a; cvt.f32.f16 $3, b; }"
+    )  # fmt: skip
+    a, b, c, d = gl.inline_asm_elementwise(
+        TEXT, "=r,=r,=r,=r,r", [words], (gl.float32, gl.float32, gl.float32, gl.float32), True, 1
+    )
+    values = gl.join(gl.join(a, c), gl.join(b, d)).reshape(words.shape[0], 4 * words.shape[1])
+    return gl.convert_layout(values, _BY_BYTES, assert_trivial=True)
 
 
 @jit
 def _widen(
-    ring: Ring, stage: gl.tensor, rows, live: gl.tensor, fetched: gl.tuple, F: gl.constexpr
-) -> None:
-    ELEMENT: gl.constexpr = F.element
-    DTYPE: gl.constexpr = ring.parts[0].dtype
-    tiles, scales, rope = fetched
-    if len(ring.parts) > 1:
-        target = ring.parts[1].index(stage)
+    ring: Ring, stage: gl.tensor, blocks: gl.tuple, following: gl.tuple, F: gl.constexpr
+) -> gl.tuple:
+    """As each block leaves the registers, the same block of the `following` rows is fetched."""
+    fetched = ()
+    for block in gl.static_range(len(blocks)):
+        values = _decoded(blocks[block][0], F.element.e5m2)
         if F.tiled:
-            pointers, mask = channels_of(
-                tiled_rope(rows), live, 0, target.shape[1], target.shape[1]
+            values *= blocks[block][1][:, None]
+        if block * _TILE < ring.parts[0].shape[2]:
+            ring.parts[0].index(stage).slice(block * _TILE, _TILE, 1).store(
+                values.to(ring.parts[0].dtype)
             )
-            if DTYPE == gl.bfloat16:  # noqa: SIM300
-                start_copy(target, pointers, mask)
-            else:
-                target.store(gl.load(pointers, mask, other=0).to(gl.float32).to(DTYPE))
         else:
-            target.store(decode_fp8(rope[0], ELEMENT).to(gl.float32).to(DTYPE))
-    for tile in gl.static_range(len(tiles)):
-        values = decode_fp8(tiles[tile], ELEMENT).to(gl.float32)
-        if F.tiled:
-            values *= scales[tile][:, None]
-        ring.parts[0].index(stage).slice(tile * _TILE, _TILE, 1).store(values.to(DTYPE))
-    publish_stores()
+            ring.parts[1].index(stage).store(values.to(ring.parts[0].dtype))
+        if block == len(blocks) - 1:
+            publish_stores()  # which waits for loads too
+        fetched += (_fetch(ring, following[0], following[1], block, F),)
+    return fetched
 
 
 @jit
@@ -162,20 +180,25 @@ def _copy_task(
     ids = page_ids(table, first + keys, span.end, P, "")
     ahead = page_ids(table, first + KEYS + keys, span.end, P, "")
     rows, live, biases = _locate(pool, span, first, ids, P)
-    if served > 0:
+    blocks = ()
+    if FP8:
+        FLAT_ROPE: gl.constexpr = len(ring.parts) > 1 and not FORMAT.tiled
+        for block in gl.static_range(P.heads.main_block // _TILE + FLAT_ROPE):
+            blocks += (_fetch(ring, rows, live, block, FORMAT),)
+    elif served > 0:
         _prefetch(rows, live, FORMAT)
     _hand_over(buffers, served, source, task, P)
     for each in range(tile, tile + key_tiles(span, W)):
-        if FP8:
-            fetched = _fetch_fp8(ring, rows, live, FORMAT)
         first += KEYS
         following = _locate(pool, span, first, ahead, P)
         ahead = page_ids(table, first + KEYS + keys, span.end, P, "")
-        if FP8 and W.tiling.prefetched_keys:
+        if FP8:  # for 16 bits, whose loads wait in two stages, this costs time
             _prefetch(following[0], following[1], FORMAT)
         stage = await_free(ring, each)
         if FP8:
-            _widen(ring, stage, rows, live, fetched, FORMAT)
+            if FORMAT.tiled and len(ring.parts) > 1:
+                _copy_tiled_rope(ring.parts[1].index(stage), rows, live)
+            blocks = _widen(ring, stage, blocks, following, FORMAT)
         else:
             for part in gl.static_range(len(ring.parts)):
                 pointers, mask = channels_of(
@@ -189,8 +212,6 @@ def _copy_task(
         buffers.biases.index(stage).store(biases)
         _announce(ring, each)
         rows, live, biases = following
-        if not FP8 and W.tiling.prefetched_keys:
-            _prefetch(rows, live, FORMAT)
     return tile + key_tiles(span, W)
 
 
