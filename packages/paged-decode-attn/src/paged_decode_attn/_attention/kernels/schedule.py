@@ -71,7 +71,7 @@ def worker_partials(
 @triton.jit
 def invariant_piece_tiles(cost: tl.tensor, row: Row, W: tl.constexpr) -> tl.tensor:
     """The size of a batch-invariant row's pieces, which nothing but the row decides."""
-    most_pieces = divide_up(W.invariant_pieces + tl.zeros_like(cost), tl.maximum(row.tokens, 1))
+    most_pieces = divide_up(cost * 0 + W.invariant_pieces, tl.maximum(row.tokens, 1))
     return tl.maximum(divide_up(cost, most_pieces), _INVARIANT_PIECE_KEYS // W.tiling.keys)
 
 
