@@ -127,3 +127,17 @@ def test_interpreter_that_was_not_mended_is_announced(run, pytestconfig):
         "use_interpreter()"
         in run("python", "-c", script, TRITON_INTERPRET="1", PYTHONPATH=str(source)).stderr
     )
+
+
+def test_kinds_that_take_turns_stay_on_the_quick_path(device):
+    nope, rope = torch.randn(2, 3, 2, 32, device=device).half()
+    scales = [None, torch.full((), 0.5, device=device)]
+
+    def searches():
+        for scale in scales:
+            given = {} if scale is None else {"scale_inv": scale}
+            expected = reference.pack_query(nope, rope, **given)
+            assert_same_bits(pack_query(nope, rope, **given), expected)
+        return sum(planning.kind_for.cache_info()[:2])
+
+    assert searches() == searches()

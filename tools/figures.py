@@ -1,37 +1,20 @@
-"""Rewrite the manual's tables and its plot from the recorded benchmark results.
+"""Rewrite the manual's tables and its plots from the recorded benchmark results.
 
-A table stands between `<!-- figures: FILE [TABLE] -->` and `<!-- end -->`, where FILE names a JSON
-file under `packages/*/benchmarks/results/`.
+A table stands between `<!-- figures: FILE [TABLE ...] -->` and `<!-- end -->`, where FILE names a
+JSON file under `packages/*/benchmarks/results/`.
 """
 
 import argparse
-import functools
-import json
 import re
 import statistics
 import sys
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parent.parent
+from recorded import ROOT, best_peer, generate_rows, recorded, rows_of
+
 BLOCK = re.compile(r"(<!-- figures: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
-PEERS = {"fa3": "FlashAttention-3", "xqa": "FlashInfer XQA", "fa2": "FlashInfer fa2"}
 VERSIONS = ("torch", "triton", "transformers", "flashinfer", "vllm")
-
-
-@functools.cache
-def recorded(name: str) -> Any:
-    (path,) = ROOT.glob(f"packages/*/benchmarks/results/{name}.json")
-    return json.loads(path.read_text())
-
-
-def rows_of(name: str, table: str) -> list[Any]:
-    return [row for row in recorded(name)["rows"] if row["table"] == table]
-
-
-def batch_1_rows() -> list[Any]:
-    return [row for row in recorded("generate")["rows"] if row["case"] == "batch-1"]
 
 
 def markdown(header: list[str], rows: Iterable[list[str]]) -> str:
@@ -83,23 +66,41 @@ def kernel_table(name: str, table: str) -> str:
     return markdown(header, map(cells, rows))
 
 
-def options_table() -> str:
-    tables = ("fp8", "four-tokens", "batch-invariant")
-    times = {
-        table: {row["label"]: row["device_us"]["ours"] for row in rows_of("paged", table)}
-        for table in ("decode", *tables)
-    }
+def comparison(name: str, *tables: str) -> str:
+    """Our times in several tables of the same cases, each also as a multiple of the first's."""
+    first, *others = (
+        {row["label"]: row["device_us"]["ours"] for row in rows_of(name, table)} for table in tables
+    )
 
     def cells(label: str) -> list[str]:
-        plain, fp8, *others = (column[label] for column in times.values())
-        return [
-            label,
-            number(plain),
-            f"{fp8:.1f} ({plain / fp8:.2f}x faster)",
-            *(f"{time:.1f} ({time / plain:.2f}x)" for time in others),
-        ]
+        times = [other[label] for other in others]
+        ratios = [f"{time:.1f} ({time / first[label]:.2f}x)" for time in times]
+        return [label, number(first[label]), *ratios]
 
-    return markdown(["case", "bf16", *tables], map(cells, times["fp8"]))
+    return markdown(["case", *tables], map(cells, others[0]))
+
+
+def uses_table() -> str:
+    columns = {"ours": "**ours**", "untouched": "untouched", "ours_mb": "our MB"}
+    columns["untouched_mb"] = "untouched MB"
+    lines = (
+        [row["label"], row["tier"], *(number(row[name], 0) for name in columns)]
+        for row in recorded("uses")["rows"]
+    )
+    return markdown(["use", "tier", *columns.values()], lines)
+
+
+def models_table() -> str:
+    groups: dict[tuple[str, str], list[str]] = {}
+    for row in recorded("models")["rows"]:
+        reason = row["reason"].partition(", at ")[0] if row["result"] == "untouched" else ""
+        groups.setdefault((row["result"], reason), []).append(row["model"])
+    order = ["fused", "own step", "untouched", "no static cache", "not built", "no graph", "FAILED"]
+    lines = (
+        [": ".join(filter(None, key)), str(len(groups[key])), ", ".join(groups[key])]
+        for key in sorted(groups, key=lambda key: order.index(key[0]))
+    )
+    return markdown(["result", "count", "model types"], lines)
 
 
 def generate_table() -> str:
@@ -114,19 +115,15 @@ def generate_table() -> str:
                 str(row["cache_length"]),
                 number(row["ours_set_up_s"]),
             ]
-            for row in recorded("generate")["rows"]
+            for row in generate_rows()
         ),
     )
 
 
-def best_peer(row: Any) -> tuple[float, str]:
-    return min((time, name) for name, time in row["device_us"].items() if name != "ours")
-
-
-def gains(*tables: str) -> list[float]:
+def gains(name: str, table: str) -> str:
     """Over the quickest peer of each row."""
-    rows = [row for table in tables for row in rows_of("paged", table)]
-    return [best_peer(row)[0] / row["device_us"]["ours"] for row in rows]
+    ratios = [best_peer(row)[0] / row["device_us"]["ours"] for row in rows_of(name, table)]
+    return f"{statistics.geometric_mean(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def sweep_table() -> str:
@@ -142,17 +139,16 @@ def sweep_table() -> str:
 
 
 def headlines() -> dict[str, str]:
-    decode, prompts, latent = gains("decode"), gains("prefill", "chunks"), gains("mla")
     largest = max(rows_of("mla", "pack"), key=lambda row: row["size"])
     return {
-        "paged": f"decode runs at {statistics.geometric_mean(decode):.2f}x the best of FlashAttention-3 "
-        f"and FlashInfer (geometric mean of {len(decode)} batches, from {min(decode):.2f}x to "
-        f"{max(decode):.2f}x); prompts and chunks at {min(prompts):.2f}x to {max(prompts):.2f}x of the "
-        f"best peer, and MLA at {min(latent):.2f}x to {max(latent):.2f}x",
+        "paged": f"{gains('paged', 'decode')} in decode, "
+        f"{gains('prompts', 'prefill')} on prompts, {gains('latent', 'dense')} in MLA and "
+        f"{gains('latent', 'sparse')} in sparse MLA, as geometric means over each row's best of "
+        "FlashAttention-3, FlashInfer and FlashMLA",
         "generate": "; ".join(
             f"{row['ours']:.0f} tokens/s on Llama's {row['shape']} shape "
             f"(eager {row['eager']:.0f}, compiled {row['compiled']:.0f})"
-            for row in batch_1_rows()
+            for row in generate_rows("batch-1")
         ),
         "mla": f"the pack runs at {largest['size'] / largest['device_us']['ours'] / 1e6:.2f} TB/s, "
         f"where a copy of as many bytes reaches {largest['size'] / largest['device_us']['copy'] / 1e6:.2f}",
@@ -176,8 +172,10 @@ def block(request: str) -> str:
             return f"On an {recorded(name)['card']}: {headlines()[name]}.\n"
         case [name, "conditions"]:
             return conditions(name)
-        case ["paged", "options"]:
-            return options_table()
+        case ["uses"]:
+            return uses_table()
+        case ["models"]:
+            return models_table()
         case ["mla", "pack-sweep"]:
             return sweep_table()
         case ["host"]:
@@ -193,51 +191,9 @@ def block(request: str) -> str:
             return markdown(list(rates), [[number(rate, 0) for rate in rates.values()]])
         case [name, table]:
             return kernel_table(name, table)
+        case [name, *tables] if tables:
+            return comparison(name, *tables)
     raise SystemExit(f"unknown figures: {request}")
-
-
-def plot(path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(12, 4.2), layout="constrained")
-    left, right = figure.subplots(1, 2, width_ratios=[3, 2])
-    paged = {
-        f"{row['label']} ({PEERS[best_peer(row)[1]]})": {
-            "ours": row["size"] / row["device_us"]["ours"] / 1e6,
-            "peer": row["size"] / best_peer(row)[0] / 1e6,
-        }
-        for row in rows_of("paged", "decode")
-    }
-    models = {f"Llama {row['shape']} shape": row for row in batch_1_rows()}
-    panels = [
-        (
-            left,
-            paged,
-            {"ours": "ours", "peer": "the row's best peer"},
-            "Paged decode (rows x keys), TB/s",
-        ),
-        (
-            right,
-            models,
-            {"ours": "ours", "compiled": "torch.compile", "eager": "eager"},
-            "generate at batch 1, tokens/s",
-        ),
-    ]
-    for axes, groups, names, title in panels:
-        for place, ((name, label), colour) in enumerate(
-            zip(names.items(), ("#0b62c4", "#777777", "#c0c0c0"), strict=False)
-        ):
-            heights = [
-                index + (place - (len(names) - 1) / 2) * 0.28 for index in range(len(groups))
-            ]
-            axes.barh(
-                heights, [group[name] for group in groups.values()], 0.28, label=label, color=colour
-            )
-        axes.set_yticks(range(len(groups)), list(groups))
-        axes.invert_yaxis()
-        axes.set_title(title)
-        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.07), ncols=3, frameon=False)
-    figure.savefig(path, dpi=100)
 
 
 def main() -> int:
@@ -254,7 +210,10 @@ def main() -> int:
             if not options.check:
                 page.write_text(fresh)
     if not options.check:
-        plot(ROOT / "docs" / "speed.png")
+        import plots
+
+        plots.plot_headlines(ROOT / "docs/speed.png")
+        plots.plot_new_tokens(ROOT / "packages/paged-decode-attn/docs/new-tokens.png")
     return int(options.check and bool(stale))
 
 

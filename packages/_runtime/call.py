@@ -11,6 +11,7 @@ Tensors and options may add `| None`. `T` is `torch.Tensor` in a call, and `Spec
 """
 
 import dataclasses
+import functools
 import operator
 import typing
 from collections.abc import Callable, Sequence
@@ -65,6 +66,19 @@ def _parameter(field: Any) -> Parameter:
     if annotation not in _SCHEMA_TYPES or (optional and annotation is float):
         raise TypeError(f"{field.name} is a {field.type}, which an op cannot take")
     return Parameter(field.name, _SCHEMA_TYPES[annotation], optional, annotation == Written)
+
+
+def changed(call: Any, kind: type | None = None, /, **changes: Any) -> Any:
+    """`dataclasses.replace` at a tenth of its host time. `kind` may be a subclass of the call's."""
+    copy = (kind or type(call))(*_fields_of(type(call))(call))
+    for name, value in changes.items():
+        setattr(copy, name, value)
+    return copy
+
+
+@functools.cache
+def _fields_of(call_type: Any) -> Getter:
+    return attributes([field.name for field in dataclasses.fields(call_type)])
 
 
 def gradient_error(name: str) -> ValueError:

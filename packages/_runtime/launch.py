@@ -12,7 +12,7 @@ import torch
 from . import internals
 from .call import Getter, items
 from .spec import FP8_DTYPES
-from .symbolic import pinned
+from .symbolic import has_sizes, pinned
 
 _POINTER = inspect.Parameter.empty.__name__  # pointers have no annotation
 _thread = threading.local()
@@ -80,54 +80,63 @@ class Launch:
 class BoundLaunch:
     """A launch whose parameters have found their sources, for all sizes that compile alike.
 
-    A call has `live` values, by `live_names`. A layout has `sized` ones: the grid, then the numbers.
+    A call has `live` values, by `live_names`. A layout has `sized` ones, which all of a plan's
+    launches share: each adds its grid and those of its numbers that vary.
     """
 
-    def __init__(self, launch: Launch, live_names: Sequence[str | None]) -> None:
+    def __init__(self, launch: Launch, live_names: Sequence[str | None], sized: list[Any]) -> None:
         self._kernel, self._live_names = launch.kernel, live_names
         self._sources: dict[str, Argument | Descriptor] = {}
         self._constants: dict[str, Any] = {"enable_fp_fusion": True}  # Triton's default is changing
-        numbers = {}
+        numbers: dict[str, Any] = {}
         annotations = launch.kernel.annotations
         by_own_name = {name: Argument(name) for name in annotations}
         for name, value in (by_own_name | launch.fixed).items():
             if isinstance(value, (Argument, Descriptor)):
                 self._sources[name] = pinned(value)
             elif annotations.get(name) in ("int", "tensor", "tuple", "float"):
-                numbers[name] = value
                 _require_one_variant(launch.kernel, name, value)
+                (numbers if has_sizes(value) else self._constants)[name] = value
             else:
                 self._constants[name] = pinned(value)
-        self._number_names, self.sized = list(numbers), (*launch.grid, *numbers.values())
+        self._number_names, first = list(numbers), len(sized)
+        sized += (*launch.grid, *numbers.values())
+        self._own = slice(first, len(sized))
         self._descriptors = [s for s in self._sources.values() if isinstance(s, Descriptor)]
         self.direct: internals.DirectLaunch | None = None
 
     def through_triton(self, call: Any, sized: tuple[Any, ...]) -> None:
-        arguments = dict(zip(self._number_names, sized[3:], strict=True))
+        own = sized[self._own]
+        arguments = dict(zip(self._number_names, own[3:], strict=True))
         for name, source in self._sources.items():
             value = (
                 source.build(call) if isinstance(source, Descriptor) else getattr(call, source.name)
             )
             is_fp8 = isinstance(value, torch.Tensor) and value.dtype in FP8_DTYPES
             arguments[name] = value.view(torch.uint8) if is_fp8 else value
-        compiled = self._kernel.function[sized[:3]](**arguments, **self._constants)
+        compiled = self._kernel.function[own[:3]](**arguments, **self._constants)
         if self.direct is None and (direct := internals.direct_launch(compiled)):
             self._trailing = (*direct.handles, *self._constants.values())
-            self._run, self._arrange = direct.run, self._arrangement(len(direct.handles))
+            self._run, self._arrange = (
+                direct.run,
+                self._arrangement(len(sized), len(direct.handles)),
+            )
             self.direct = direct
 
-    def directly(self, call: Any, live: tuple[Any, ...], sized: tuple[Any, ...]) -> None:
-        values = live + sized + self._trailing
+    def directly(self, call: Any, live_and_sized: tuple[Any, ...]) -> None:
+        values = live_and_sized + self._trailing
         if self._descriptors:
             values += tuple([descriptor.build(call) for descriptor in self._descriptors])
         self._run(*self._arrange(values))
 
-    def _arrangement(self, handles: int) -> Getter:
+    def _arrangement(self, sized: int, handles: int) -> Getter:
         """From the values that `directly` strings together, to the launcher's arguments."""
         grid, held = [("grid", axis) for axis in range(3)], [("handle", n) for n in range(handles)]
+        numbers: list[object] = [()] * sized  # those of other launches stay nameless
+        numbers[self._own] = *grid, *self._number_names
         places: list[object] = [
             *[Argument(name) if name else None for name in self._live_names],
-            *(*grid, *self._number_names),
+            *numbers,
             *(*held, *self._constants),
             *self._descriptors,
         ]

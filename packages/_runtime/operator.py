@@ -16,7 +16,8 @@ from .planning import MOST_LAYOUTS, Kind, Layout, Planner, kind_for, layout_for
 from .readers import PLAIN_TYPES
 
 CallType = TypeVar("CallType", bound=Call[Tensor])
-_all_latest: list[OrderedDict[Any, Layout]] = []
+_RECENT_KINDS = 4  # a model's layers, or the passes of one call, take turns
+_all_recent: list[dict[Any, Any]] = []
 
 
 class Operator(Generic[CallType]):
@@ -33,9 +34,10 @@ class Operator(Generic[CallType]):
         self._tensors_of = attributes([parameter.name for parameter in declaration.tensors])
         self._floats_of = attributes(declaration.floats)
         self._options_of = attributes(declaration.options)
-        # For each set of options, the layout that the next call probably has.
-        self._latest: OrderedDict[tuple[Any, ...], Layout] = OrderedDict()
-        _all_latest.append(self._latest)
+        # For each set of options, the layouts that the next call probably has, one of each kind.
+        self._latest: OrderedDict[tuple[Any, ...], tuple[Layout, ...]] = OrderedDict()
+        self._kinds: dict[tuple[Any, ...], tuple[Kind, ...]] = {}  # by options without integers
+        _all_recent.extend([self._latest, self._kinds])
 
         namespace, short_name = name.split("::")
         self._library = torch.library.Library(namespace, "FRAGMENT")
@@ -53,16 +55,14 @@ class Operator(Generic[CallType]):
             self._dispatch(call)
             return
         options = self._options_of(call)
-        layout = self._latest.get(options)
-        live = layout and layout.has_layouts and layout.kind.recognise(call, layout.has_layouts)
-        if not (layout and live):
-            # Usually only the sizes have changed.
-            kind = layout and layout.kind
-            if not (kind and (live := kind.recognise(call, kind.has_traits))):
-                if not (found := self._find_kind(call, options, dispatched)):
-                    self._dispatch(call)
-                    return
-                kind, live = found
+        for layout in self._latest.get(options, ()):
+            if layout.has_layouts and (live := layout.kind.recognise(call, layout.has_layouts)):
+                break
+        else:
+            if not (found := self._find_kind(call, options, dispatched)):
+                self._dispatch(call)
+                return
+            kind, live = found
             layout = self._find_layout(call, options, kind)
 
         for output, other, before, after in layout.neighbours:
@@ -80,6 +80,11 @@ class Operator(Generic[CallType]):
         self, call: CallType, options: tuple[Any, ...], dispatched: bool
     ) -> tuple[Kind, tuple[Any, ...]] | None:
         """The kind, with the addresses and floats; or None if a tensor must be unwrapped first."""
+        marked = tuple([int if type(option) is int else option for option in options])
+        recent = self._kinds.get(marked, ())
+        for kind in recent:  # usually only the numbers have changed
+            if live := kind.recognise(call, kind.has_traits):
+                return kind, live
         traits: list[tuple[Any, ...] | None] = []
         addresses, views = [], []
         for parameter, t in zip(self._declaration.tensors, self._tensors_of(call), strict=True):
@@ -100,12 +105,15 @@ class Operator(Generic[CallType]):
             views.append((address, t.dtype, t.ndim))
             origin = views.index(views[-1])
             traits.append((t.dtype, t.device, t.requires_grad, t.ndim, address & 15, origin))
-        marked = tuple([int if type(option) is int else option for option in options])
         kind = kind_for(self._declaration, self._planner, is_grad_enabled(), marked, tuple(traits))
+        if kind not in recent:
+            self._kinds[marked] = (kind, *recent)[:_RECENT_KINDS]
         return kind, (*addresses, *self._floats_of(call))
 
     def _find_layout(self, call: CallType, options: tuple[Any, ...], kind: Kind) -> Layout:
-        layout = self._latest[options] = layout_for(kind, kind.numbers_of(call), options)
+        layout = layout_for(kind, kind.numbers_of(call), options)
+        others = [other for other in self._latest.get(options, ()) if other.kind is not kind]
+        self._latest[options] = (layout, *others[: _RECENT_KINDS - 1])
         if len(self._latest) > MOST_LAYOUTS:
             self._latest.popitem(last=False)
         layout.calls += 1
@@ -126,8 +134,8 @@ class Operator(Generic[CallType]):
 
 
 def forget_plans() -> None:
-    for latest in _all_latest:
-        latest.clear()
+    for recent in _all_recent:
+        recent.clear()
     kind_for.cache_clear()
     layout_for.cache_clear()
 

@@ -35,8 +35,9 @@ class Runner:
 
     def __init__(self, plan: Plan, device: torch.device, names: Sequence[str]) -> None:
         live_names = [STREAM.name, SCRATCH.name, None, *names]
+        sized = [plan.scratch.elements if plan.scratch else 0]
         self._steps: list[Any] = [
-            BoundLaunch(step, live_names) if isinstance(step, Launch) else _HostStep(step)
+            BoundLaunch(step, live_names, sized) if isinstance(step, Launch) else _HostStep(step)
             for step in plan.steps
         ]
         self._launches = [step for step in self._steps if isinstance(step, BoundLaunch)]
@@ -45,16 +46,15 @@ class Runner:
         raw = internals.allocate_raw and device.type == "cuda" and self._launches == self._steps
         self._raw_itemsize = plan.scratch.dtype.itemsize if plan.scratch and raw else 0
         self._direct: internals.DirectLaunch | None = None
-        steps = tuple((step, step.sized) for step in self._steps)
-        self.sized = (plan.scratch.elements if plan.scratch else 0, steps)
+        self.sized = tuple(sized)
 
     def run(self, call: Any, live: tuple[Any, ...], sized: tuple[Any, ...]) -> None:
         """`live` holds the tensors' addresses, then the floats."""
-        direct, (elements, steps) = self._direct, sized
+        direct, elements = self._direct, sized[0]
         if direct is None or direct.profiler_hooks:
             self._lend_scratch(call, elements)
-            for step, values in steps:
-                step.through_triton(call, values)
+            for step in self._steps:
+                step.through_triton(call, sized)
             if self._launches and all(launch.direct for launch in self._launches):
                 self._direct = self._launches[0].direct
             return
@@ -64,9 +64,9 @@ class Runner:
         else:
             scratch = elements and self._lend_scratch(call, elements)
         try:
-            live = (stream, scratch, None) + live  # noqa: RUF005  # quicker than unpacking
-            for step, values in steps:
-                step.directly(call, live, values)
+            values = (stream, scratch, None) + live + sized  # noqa: RUF005  # quicker than unpacking
+            for step in self._steps:
+                step.directly(call, values)
         finally:
             if raw:
                 internals.free_raw(scratch)
@@ -79,8 +79,6 @@ class Runner:
 
 
 class _HostStep:
-    sized = ()
-
     def __init__(self, function: Callable[[Any], object]) -> None:
         self._function = function
 

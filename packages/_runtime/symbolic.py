@@ -9,16 +9,19 @@ A `Size` is no `int`, so its value cannot slip by unnoted. Whatever needs the va
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+# Operands that change nothing, and so need no line.
+_NEUTRAL_LEFT, _NEUTRAL_RIGHT = {"+": 0, "*": 1}, {"+": 0, "-": 0, "*": 1, "//": 1}
 
 
 class Recording:
     def __init__(self) -> None:
-        self._lines: list[str] = []
+        self._lines: list[str | Size] = []  # a size stands for the test of its range
         self._sizes: dict[str, Size] = {}
         self._constants: dict[str, Any] = {}
 
@@ -29,7 +32,7 @@ class Recording:
     def define(self, expression: str, value: Any) -> "Size":
         if expression not in self._sizes:
             size = self._sizes[expression] = Size(self, f"size_{len(self._sizes)}", value)
-            self._lines.append(f"{size.name} = {expression}")
+            self._lines += f"{size.name} = {expression}", size
         return self._sizes[expression]
 
     def require(self, condition: str, outcome: bool) -> bool:
@@ -50,10 +53,17 @@ class Recording:
 
     def replay(self, result: tuple[Any, ...]) -> Callable[[Sequence[int]], Any]:
         """A function of `numbers` that gives `result` for them, or None if an outcome differs."""
-        body = [*dict.fromkeys(self._lines), f"return {self.spell(result)}"]
+        lines = [line if isinstance(line, str) else _range_test(line) for line in self._lines]
+        body = [*dict.fromkeys(filter(None, lines)), f"return {self.spell(result)}"]
         scope = dict(self._constants)
         exec("\n    ".join(["def replay(numbers):", *body]), scope)
         return scope["replay"]
+
+
+def _range_test(size: "Size") -> str:
+    least = f"{size.least} <= " if size.least > -math.inf else ""
+    most = f" <= {size.most}" if size.most < math.inf else ""
+    return f"if not {least}{size.name}{most}: return None" if least or most else ""
 
 
 def _arithmetic(symbol: str, function: Callable[[int, int], int]) -> tuple[Any, Any]:
@@ -61,6 +71,9 @@ def _arithmetic(symbol: str, function: Callable[[int, int], int]) -> tuple[Any, 
         if not (isinstance(left, (int, Size)) and isinstance(right, (int, Size))):
             return NotImplemented
         recording = next(side.recording for side in (left, right) if isinstance(side, Size))
+        for size, other, neutral in ((left, right, _NEUTRAL_RIGHT), (right, left, _NEUTRAL_LEFT)):
+            if type(other) is int and other == neutral.get(symbol):
+                return size
         expression = f"{recording.spell(left)} {symbol} {recording.spell(right)}"
         return recording.define(expression, function(_value(left), _value(right)))
 
@@ -71,8 +84,11 @@ def _comparison(symbol: str, function: Callable[[int, int], bool]) -> Any:
     def compare(left: "Size", right: Any) -> Any:
         if not isinstance(right, (int, float, Size)):
             return NotImplemented
+        outcome = function(left.value, _value(right))
+        if type(right) is int and left.narrow(function, right):
+            return outcome
         condition = f"{left.name} {symbol} {left.recording.spell(right)}"
-        return left.recording.require(condition, function(left.value, _value(right)))
+        return left.recording.require(condition, outcome)
 
     return compare
 
@@ -80,6 +96,20 @@ def _comparison(symbol: str, function: Callable[[int, int], bool]) -> Any:
 class Size:
     def __init__(self, recording: Recording, name: str, value: Any) -> None:
         self.recording, self.name, self.value = recording, name, value
+        self.least, self.most = -math.inf, math.inf
+
+    def narrow(self, compare: Callable[[Any, int], bool], number: int) -> bool:
+        """Keep the range in which `compare` comes out as now, so that one test serves for many."""
+        if type(self.value) is not int:
+            return False
+        outcome = compare(self.value, number)
+        for edge in (number - 1, number, number + 1):
+            if compare(edge, number) != outcome:
+                if edge < self.value:
+                    self.least = max(self.least, edge + 1)
+                else:
+                    self.most = min(self.most, edge - 1)
+        return True
 
     __add__, __radd__ = _arithmetic("+", operator.add)
     __sub__, __rsub__ = _arithmetic("-", operator.sub)
@@ -119,6 +149,10 @@ def pinned(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple.__new__(type(value), map(pinned, value))
     return value
+
+
+def has_sizes(value: Any) -> bool:
+    return any(map(has_sizes, value)) if isinstance(value, tuple) else isinstance(value, Size)
 
 
 def replayed(function: Function) -> Function:

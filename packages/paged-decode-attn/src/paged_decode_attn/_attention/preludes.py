@@ -9,7 +9,7 @@ from typing import cast
 
 import torch
 
-from .._runtime.call import Call, T, Written
+from .._runtime.call import Call, T, Written, changed
 from .._runtime.hardware import Hardware
 from .._runtime.integers import ceil_div
 from .._runtime.launch import Kernel, Launch
@@ -31,11 +31,7 @@ def with_packed_tree(call: Attention[Tensor]) -> list[Attention[Tensor]]:
     mask = cast(Tensor, call.tree_mask)
     tree = mask.new_empty(size=mask.shape[:-1], dtype=torch.int64)
     _pack_tree.run(_PackTree(mask, tree))
-    return [
-        dataclasses.replace(
-            call, tree_mask=None, tree=tree, tree_width=mask.shape[-1], validate=False
-        )
-    ]
+    return [changed(call, tree_mask=None, tree=tree, tree_width=mask.shape[-1], validate=False)]
 
 
 @dataclasses.dataclass(slots=True)
@@ -71,7 +67,7 @@ def can_share(call: Attention[Spec]) -> bool:
 
 
 def without_sharing(call: Attention[Tensor]) -> list[Attention[Tensor]]:
-    return [dataclasses.replace(call, group_bounds=None, prefix_lens=None, validate=False)]
+    return [changed(call, group_bounds=None, prefix_lens=None, validate=False)]
 
 
 def in_two_passes(call: Attention[Tensor]) -> list[Attention[Tensor]]:
@@ -81,19 +77,20 @@ def in_two_passes(call: Attention[Tensor]) -> list[Attention[Tensor]]:
     lengths, bounds, table_rows, shared = (
         call.query.new_empty(size=(n,), dtype=torch.int32) for n in sizes
     )
-    grouping = _Grouping(**{name: getattr(call, name) for name in Attention.__dataclass_fields__})
-    grouping.group_lens, grouping.group_tokens = lengths, bounds
-    grouping.group_table_rows, grouping.rows_shared = table_rows, shared
+    grouping = changed(
+        call, _Grouping, group_lens=lengths, group_tokens=bounds, group_table_rows=table_rows,
+        rows_shared=shared,
+    )  # fmt: skip
     _group_rows.run(grouping)
     query, out = call.query.flatten(0, -3), call.out.flatten(0, -3)
     lse = query.new_empty(size=query.shape[:-1], dtype=torch.float32)
     rope = None if call.rope_query is None else call.rope_query.flatten(0, -3)
-    together = dataclasses.replace(
+    together = changed(
         plain, query=query, rope_query=rope, out=out, lse=lse, seq_lens=lengths,
         cu_seqlens_q=bounds, table_rows=table_rows, sinks=None,
         tree=None, window=0, lookahead=0, max_query_len=0, new_tokens_cached=False,
     )  # fmt: skip
-    return [together, dataclasses.replace(plain, first_keys=shared, shared_lse=lse)]
+    return [together, changed(plain, first_keys=shared, shared_lse=lse)]
 
 
 @dataclasses.dataclass(slots=True)

@@ -1,0 +1,63 @@
+"""The manual's plots."""
+
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from recorded import best_peer, generate_rows, rows_of
+
+PEERS = {"fa3": "FlashAttention-3", "xqa": "FlashInfer XQA", "fa2": "FlashInfer fa2"}
+COLOURS = ("#0b62c4", "#777777", "#c0c0c0")
+
+
+def plot_headlines(path: Path) -> None:
+    figure = Figure(figsize=(12, 4.2), layout="constrained")
+    left, right = figure.subplots(1, 2, width_ratios=[3, 2])
+    paged = {
+        f"{row['label']} ({PEERS[best_peer(row)[1]]})": {
+            "ours": row["size"] / row["device_us"]["ours"] / 1e6,
+            "peer": row["size"] / best_peer(row)[0] / 1e6,
+        }
+        for row in rows_of("paged", "decode")
+    }
+    models = {f"Llama {row['shape']} shape": row for row in generate_rows("batch-1")}
+    panels = [
+        (
+            left,
+            paged,
+            {"ours": "ours", "peer": "the row's best peer"},
+            "Paged decode (rows x keys), TB/s",
+        ),
+        (
+            right,
+            models,
+            {"ours": "ours", "compiled": "torch.compile", "eager": "eager"},
+            "generate at batch 1, tokens/s",
+        ),
+    ]
+    for axes, groups, names, title in panels:
+        for place, ((name, label), colour) in enumerate(zip(names.items(), COLOURS, strict=False)):
+            heights = [
+                index + (place - (len(names) - 1) / 2) * 0.28 for index in range(len(groups))
+            ]
+            axes.barh(
+                heights, [group[name] for group in groups.values()], 0.28, label=label, color=colour
+            )
+        axes.set_yticks(range(len(groups)), list(groups))
+        axes.invert_yaxis()
+        axes.set_title(title)
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.07), ncols=3, frameon=False)
+    figure.savefig(path, dpi=100)
+
+
+def plot_new_tokens(path: Path) -> None:
+    figure, rows = Figure(figsize=(7, 4), layout="constrained"), rows_of("prompts", "chunks")
+    axes, tokens = figure.subplots(), [int(row["label"]) for row in rows]
+    for name, colour in zip(("ours", "fa3"), COLOURS, strict=False):
+        times = [row["device_us"][name] for row in rows]
+        axes.plot(tokens, times, ".-", label=PEERS.get(name, name), color=colour)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:.0f}")
+    axes.set(xlabel="new tokens over 32768 keys", ylabel="microseconds", ylim=0)
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=100)

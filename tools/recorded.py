@@ -1,0 +1,29 @@
+"""The recorded benchmark results: the JSON files under `packages/*/benchmarks/results/`."""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+@functools.cache
+def recorded(name: str) -> Any:
+    (path,) = ROOT.glob(f"packages/*/benchmarks/results/{name}.json")
+    return json.loads(path.read_text())
+
+
+def rows_of(name: str, table: str) -> list[Any]:
+    return [row for row in recorded(name)["rows"] if row["table"] == table]
+
+
+def generate_rows(case: str | None = None) -> list[Any]:
+    """Ours beside the peers, whose compiles take so long that they have a run of their own."""
+    peers = {(row["shape"], row["case"]): row for row in recorded("generate-peers")["rows"]}
+    rows = [{**peers[row["shape"], row["case"]], **row} for row in recorded("generate")["rows"]]
+    return [row for row in rows if case in (None, row["case"])]
+
+
+def best_peer(row: Any) -> tuple[float, str]:
+    return min((time, name) for name, time in row["device_us"].items() if name != "ours")
