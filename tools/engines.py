@@ -15,6 +15,7 @@ _LEFT_OUT = re.compile(
     r"grpcio|py-spy|outlines=|kernels\b|tml-|numba|anthropic|model-hosting",
     re.IGNORECASE,
 )
+_ALSO = {"sglang": ["dill"]}  # imported, but brought only by a package that is left out
 _REQUIREMENTS = "import importlib.metadata as m, sys; print(*m.requires(sys.argv[1]), sep='\\n')"
 _SITE = "import sysconfig; print(sysconfig.get_path('purelib'))"
 
@@ -23,9 +24,16 @@ def _output(python: Path, *arguments: str) -> str:
     return subprocess.check_output([python, "-c", *arguments], text=True).strip()
 
 
+def engine_name(requirement: str) -> str:
+    name = re.split(r"\W", requirement)[0]
+    if name not in ("vllm", "sglang"):
+        raise SystemExit("name an engine: vllm or sglang, with or without a version")
+    return name
+
+
 def install_engine(shared_python: Path, requirement: str) -> Path:
     """The Python of an environment with `requirement`, such as "vllm" or "vllm==0.26.0"."""
-    name = re.split(r"\W", requirement)[0]
+    name = engine_name(requirement)
     folder = shared_python.parent.parent / "engines" / re.sub(r"[^\w.]+", "-", requirement)
     python, stamp = folder / "bin/python", folder / "installed"
     if not stamp.exists():
@@ -45,6 +53,6 @@ def install_engine(shared_python: Path, requirement: str) -> Path:
         subprocess.run([*pip, "--no-deps", requirement], check=True)
         wanted = _output(python, _REQUIREMENTS, name).splitlines()
         needed = [line for line in wanted if not _LEFT_OUT.match(line) and "extra ==" not in line]
-        subprocess.run([*pip, *needed], check=True)
+        subprocess.run([*pip, *needed, *_ALSO.get(name, [])], check=True)
         stamp.touch()
     return python

@@ -1,4 +1,4 @@
-"""Run the demo, the tests, the linters, a benchmark or a release, with only Python and git.
+"""Run the demo, the tests, an engine's tests, the linters, a benchmark or a release.
 
 The first run makes `.venv` and installs the packages there. `--here` installs nothing and runs the
 source tree in the current Python.
@@ -12,9 +12,15 @@ import sys
 import venv
 from pathlib import Path
 
+from engines import engine_name, install_engine
+
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
-DEPENDENCY_GROUPS = {"test": "test", "lint": "lint", "bench": "test", "release": "release"}
+DEPENDENCY_GROUPS = {
+    "lint": "lint",
+    "release": "release",
+    **dict.fromkeys(("test", "engine", "bench"), "test"),
+}
 
 
 def install(group: str | None) -> Path:
@@ -45,6 +51,9 @@ def install(group: str | None) -> Path:
 def python_arguments(task: str, rest: list[str]) -> list[str]:
     if task == "test":
         return ["-m", "pytest", "--numprocesses=auto", "--maxprocesses=8", *rest]
+    if task == "engine":
+        tests = f"packages/paged-decode-attn/tests/test_{engine_name(rest[0] if rest else '')}.py"
+        return python_arguments("test", [tests, *rest[1:]])
     if task == "lint":
         return ["-m", "pre_commit", "run", "--all-files", *rest]
     if task in ("demo", "release"):
@@ -61,13 +70,16 @@ def python_arguments(task: str, rest: list[str]) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--here", action="store_true", help="use this Python as it is")
-    parser.add_argument("task", choices=["demo", "test", "lint", "bench", "release"])
+    parser.add_argument("task", choices=["demo", "test", "engine", "lint", "bench", "release"])
     parser.add_argument("rest", nargs=argparse.REMAINDER, help="passed on to the task")
     options = parser.parse_args()
     arguments = python_arguments(options.task, options.rest)
     python = Path(sys.executable) if options.here else install(DEPENDENCY_GROUPS.get(options.task))
 
     environment = dict(os.environ)
+    if options.task == "engine" and not options.here:
+        python = install_engine(python, options.rest[0])
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # each test imports the engine anew
     additions = {"PATH": [python.parent], "PYTHONPATH": [path / "src" for path in PACKAGES]}
     for name, folders in additions.items():
         environment[name] = os.pathsep.join(filter(None, [*map(str, folders), os.getenv(name)]))

@@ -64,7 +64,7 @@ def compile_without_gpu(calls: Callable[[], object], *archs: int) -> list[Compil
 
 
 @contextlib.contextmanager
-def count_compiles() -> Iterator[list[str]]:
+def count_compiles(package: str = "") -> Iterator[list[str]]:
     """Collect the name of each kernel variant that Triton builds, or loads from its disk cache."""
     from triton import knobs
 
@@ -73,7 +73,8 @@ def count_compiles() -> Iterator[list[str]]:
     names: list[str] = []
 
     def record(*, fn: Any, **_: Any) -> None:
-        names.append(fn.name)
+        if fn.module.startswith(package):
+            names.append(fn.name)
 
     with knobs.runtime.scope():
         knobs.runtime.jit_post_compile_hook = record

@@ -1,5 +1,15 @@
 """Real serving engines, each in a process of its own, and a judge of their tokens."""
 
-from .jobs import Job, log_probability_error, run_engine
+from .jobs import Job, engine_environment, log_probability_error, run_engine
+from .trials import MOST_ERROR, MOST_FP8_ERROR, engine_model, serve
 
-__all__ = ["Job", "log_probability_error", "run_engine"]
+__all__ = [
+    "MOST_ERROR",
+    "MOST_FP8_ERROR",
+    "Job",
+    "engine_environment",
+    "engine_model",
+    "log_probability_error",
+    "run_engine",
+    "serve",
+]

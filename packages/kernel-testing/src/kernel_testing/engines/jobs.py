@@ -1,5 +1,6 @@
 """Start an engine on a job, on loopback and with no network, and score what it generates."""
 
+import copy
 import importlib.metadata
 import json
 import os
@@ -83,14 +84,25 @@ def engine_environment(folder: Path, device: str) -> dict[str, str]:
     }  # fmt: skip
 
 
-@torch.no_grad()
 def log_probability_error(model: Any, rows: Sequence[dict[str, Any]]) -> float:
-    """The mean against transformers in fp32, on the engine's own tokens: a fork hides nothing."""
-    model.float().set_attn_implementation("eager")
-    errors = []
+    """The engine's mean error against transformers in fp32, as a multiple of `model`'s own in bf16.
+
+    All three score the engine's tokens, so a fork hides nothing.
+    """
+    model.set_attn_implementation("eager")
+    rounded, exact = _scores(model, rows), _scores(copy.deepcopy(model).float(), rows)
+    served = torch.tensor([x for row in rows for x in row["log_probabilities"]], device="cpu")
+    return float((served - exact).abs().mean() / (rounded - exact).abs().mean())
+
+
+@torch.no_grad()
+def _scores(model: Any, rows: Sequence[dict[str, Any]]) -> torch.Tensor:
+    scores = []
     for row in rows:
-        text = torch.tensor([row["prompt"] + row["tokens"]], device=model.device)
-        logits = model(text, use_cache=False).logits[0, len(row["prompt"]) - 1 : -1]
-        exact = logits.log_softmax(-1).gather(1, text[0, len(row["prompt"]) :, None])[:, 0]
-        errors.append((exact.cpu() - torch.tensor(row["log_probabilities"], device="cpu")).abs())
-    return float(torch.cat(errors).mean())
+        text, start = (
+            torch.tensor([row["prompt"] + row["tokens"]], device=model.device),
+            len(row["prompt"]),
+        )
+        logits = model(text, use_cache=False).logits[0, start - 1 : -1].float()
+        scores.append(logits.log_softmax(-1).gather(1, text[0, start:, None])[:, 0])
+    return torch.cat(scores).cpu()

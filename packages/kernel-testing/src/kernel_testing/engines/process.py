@@ -1,12 +1,15 @@
 """What the engines' processes share: their job, and a watch on our operator."""
 
 import collections
+import contextlib
 import json
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..compilation import count_compiles
 from ..interpreter import use_interpreter
 from .jobs import Job
 
@@ -40,11 +43,22 @@ def watch_attention() -> None:
             value = getattr(call, name)
             _seen[name] += bool(value) if isinstance(value, int) else value is not None
         _seen["latent"] += call.value_cache.shape[3] >= 256
+        _seen["fp8"] += call.key_cache.itemsize == 1
         if JOB.drops_last_key:
             call.seq_lens = call.seq_lens - 1
         run(call)
 
     vars(attention_op)["run"] = watched
+
+
+@contextlib.contextmanager
+def compiles() -> Iterator[list[str]]:
+    """Our kernels that compile inside it. An engine's own may."""
+    if JOB.device == "cpu":
+        yield []
+    else:
+        with count_compiles(package="paged_decode_attn") as names:
+            yield names
 
 
 def finish(**report: Any) -> None:

@@ -1,10 +1,8 @@
 """One rank of vLLM, on the job in the folder that the command line names."""
 
-import contextlib
 from typing import Any
 
-from ..compilation import count_compiles
-from .process import JOB, RANK, RENDEZVOUS, finish, watch_attention
+from .process import JOB, RANK, RENDEZVOUS, compiles, finish, watch_attention
 
 
 def start() -> Any:
@@ -15,6 +13,9 @@ def start() -> Any:
         executor._distributed_args = lambda _: (RENDEZVOUS, RANK, RANK)
     options = {"skip_tokenizer_init": True, "dtype": "bfloat16", "attention_backend": "CUSTOM"}
     if JOB.device == "cpu":
+        from triton.runtime.interpreter import InterpretedFunction
+
+        InterpretedFunction.constexprs = ()  # which vLLM's merge across ranks counts
         options.update(enforce_eager=True, compilation_config={"custom_ops": ["none"]})
     if JOB.ranks > 1:
         options.update(
@@ -31,7 +32,7 @@ def main() -> None:
     sampling = SamplingParams(
         temperature=0, max_tokens=JOB.new_tokens, ignore_eos=True, detokenize=False, logprobs=1
     )
-    with count_compiles() if JOB.device == "cuda" else contextlib.nullcontext([]) as compiled:
+    with compiles() as compiled:
         for prompts in JOB.rounds:
             requests = [{"prompt_token_ids": prompt} for prompt in prompts]
             results = engine.generate(requests, sampling, use_tqdm=False)

@@ -9,3 +9,17 @@ def register_with_vllm() -> None:
     # Plug-ins share this one name, and another may have it.
     if not AttentionBackendEnum.CUSTOM.is_overridden():
         register_backend(AttentionBackendEnum.CUSTOM, f"{__package__}.vllm.Backend")
+
+
+def register_with_sglang() -> None:
+    from sglang.srt.arg_groups.choices import add_attention_backend_choices
+    from sglang.srt.layers.attention.attention_registry import register_attention_backend
+
+    add_attention_backend_choices([SGLANG_NAME])
+    register_attention_backend(SGLANG_NAME)(_sglang_backend)
+
+
+def _sglang_backend(runner: object) -> object:
+    from .sglang.backend import Backend
+
+    return Backend(runner)

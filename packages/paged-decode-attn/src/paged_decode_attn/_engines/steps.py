@@ -1,8 +1,8 @@
 """An engine's step as arguments of attention, and a warm-up of every kernel that steps can need."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -33,18 +33,39 @@ class Step(NamedTuple):
         return self._replace(cu_seqlens_q=bounds, max_query_len=limit)
 
 
-def warm_up(
-    attend: Callable[[Tensor, Step], Any], query: Tensor, like: Step, most_rows: int, decoded: int
-) -> None:
-    """Call `attend` on empty rows of each kind of step. The others have `like`'s table and dtypes."""
-    queries = query.new_zeros(max(most_rows * decoded, most_rows + _LONG_ROW), *query.shape[1:])
-    table = like.block_table.new_zeros(1, like.block_table.shape[1]).expand(most_rows, -1)
-    zeros = like.seq_lens.new_zeros(most_rows + 1)
-    bounds = zeros.int() if like.cu_seqlens_q is None else zeros.to(like.cu_seqlens_q.dtype)
-    for rows, tokens, most in _kinds_of_step(most_rows, decoded):
-        sources = None if like.table_rows is None else like.table_rows.new_zeros(rows)
-        step = Step(table[:rows], zeros[:rows], table_rows=sources)
-        attend(queries[:tokens], step.with_tokens(bounds[: rows + 1], tokens, most, decoded))
+Attend = Callable[[Tensor, Step], Any]
+
+
+class WarmUp:
+    """Compiles all that a kind of layer can need, in its first step outside a graph's capture."""
+
+    _warmed: ClassVar[set[object]] = set()
+
+    def __init__(self, most_rows: int, decoded: int) -> None:
+        self._most_rows, self._decoded = most_rows, decoded
+
+    def __call__(
+        self, attend: Attend, query: Tensor, like: Step, cache: Tensor, *options: Hashable
+    ) -> None:
+        """`options` tell apart the layers whose `attend` has other kernels."""
+        heads = query.shape[1:], query.dtype, query.device
+        kind = heads, cache.shape[1:], cache.stride(), cache.dtype, like.table_rows is None, options
+        if kind in self._warmed or (query.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return
+        self._run(attend, query, like)
+        self._warmed.add(kind)
+
+    def _run(self, attend: Attend, query: Tensor, like: Step) -> None:
+        """On empty rows of each kind of step, with `like`'s table and dtypes."""
+        most_rows, decoded = self._most_rows, self._decoded
+        queries = query.new_zeros(max(most_rows * decoded, most_rows + _LONG_ROW), *query.shape[1:])
+        table = like.block_table.new_zeros(1, like.block_table.shape[1]).expand(most_rows, -1)
+        zeros = like.seq_lens.new_zeros(most_rows + 1)
+        bounds = zeros.int() if like.cu_seqlens_q is None else zeros.to(like.cu_seqlens_q.dtype)
+        for rows, tokens, most in _kinds_of_step(most_rows, decoded):
+            sources = None if like.table_rows is None else like.table_rows.new_zeros(rows)
+            step = Step(table[:rows], zeros[:rows], table_rows=sources)
+            attend(queries[:tokens], step.with_tokens(bounds[: rows + 1], tokens, most, decoded))
 
 
 def _kinds_of_step(most_rows: int, decoded: int) -> Iterator[tuple[int, int, int | None]]:

@@ -12,7 +12,7 @@ from ..._checks import LONGEST_ROW, has_head_sizes
 from ...append import append_kv
 from ...attention import paged_decode_attention
 from ...merge import merge_states
-from ..steps import Step, warm_up
+from ..steps import Step, WarmUp
 from .compat import FLAT_CACHE_DTYPES, FP8_DTYPES, decoded_tokens, merge_across_ranks
 from .metadata import Builder, Metadata
 
@@ -69,7 +69,6 @@ class PagedBackend(AttentionBackend):
 
 class PagedImpl(AttentionImpl):
     can_return_lse_for_decode = supports_dcp = True
-    _warmed: ClassVar[set[object]] = set()
 
     def __init__(
         self,
@@ -99,12 +98,8 @@ class PagedImpl(AttentionImpl):
         if alibi_slopes is not None:  # layers are built with the model's device as the default
             self.alibi_slopes = torch.tensor(alibi_slopes, dtype=torch.float32)
         config = get_current_vllm_config()
-        self._most_rows, self._decoded = (
-            config.scheduler_config.max_num_seqs,
-            decoded_tokens(config),
-        )
+        self._warm_up = WarmUp(config.scheduler_config.max_num_seqs, decoded_tokens(config))
         self._source: Tensor | None = None
-        self._warm = False
 
     def _caches(self, layer: Any, kv_cache: Tensor) -> dict[str, Any]:
         """Views of `[pages, heads, page_size, D + Dv]`, which cost more host time than a launch."""
@@ -113,7 +108,7 @@ class PagedImpl(AttentionImpl):
             pool = (kv_cache.view(fp8) if fp8 else kv_cache).transpose(1, 2)
             keys, values = pool.tensor_split([self.head_size], -1)
             self._views = {"key_cache": keys, "value_cache": values}
-            self._source, self._warm = kv_cache, False
+            self._source = kv_cache
         if kv_cache.itemsize > 1:
             return self._views
         return {**self._views, "k_scale": layer._k_scale, "v_scale": layer._v_scale}
@@ -149,9 +144,9 @@ class PagedImpl(AttentionImpl):
             new = key[:tokens], value[:tokens]
             self._across_ranks(query, new, caches, attn_metadata, reach, output[:tokens])
             return output
-        attend = functools.partial(self._attend, **caches, sinks=self.sinks, lookahead=reach)
-        if not self._warm:
-            self._warm_up(attend, query, step, kv_cache)
+        attend: Any = functools.partial(self._attend, sinks=self.sinks, lookahead=reach, **caches)
+        options = self._window, self.logits_soft_cap, self.alibi_slopes is None, self.sinks is None
+        self._warm_up(attend, query, step, caches["key_cache"], *options)
         attend(query, step, out=output[:tokens])
         return output
 
@@ -160,21 +155,6 @@ class PagedImpl(AttentionImpl):
             query, **step._asdict(), scale=self.scale, window=self._window,
             softcap=self.logits_soft_cap or None, alibi_slopes=self.alibi_slopes, **options,
         )  # fmt: skip
-
-    def _warm_up(self, attend: Any, query: Tensor, step: Step, kv_cache: Tensor) -> None:
-        """In a layer's first step, which is one of vLLM's own warm-up."""
-        if query.is_cuda and torch.cuda.is_current_stream_capturing():
-            return
-        options = self._window, self.logits_soft_cap, self.alibi_slopes, self.sinks
-        kind = (
-            (query.shape[1:], query.dtype, query.device, step.block_table.shape[1]),
-            (kv_cache.shape[1:], kv_cache.stride(), self.kv_cache_dtype),
-            tuple(option is None for option in options),
-        )
-        if kind not in self._warmed:
-            warm_up(attend, query, step, self._most_rows, self._decoded)
-            self._warmed.add(kind)
-        self._warm = True
 
     def _across_ranks(
         self,

@@ -84,7 +84,7 @@ class LatentImpl(MLACommonImpl):
         parts = pool[:, :, None].tensor_split([self.kv_lora_rank], -1)
         new = kv_c_normed[: len(slots), None], k_pe.flatten(1)[: len(slots), None]
         if self.qk_rope_head_dim:
-            append_kv(*new, *parts, slots, k_scale=scale, v_scale=scale)
+            append_kv(new[0], new[1], parts[0], parts[1], slots, k_scale=scale, v_scale=scale)
         else:
             super().do_kv_cache_update(
                 kv_c_normed, k_pe, kv_cache, slot_mapping, kv_cache_dtype, k_scale

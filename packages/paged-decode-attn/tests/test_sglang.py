@@ -1,0 +1,98 @@
+"""SGLang's real model runner on our back end. `tools/run.py engine sglang` installs it and runs these."""
+
+import importlib.util
+import subprocess
+import sys
+
+import pytest
+
+from kernel_testing import engines
+from kernel_testing.engines import MOST_ERROR, MOST_FP8_ERROR, engine_environment, engine_model
+from kernel_testing.inputs.pretrained import PROMPT, load_smollm
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("sglang"), reason="needs SGLang")
+
+
+def serve(model, folder, device, *, rounds=None, ranks=1, drops_last_key=False, **options):
+    options = {
+        "context_length": 256,
+        "max_total_tokens": 1024,
+        "max_running_requests": 4,
+        **options,
+    }
+    job = {"ranks": ranks, "drops_last_key": drops_last_key}
+    return engines.serve("sglang", model, folder, device, options, rounds, **job)
+
+
+@pytest.mark.parametrize("page_size", [1, 16])
+def test_radix_hits_with_no_gathered_table(device, tmp_path, page_size):
+    error, report = serve(engine_model("llama"), tmp_path, device, page_size=page_size)
+    assert error < MOST_ERROR
+    assert report["cached"] >= 48
+    assert report["seen"]["table_rows"] == report["seen"]["calls"]
+
+
+def test_a_planted_off_by_one_fails(device, tmp_path):
+    assert serve(engine_model("llama"), tmp_path, device, drops_last_key=True)[0] > MOST_FP8_ERROR
+
+
+def test_smollm(device, tmp_path):
+    model, tokenizer = load_smollm()
+    error, _ = serve(model, tmp_path, device, rounds=[[tokenizer(PROMPT).input_ids[:12]]])
+    assert error < MOST_ERROR
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "seen"),
+    [
+        pytest.param("gemma2", {}, ["window", "capped"], id="window and softcap"),
+        pytest.param("granite_swa", {}, ["window", "sinks"], id="sinks and a window pool"),
+        pytest.param("deepseek_v3", {}, ["latent"], id="MLA"),
+        pytest.param("llama", {"kv_cache_dtype": "fp8_e4m3"}, ["fp8"], id="FP8"),
+    ],
+)
+def test_options(device, tmp_path, kind, options, seen):
+    error, report = serve(engine_model(kind), tmp_path, device, **options)
+    assert error < (MOST_FP8_ERROR if options else MOST_ERROR)
+    assert set(seen) <= set(report["seen"])
+    if kind == "granite_swa":  # the window pool's layers have a table of their own
+        assert report["seen"]["table_rows"] < report["seen"]["calls"]
+
+
+def test_verification_of_a_tree(device, tmp_path):
+    draft = {
+        **{"speculative_algorithm": "EAGLE", "speculative_draft_attention_backend": "triton"},
+        **{"speculative_num_steps": 3, "speculative_eagle_topk": 2},
+        **{
+            "speculative_num_draft_tokens": 6,
+            "speculative_draft_model_path": str(tmp_path / "model"),
+        },
+    }
+    rounds = [[[7], list(range(1, 40))]]
+    error, report = serve(engine_model("llama"), tmp_path, device, rounds=rounds, **draft)
+    assert error < MOST_ERROR
+    assert len(report["rows"]) == 12
+    assert "tree_mask" in report["seen"]
+
+
+def test_two_ranks(device, tmp_path):
+    if device.type != "cpu":
+        pytest.skip("two ranks would need two cards")
+    assert serve(engine_model("llama"), tmp_path, device, ranks=2)[0] < MOST_ERROR
+
+
+def test_fp32_is_refused_at_the_start(device, tmp_path):
+    with pytest.raises(RuntimeError, match=r"does not serve --dtype torch\.float32"):
+        serve(engine_model("llama"), tmp_path, device, dtype="float32")
+
+
+def test_the_plug_in_loads_nothing_until_it_is_chosen(device, tmp_path):
+    program = (
+        "import sys, kernel_testing.engines.absent as absent; absent.load_sglang_plugins();"
+        "from sglang.srt.arg_groups.choices import ATTENTION_BACKEND_CHOICES as names;"
+        "print(names[-1], [m for m in sys.modules if '_engines.sglang' in m or "
+        "m.startswith('paged_decode_attn') and 'kernels' in m])"
+    )
+    environment = engine_environment(tmp_path, device.type)
+    printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert printed.splitlines()[-1] == "paged_decode_attn []"
