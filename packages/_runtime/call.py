@@ -70,7 +70,8 @@ def _parameter(field: Any) -> Parameter:
 
 def changed(call: Any, kind: type | None = None, /, **changes: Any) -> Any:
     """`dataclasses.replace` at a tenth of its host time. `kind` may be a subclass of the call's."""
-    copy = (kind or type(call))(*_fields_of(type(call))(call))
+    own: Any = type(call)
+    copy = (kind or own)(*_fields_of(own)(call))
     for name, value in changes.items():
         setattr(copy, name, value)
     return copy

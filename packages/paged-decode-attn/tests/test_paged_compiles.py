@@ -1,5 +1,6 @@
 """The kernels compile and fit shared memory on every supported card. No GPU is needed."""
 
+import random
 import re
 
 import pytest
@@ -16,6 +17,7 @@ from paged_decode_attn import (
     sparse_mla_attention,
 )
 from paged_decode_attn._attention.choice import forced
+from paged_decode_attn._engines.steps import Step, WarmUp
 
 pytestmark = pytest.mark.host
 MLA = {"heads": 16, "kv_heads": 1, "head_dim": 576, "value_dim": 512, "layout": "mla"}
@@ -147,3 +149,29 @@ def test_batches_lengths_and_scales_cause_no_compile():
     assert (
         len(compile_without_gpu(changing_batches, 90)) <= 5
     )  # attention, segments' sums, three merges
+
+
+def an_engines_steps():
+    most_rows, decoded, draw = 600, 3, random.Random(0)
+    heads = {"heads": 4, "kv_heads": 1, "head_dim": 64}
+    _, keys, values, table, lengths = make_paged_inputs([9] * most_rows, "cpu", **heads).tensors
+    queries = torch.zeros(20_000, 4, 64).bfloat16()
+
+    def attend(query, step):
+        paged_decode_attention(query, keys, values, **step._asdict())
+
+    WarmUp(most_rows, decoded, True)(attend, queries, Step(table, lengths), keys)
+    with count_compiles() as names:
+        for _ in range(500):
+            rows, prompts = round(most_rows ** draw.random()), draw.choice([0, 0, 1, 4])
+            counts = draw.choices(draw.choice([[1], [decoded], [1, 2, decoded]]), k=rows)
+            counts[:prompts] = [round(4000 ** draw.random()) for _ in counts[:prompts]]
+            bounds, tokens = torch.tensor([0, *counts]).cumsum(0).int(), sum(counts)
+            step = Step(table[:rows], lengths[:rows])
+            step = step.with_tokens(bounds, tokens, draw.choice([max(counts), None]), decoded)
+            attend(queries[:tokens], draw.choice([step, step.sharing(8)]))
+    assert names == []
+
+
+def test_nothing_compiles_once_an_engine_is_warm():
+    assert "hopper_attention" in {k.name for k in compile_without_gpu(an_engines_steps, 90)}

@@ -18,8 +18,8 @@ def start() -> Any:
     from sglang.srt.model_executor.model_runner import ModelRunner
     from sglang.srt.server_args import ServerArgs
 
-    options = {"dtype": "bfloat16", "attention_backend": "paged_decode_attn", "host": "127.0.0.1"}
-    options.update(JOB.options, device=JOB.device, tp_size=JOB.ranks, skip_tokenizer_init=True)
+    options = {"dtype": "bfloat16", "attention_backend": "paged_decode_attn", **JOB.options}
+    options.update(host="127.0.0.1", device=JOB.device, tp_size=JOB.ranks, skip_tokenizer_init=True)
     arguments = ServerArgs(model_path=JOB.model, disable_cuda_graph=JOB.device == "cpu", **options)
     arguments.resolve_once()
     context.publish(

@@ -32,6 +32,12 @@ class Step(NamedTuple):
         limit = None if most is None or decoded < most < _LONG_ROW else max(most, decoded)
         return self._replace(cu_seqlens_q=bounds, max_query_len=limit)
 
+    def sharing(self, keys: int) -> "Step":
+        """With so many first keys in the same pages for all rows."""
+        group = torch.tensor([0, len(self.seq_lens), keys], device="cpu")
+        group = group.to(self.seq_lens.device, non_blocking=True)
+        return self._replace(shared_prefix=(group[:2], group[2:]))
+
 
 Attend = Callable[[Tensor, Step], Any]
 
@@ -41,8 +47,8 @@ class WarmUp:
 
     _warmed: ClassVar[set[object]] = set()
 
-    def __init__(self, most_rows: int, decoded: int) -> None:
-        self._most_rows, self._decoded = most_rows, decoded
+    def __init__(self, most_rows: int, decoded: int, shares_prefixes: bool = False) -> None:
+        self._most_rows, self._decoded, self._shares_prefixes = most_rows, decoded, shares_prefixes
 
     def __call__(
         self, attend: Attend, query: Tensor, like: Step, cache: Tensor, *options: Hashable
@@ -65,7 +71,10 @@ class WarmUp:
         for rows, tokens, most in _kinds_of_step(most_rows, decoded):
             sources = None if like.table_rows is None else like.table_rows.new_zeros(rows)
             step = Step(table[:rows], zeros[:rows], table_rows=sources)
-            attend(queries[:tokens], step.with_tokens(bounds[: rows + 1], tokens, most, decoded))
+            step = step.with_tokens(bounds[: rows + 1], tokens, most, decoded)
+            attend(queries[:tokens], step)
+            if self._shares_prefixes:
+                attend(queries[:tokens], step.sharing(0))
 
 
 def _kinds_of_step(most_rows: int, decoded: int) -> Iterator[tuple[int, int, int | None]]:

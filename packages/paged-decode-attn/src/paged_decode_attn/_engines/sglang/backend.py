@@ -79,7 +79,7 @@ class Backend(AttentionBackend):
             step, caches = _own_keys(step, k, v, forward_batch)
         elif save_kv_cache and k is not None and v is not None:
             self._store(k, v, slots[: len(k)], caches)
-        attend = functools.partial(_attend, layer, sinks=sinks, **caches)
+        attend: Any = functools.partial(_attend, layer, sinks=sinks, **caches)
         self._warm_up(attend, query, step, caches["key_cache"], _options_of(layer), sinks is None)
         tree = metadata.tree_mask
         return attend(query, step, tree_mask=None if tree is None else tree[: len(q)]).flatten(1)
@@ -124,8 +124,8 @@ def _own_keys(
     if key is None or value is None or any(batch.extend_prefix_lens_cpu):
         raise ValueError("the layer's heads are not the pool's; expected its keys and no prefix")
     starts = batch.extend_seq_lens.cumsum(0) - batch.extend_seq_lens
-    places = torch.arange(len(key), device=key.device)
-    step = step._replace(block_table=starts[:, None] + places, table_rows=None)
+    counting = torch.arange(2 * len(key), device=key.device).unfold(0, len(key), 1)
+    step = step._replace(block_table=counting, table_rows=starts)  # row n counts up from n
     return step, {"key_cache": key[:, None], "value_cache": value[:, None]}
 
 

@@ -13,7 +13,13 @@ from ...append import append_kv
 from ...attention import paged_decode_attention
 from ...merge import merge_states
 from ..steps import Step, WarmUp
-from .compat import FLAT_CACHE_DTYPES, FP8_DTYPES, decoded_tokens, merge_across_ranks
+from .compat import (
+    FLAT_CACHE_DTYPES,
+    FP8_DTYPES,
+    decoded_tokens,
+    finds_prefixes,
+    merge_across_ranks,
+)
 from .metadata import Builder, Metadata
 
 Tensor = torch.Tensor
@@ -98,7 +104,8 @@ class PagedImpl(AttentionImpl):
         if alibi_slopes is not None:  # layers are built with the model's device as the default
             self.alibi_slopes = torch.tensor(alibi_slopes, dtype=torch.float32)
         config = get_current_vllm_config()
-        self._warm_up = WarmUp(config.scheduler_config.max_num_seqs, decoded_tokens(config))
+        most_rows = config.scheduler_config.max_num_seqs
+        self._warm_up = WarmUp(most_rows, decoded_tokens(config), finds_prefixes(config))
         self._source: Tensor | None = None
 
     def _caches(self, layer: Any, kv_cache: Tensor) -> dict[str, Any]:

@@ -61,8 +61,7 @@ class Builder(AttentionMetadataBuilder):
             step = step._replace(seq_lens=self._local_lengths[:rows])
             step.seq_lens.copy_(self._own_share(common.seq_lens[:rows] - bounds.diff()))
         if common_prefix_len:
-            group = torch.tensor([0, rows, common_prefix_len]).to(bounds.device, non_blocking=True)
-            step = step._replace(shared_prefix=(group[:2], group[2:]))
+            step = step.sharing(common_prefix_len)
         # Such a graph is captured on one batch and replayed on any other with as many tokens.
         any_rows = self.vllm_config.compilation_config.cudagraph_mode.mixed_mode().name == "FULL"
         most = None if any_rows else max(common.max_query_len, 1)
