@@ -10,6 +10,13 @@ from ._latent import LatentQuery, latent_views
 from ._runtime.arguments import Scale, finite, require_tensor
 
 Tensor = torch.Tensor
+# What the caller knows the fields of the shared call as, for its errors.
+_NAMES = {
+    **dict.fromkeys(("key_cache", "value_cache"), "cache"),
+    **dict.fromkeys(("k_scale", "v_scale"), "cache_scale"),
+    "rope_query": "query",
+}
+_SPARSE_NAMES = {**_NAMES, "block_table": "slots", "seq_lens": "slot_counts"}
 
 
 def mla_attention(
@@ -39,7 +46,7 @@ def mla_attention(
         **options: `paged_decode_attention`'s other keywords.
     """
     call = _call(query, cache, block_table, seq_lens, scale, layout, cache_scale, out)
-    return run_with(call, k_scale=cache_scale, v_scale=cache_scale, **options)
+    return _run(call, k_scale=cache_scale, v_scale=cache_scale, **options)
 
 
 def sparse_mla_attention(
@@ -76,10 +83,21 @@ def sparse_mla_attention(
     require_tensor("query", call.query, 3)
     require_tensor("slots", slots, 2)
     call.sparse = True
-    return run_with(
+    return _run(
         call, k_scale=cache_scale, v_scale=cache_scale, sinks=sinks, return_lse=return_lse,
         validate=validate,
     )  # fmt: skip
+
+
+def _run(call: Attention[Tensor], **options: Any) -> Any:
+    try:
+        return run_with(call, **options)
+    except (TypeError, ValueError) as error:
+        message = str(error)
+        for field, name in (_SPARSE_NAMES if call.sparse else _NAMES).items():
+            message = message.replace(field, name)
+        error.args = (message,)
+        raise
 
 
 def _call(
