@@ -70,6 +70,8 @@ def test_installs_alone(run, repository, tmp_path, name):
         version=version,
     )
     if name == "paged-decode-attn":
+        found = "import paged_decode_attn as package; assert package.is_available()"
+        run("python", "-c", found, cwd=tmp_path, PYTHONPATH=str(tmp_path / "wheel"))
         script += "assert not package.is_available() and 'triton' in str(package.load_error())"
     run("python", "-c", script, cwd=tmp_path, PYTHONPATH=str(tmp_path / "wheel"))
 

@@ -1,8 +1,10 @@
+import contextlib
+
 import pytest
 import torch
 
 from bf16_fused_decode._step import checked_ops, ops
-from kernel_testing import assert_close_to_float64, assert_same_bits, share_differing
+from kernel_testing import assert_close_to_float64, assert_same_bits, chained_dots, share_differing
 
 
 @pytest.fixture(scope="session")
@@ -38,3 +40,9 @@ def _exact_ops(device, monkeypatch):
 @pytest.fixture
 def _checked_anywhere(monkeypatch):
     monkeypatch.setattr(checked_ops, "checks_orders", lambda _: True)
+
+
+@pytest.fixture
+def _chained_dots(device):
+    with chained_dots() if device.type == "cpu" else contextlib.nullcontext():
+        yield

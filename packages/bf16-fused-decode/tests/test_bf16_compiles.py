@@ -9,6 +9,7 @@ import bf16_fused_decode as ops
 from bf16_fused_decode._experts_op import expert_linear
 from bf16_fused_decode._joint_linear import joint_linear
 from bf16_fused_decode._lora_op import add_updates
+from bf16_fused_decode._matmul_op import chained_matmul
 from bf16_fused_decode._routing_op import choose_experts, sum_experts
 from bf16_fused_decode._step import attending
 from kernel_testing import CARDS, compile_without_gpu
@@ -47,15 +48,24 @@ def every_kernel():
     for dim, length in ((64, 18432), (128, 4608), (256, 2048)):
         causal = attending.Causal(torch.ones(1, 99, dtype=torch.long), 0, length, length)
         attending.fused_prompt(recipe, zeros(1, 8, 99, dim), zeros(2, 1, 2, 99, dim), causal)
+    recipe = recipe._replace(sinks=zeros(8), fixed_order=True)
+    attending.fused_prompt(recipe, zeros(1, 8, 99, 64), zeros(2, 1, 2, 99, 64), causal)
+    for rows, weight in ((32, zeros(2048, 2048)), (4096, zeros(2048, 2048)), (32, zeros(64, 64).T)):
+        chained_matmul(zeros(rows, weight.shape[1]), weight, zeros(len(weight)), torch.bfloat16)
 
 
 @pytest.mark.parametrize("arch", CARDS)
 def test_compiles_for(arch):
     kernels = compile_without_gpu(every_kernel, arch)
-    assert len({kernel.name for kernel in kernels}) == 13
+    assert len({kernel.name for kernel in kernels}) == 14
     for kernel in kernels:
-        assert ("griddepcontrol.wait" in kernel.ptx) == (arch >= 90)
-        assert kernel.spilled_bytes <= (0 if arch == 90 else 16), kernel.name
+        if (
+            kernel.name == "attend_prompt"
+        ):  # an ordinary launch, whose widest heads use every register
+            assert kernel.spilled_bytes <= (16 if arch == 90 else 128)
+        else:
+            assert ("griddepcontrol.wait" in kernel.ptx) == (arch >= 90)
+            assert kernel.spilled_bytes <= (0 if arch == 90 else 16), kernel.name
         widths = set(re.findall(r"kWidth = (\d+)", kernel.ttgir))
         assert widths <= {"2"}, f"{kernel.name}: a wider operand layout reorders the dot's sum"
         if kernel.name in ("rms_norm", "rotary"):

@@ -219,7 +219,7 @@ def test_cpu_tensors_run_the_reference():
         ),
         (lambda g: {"cache": g["cache"][:0]}, ValueError, "cache has no pages"),
         (lambda g: {"query": g["query"][..., :512]}, ValueError, "query has shape"),
-        (lambda g: {"query": g["query"].split(288, -1)}, ValueError, "rope_query has shape"),
+        (lambda g: {"query": g["query"].split(288, -1)}, ValueError, r"query\[1\] has shape"),
         (lambda g: {"query": g["query"].split(192, -1)}, ValueError, "query has 3 parts"),
         (lambda g: {"slots": g["slots"][:1]}, ValueError, "slots has shape"),
         (lambda g: {"slots": g["slots"].float()}, TypeError, "slots has dtype"),

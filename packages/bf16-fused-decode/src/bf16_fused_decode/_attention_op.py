@@ -41,6 +41,7 @@ class Attention(Call[T]):
     rotation: T | None = None  # where the oldest key lies, if the cache is a ring
     filled: T | None = None  # only so many keys may be allowed, and one is
     eager_length: int | None = None  # of the cache whose bits are wanted, if that is longer
+    fixed_order: bool = False
 
 
 class _Variant(NamedTuple):
@@ -147,7 +148,8 @@ def _plan(card: Hardware | None, call: Attention[Spec]) -> Plan:
     )
     softmax = softmax_launch(
         card, rows, heads, length, eager_length, padded_length, query.dtype,
-        sink.dtype if sink else None, round_shifted, scores=SCRATCH, weights=SCRATCH,
+        sink.dtype if sink else None, round_shifted, call.fixed_order,
+        scores=SCRATCH, weights=SCRATCH,
     )  # fmt: skip
     mix = Launch(
         _MIX_VALUES,

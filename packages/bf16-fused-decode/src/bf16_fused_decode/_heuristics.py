@@ -87,6 +87,13 @@ def linear_tiling(card: Hardware, rows: int, outputs: int, depth: int, gated: bo
     )
 
 
+def matmul_tiling(card: Hardware, rows: int, outputs: int) -> LinearTiling:
+    """A sum cannot be split, so few rows need small blocks to fill the card."""
+    if ceil_div(rows, 128) * ceil_div(outputs, 128) >= card.multiprocessors:
+        return LinearTiling(128, 128, 64, 8, 3, 0)
+    return LinearTiling(64, 32, 128, 4, 4, 0)
+
+
 def expert_tiling(card: Hardware, transposed: bool, gated: bool) -> LinearTiling:
     """Small programs, so that several share a multiprocessor and few experts still fill the card."""
     if transposed:  # outputs are neighbours in memory, and 64 of them fill a line

@@ -7,7 +7,7 @@ import torch
 
 from . import _heuristics
 from ._attention_op import check_heads
-from ._orders.aten import softmax_order
+from ._orders.aten import FIXED_SOFTMAX, softmax_order
 from ._runtime.call import Call, T, Written
 from ._runtime.hardware import Hardware
 from ._runtime.integers import ceil_div, power_of_two_above
@@ -38,6 +38,8 @@ class Prefill(Call[T]):
     past: int
     window: int
     length: int
+    fixed_order: bool = False
+    sink: T | None = None  # needs the fixed order
 
 
 class _Variant(NamedTuple):
@@ -66,9 +68,17 @@ def _plan(card: Hardware | None, call: Prefill[Spec]) -> Plan:
         raise ValueError(f"keys has {keys.shape[2]} keys; expected one for each token")
     if call.length % 8:
         raise ValueError(f"length is {call.length}; expected a multiple of 8")
+    if call.sink:
+        call.sink.require_rows((query.dtype, torch.float32), (heads,))
+        if not call.fixed_order:
+            raise ValueError("got a sink with eager's order; expected the fixed one")
     key_block, value_block = (max(power_of_two_above(n), 16) for n in (head_dim, values.shape[3]))
     widening = query.dtype == torch.float16
-    order = softmax_order(call.length, 2 if widening else 4, widening)
+    order = (
+        FIXED_SOFTMAX
+        if call.fixed_order
+        else softmax_order(call.length, 2 if widening else 4, widening)
+    )
     tiling = _heuristics.prefill_tiling(key_block, value_block)
     variant = _Variant(
         heads, heads // keys.shape[1], head_dim, key_block, values.shape[3], value_block,

@@ -5,7 +5,7 @@ import dataclasses
 import torch
 
 from . import _heuristics
-from ._orders.aten import softmax_order
+from ._orders.aten import FIXED_SOFTMAX, softmax_order
 from ._runtime.call import Call, T, Written
 from ._runtime.hardware import Hardware
 from ._runtime.launch import Argument, Kernel, Launch
@@ -26,12 +26,14 @@ def softmax_launch(
     dtype: torch.dtype,
     sink_dtype: torch.dtype | None,
     round_shifted: bool,
+    fixed_order: bool = False,
     **sources: Argument,
 ) -> Launch:
     # Asked for an fp32 softmax, ATen widens bf16 first but reads fp16 as it is.
     widening = dtype == torch.float16 and not round_shifted and sink_dtype != torch.float32
     size = eager_length + (sink_dtype is not None)
-    order = softmax_order(size, 2 if round_shifted or widening else 4, widening)
+    element_bytes = 2 if round_shifted or widening else 4
+    order = FIXED_SOFTMAX if fixed_order else softmax_order(size, element_bytes, widening)
     warps = 4 if order.lanes == 32 else 32
     return Launch(
         _SOFTMAX_ROWS,

@@ -64,6 +64,7 @@ class Norm(Call[T]):
     style: str
     residual: T | None = None
     summed: Written[T] | None = None
+    fixed_order: bool = False  # each row sums as it would alone
 
 
 @replayed
@@ -88,11 +89,12 @@ def _plan(card: Hardware | None, call: Norm[Spec]) -> Plan:
         return Plan([_run_reference])
 
     rows, axes = math.prod(leading), range(len(leading))
-    order = mean_order(rows, size)
+    summed_rows = 1 if call.fixed_order else rows
+    order = mean_order(summed_rows, size)
     launch = Launch(
         _RMS_NORM,
         (rows,),
-        mean_factor=_mean_factor(rows, size),
+        mean_factor=_mean_factor(summed_rows, size),
         **states.leading_sizes(axes),
         states_strides=states.leading_strides(axes),
         residual_strides=(call.residual or states).leading_strides(axes),

@@ -3,7 +3,7 @@
 from .cards import CARDS, software_fp8, stand_in_card
 from .compare import assert_close_to_float64, assert_same_bits, share_differing
 from .compilation import CompiledKernel, compile_without_gpu, count_compiles, record_launches
-from .interpreter import use_interpreter
+from .interpreter import chained_dots, use_interpreter
 from .memory import Guarded, every_value, poisoned, sparse_view
 from .serving import assert_serves, capture, compile_whole, unusual_defaults
 
@@ -16,6 +16,7 @@ __all__ = [
     "assert_same_bits",
     "assert_serves",
     "capture",
+    "chained_dots",
     "compile_whole",
     "compile_without_gpu",
     "count_compiles",

@@ -149,3 +149,15 @@ def _through_torch(function: Callable[[torch.Tensor], torch.Tensor]) -> Callable
         return tl.tensor(TensorHandle(result, value.dtype), value.type)
 
     return mended
+
+
+def chained_dot(
+    _: Any, left: TensorHandle, right: TensorHandle, start: TensorHandle, *__: Any
+) -> TensorHandle:
+    rows, columns = (_widen(x).data.astype(np.float64) for x in (left, right))
+    total = start.data
+    for first in range(0, rows.shape[-1], 16):
+        total = total + rows[..., first : first + 16] @ columns[..., first : first + 16, :]
+        mantissas, exponents = np.frexp(total)
+        total = np.ldexp(np.round(mantissas * 4096) / 4096, exponents)
+    return TensorHandle(total.astype(np.float32), tl.float32)

@@ -1,9 +1,12 @@
 """Turn on Triton's interpreter, mended so that a CPU run tests what a GPU would compute."""
 
+import contextlib
 import dataclasses
 import functools
 import os
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 
 def use_interpreter(checked_modules: str = "") -> None:
@@ -59,3 +62,17 @@ def _mend_calls(interpreter: Any) -> None:
 
     # Programs run in order, so there is nothing to wait for.
     cuda.gdc_wait = cuda.gdc_launch_dependents = lambda: None
+
+
+@contextlib.contextmanager
+def chained_dots() -> Iterator[None]:
+    """Make the interpreter's dots add 16 products at a time and in order, as tensor cores do.
+
+    The sums keep only 12 bits, so that another order, or a term in another step, shows in bf16.
+    """
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    from ._arithmetic import chained_dot
+
+    with mock.patch.object(InterpreterBuilder, "create_dot", chained_dot):
+        yield

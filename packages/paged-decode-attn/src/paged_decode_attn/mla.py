@@ -14,7 +14,7 @@ Tensor = torch.Tensor
 _NAMES = {
     **dict.fromkeys(("key_cache", "value_cache"), "cache"),
     **dict.fromkeys(("k_scale", "v_scale"), "cache_scale"),
-    "rope_query": "query",
+    "rope_query": "query[1]",
 }
 _SPARSE_NAMES = {**_NAMES, "block_table": "slots", "seq_lens": "slot_counts"}
 

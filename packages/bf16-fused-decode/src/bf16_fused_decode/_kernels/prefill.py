@@ -37,9 +37,13 @@ def _row_sums(
     start: tl.tensor,
     end: tl.tensor,
     length: tl.tensor,
+    sink,
     V: tl.constexpr,
 ) -> tl.tensor:
-    """In the order of ATen's softmax over `length` keys, by taking one of its warps at a time."""
+    """In the order of ATen's softmax over `length` keys, by taking one of its warps at a time.
+
+    A sink is for 32 lanes, and comes last in the first.
+    """
     ROUND: tl.constexpr = V.lanes * V.vector
     lanes = tl.arange(0, 32)
     vectors_end = 0
@@ -59,6 +63,8 @@ def _row_sums(
             singles = tl.maximum(start // V.lanes * V.lanes, vectors_end) + warp * 32
             for first in range(singles, end, V.lanes):
                 sums += libdevice.exp(_scores(row, first + lanes, V) - maximum)
+        if sink is not None:
+            sums += tl.where(lanes[None, :] == 0, libdevice.exp(sink - maximum), 0.0)
         totals = tl.where(lanes[None, :] == warp, fold_by_halves(sums)[:, None], totals)
     return fold_by_halves(totals)[:, None]
 
@@ -83,6 +89,7 @@ def attend_prompt(
     keys,
     values,
     real,
+    sink,
     out,
     scale: float,
     softcap: float,
@@ -126,8 +133,11 @@ def attend_prompt(
     for first in range(start, end, KEYS):
         maxima = tl.maximum(maxima, _scores(row, first + tl.arange(0, KEYS), V))
     maximum = tl.max(maxima, 1)[:, None]
+    logit = None if sink is None else tl.load(sink + head).to(tl.float32)
+    if sink is not None:
+        maximum = tl.maximum(maximum, logit)
     unstored = (length - stored).to(tl.float32) * libdevice.exp(V.lowest - maximum)
-    total = _row_sums(row, maximum, start, end, length, V) + unstored
+    total = _row_sums(row, maximum, start, end, length, logit, V) + unstored
     inverse = tl.div_rn(tl.full(total.shape, 1.0, tl.float32), total)
 
     channels = tl.arange(0, CHANNELS)

@@ -111,6 +111,7 @@ def rotate_and_cache(
     table_stride: tl.tensor,
     keys_stride: tl.tensor,
     values_stride: tl.tensor,
+    SLOT_STRIDE: tl.constexpr,
     QUERY_HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
@@ -139,6 +140,8 @@ def rotate_and_cache(
         tl.store(target + channels, turned, live & (channels < DIM))
     else:
         heads = (block - QUERY_BLOCKS) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
+        if SLOT_STRIDE:
+            slot += row * SLOT_STRIDE
         live, position, cached = heads < KEY_HEADS, tl.load(slot), row * KEY_HEADS + heads
         has_value = live & (channels < VALUE_DIM)
         new = tl.load(value + row * value_stride + heads * VALUE_DIM + channels, has_value)

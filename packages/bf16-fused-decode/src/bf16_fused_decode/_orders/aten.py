@@ -34,10 +34,15 @@ class SoftmaxOrder(NamedTuple):
     scalar_tail: bool  # what does not fill a whole round of vectors is taken one by one
 
 
+FIXED_SOFTMAX = SoftmaxOrder(
+    _WARP, 1, False
+)  # ATen's for short rows, and the invariant mode's for all
+
+
 def softmax_order(size: int, element_bytes: int, widening: bool) -> SoftmaxOrder:
     """For `softmax(-1)` of contiguous rows. `widening` is the kernel from fp16 to fp32."""
     if size <= (1024 if widening else 2048):
-        return SoftmaxOrder(_WARP, 1, False)
+        return FIXED_SOFTMAX
     if size <= 9 * 1024 and not widening:
         return SoftmaxOrder(1024, 1, False)
     vector = 16 // element_bytes

@@ -25,6 +25,7 @@ class Recipe(NamedTuple):
     sinks: Tensor | None
     round_shifted: bool
     source: type  # the layer's class; layers of one class and shape are tried once
+    fixed_order: bool = False  # one softmax order for all lengths, in place of eager's
 
     @staticmethod
     def of(layer: Any, keywords: dict[str, Any], round_shifted: bool) -> "Recipe":
@@ -110,7 +111,7 @@ def fused_token(recipe: Recipe, query: Tensor, cache: Pair, window: Window) -> T
             out=out, scale=recipe.scale, softcap=cap, softcap_inverse=1 / cap,
             capped=recipe.softcap is not None, round_shifted=recipe.round_shifted,
             rotation=window.rotation, filled=window.filled if recipe.sinks is None else None,
-            eager_length=window.length,
+            eager_length=window.length, fixed_order=recipe.fixed_order,
         )
     )  # fmt: skip
     return out.view(len(out), 1, *out.shape[1::2])
@@ -148,7 +149,7 @@ def fused_prompt(recipe: Recipe, query: Tensor, cache: Pair, causal: Causal) -> 
             query=query, keys=cache[0], values=cache[1], real=causal.real, out=out,
             scale=recipe.scale, softcap=cap, softcap_inverse=1 / cap,
             capped=recipe.softcap is not None, past=causal.past, window=causal.window,
-            length=causal.length,
+            length=causal.length, sink=recipe.sinks, fixed_order=recipe.fixed_order,
         )
     )  # fmt: skip
     return out

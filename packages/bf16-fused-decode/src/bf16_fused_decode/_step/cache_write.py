@@ -17,14 +17,14 @@ _ROTATE_AND_CACHE = Kernel(".._kernels.rotary", "rotate_and_cache", __package__)
 
 @dataclasses.dataclass(slots=True)
 class CacheWrite(Call[T]):
-    """The tables, `query_out` and the caches are contiguous, and `slot` lies inside the caches."""
+    """The tables, `query_out` and the caches are contiguous, and each `slot` lies inside the caches."""
 
     query: T
     key: T
     value: T
     cos: T
     sin: T
-    slot: T
+    slot: T  # one for all rows, or one for each
     query_out: Written[T]
     keys: Written[T]
     values: Written[T]
@@ -51,6 +51,7 @@ def _plan(card: Hardware | None, call: CacheWrite[Spec]) -> Plan:
         table_stride=cos.stride(0),
         keys_stride=keys.strides[1],
         values_stride=values.strides[1],
+        SLOT_STRIDE=call.slot.stride(0),
         QUERY_HEADS=query_heads,
         KEY_HEADS=key_heads,
         HEAD_BLOCK=head_block,

@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import pad
 
 from .attending import Pair, Window
-from .checked_ops import CheckedOps
+from .ops import EagerOps
 from .recording import Recording
 from .step import LayerState, Observer, decode_step
 
@@ -28,8 +28,8 @@ class Decoder:
     stores. Between `start` and `settle`, the sliding layers are rotated rings.
     """
 
-    def __init__(self, model: Any, ops: CheckedOps, cache: Any, lengths: Sequence[int]) -> None:
-        self._model, self.ops, self._layers = model, ops, cache.layers
+    def __init__(self, model: Any, ops: EagerOps, cache: Any, lengths: Sequence[int]) -> None:
+        self._model, self._ops, self._layers = model, ops, cache.layers
         self._kinds = [
             (n, layer.is_sliding) for n, layer in zip(lengths, cache.layers, strict=True)
         ]
@@ -145,21 +145,20 @@ class Decoder:
 
     def _run(self, *observer: Observer) -> Tensor:
         tables = self._tables if self._tables_branch else self._rotary_tables()
-        places = {kind: self._advance(*kind) for kind in self._filled}
         states = [
-            LayerState(tables[table_kind], (layer.keys, layer.values), *places[kind])
-            for table_kind, layer, kind in zip(
-                self._table_kinds, self._layers, self._kinds, strict=True
+            LayerState(tables[kind], (layer.keys, layer.values), *place)
+            for kind, layer, place in zip(
+                self._table_kinds, self._layers, self._places(), strict=True
             )
         ]
         self._positions += 1
-        return decode_step(self._model, self.ops, self._tokens, states, *observer)
+        return decode_step(self._model, self._ops, self._tokens, states, *observer)
 
     def _rotary_tables(self) -> dict[str | None, Pair]:
         def widened(table: Tensor) -> Tensor:
             return (
                 torch.cat((table, table), -1)
-                if self.ops.family.half_width_tables
+                if self._ops.family.half_width_tables
                 else table.contiguous()
             )
 
@@ -169,6 +168,11 @@ class Decoder:
             cos, sin = rotary(like, self._positions, *([kind] if kind else []))
             tables[kind] = widened(cos), widened(sin)
         return tables
+
+    def _places(self) -> list[tuple[Tensor, Window]]:
+        """For each layer, where the step writes and what it reads."""
+        places = {kind: self._advance(*kind) for kind in self._filled}
+        return [places[kind] for kind in self._kinds]
 
     def _advance(self, length: int, sliding: bool) -> tuple[Tensor, Window]:
         """transformers rolls a full window by one key. Ours is a ring, read in the same order."""

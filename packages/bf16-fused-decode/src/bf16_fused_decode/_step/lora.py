@@ -2,16 +2,16 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.nn.functional import linear
 
 from .._lora_op import Update
 from .recording import side_stream
 
 Tensor = torch.Tensor
+Linear = Callable[..., Tensor]
 
 
 def is_lora(module: Any) -> bool:
@@ -38,11 +38,12 @@ def is_plain_lora(module: Any) -> bool:
 
 
 @contextlib.contextmanager
-def updates_meanwhile(modules: Sequence[Any], states: Tensor) -> Iterator[list[Update]]:
+def updates_meanwhile(
+    modules: Sequence[Any], states: Tensor, linear: Linear
+) -> Iterator[list[Update]]:
     """What each layer's adapter adds to its result. They are ready after the block.
 
-    Their fp32 sums have an order for each number of rows, so they are cuBLAS's. Each runs on a
-    stream of its own, which hides much of it behind the base layers' far larger product.
+    Each runs on a stream of its own, which hides much of it behind the base layers' far larger product.
     """
     updates: list[Update] = [(None, 1.0)] * len(modules)
     cast = functools.cache(states.to)  # before the fork, as a branch's first kernel starts late
@@ -51,11 +52,11 @@ def updates_meanwhile(modules: Sequence[Any], states: Tensor) -> Iterator[list[U
             for name in adapters(module):
                 inputs = cast(module.lora_A[name].weight.dtype)
                 with _forked(states.device, 1 + place, joins):
-                    updates[place] = update_of(module, name, inputs)
+                    updates[place] = update_of(module, name, inputs, linear)
         yield updates
 
 
-def update_of(module: Any, name: str, states: Tensor) -> Update:
+def update_of(module: Any, name: str, states: Tensor, linear: Linear) -> Update:
     down, up = module.lora_A[name].weight, module.lora_B[name]
     return linear(linear(states.to(down.dtype), down), up.weight, up.bias), module.scaling[name]
 

@@ -12,7 +12,7 @@ from .._lora_op import add_updates
 from .._routing_op import choose_experts, sum_experts
 from ..activation import gated_activation
 from ..cublas_splits import find_splits
-from ..norm import add_rmsnorm, rmsnorm
+from ..norm import Norm, norm_op
 from . import attending, lora
 from .attending import Causal, Pair, Recipe, Window
 from .cache_write import CacheWrite, cache_write_op
@@ -83,14 +83,29 @@ class EagerOps:
 class FusedOps(EagerOps):
     """Raises `ValueError` or `TypeError` for what the kernels cannot do."""
 
+    adapter_linear: Any = staticmethod(torch.nn.functional.linear)
+
+    def splits(self, states: Tensor, weight: Tensor, bias: Tensor | None) -> int:
+        splits = find_splits(states, weight, bias)
+        if splits is None:
+            raise ValueError("no order of summation gives cuBLAS's bits")
+        return splits
+
     def norm(self, module: Any, states: Tensor, residual: Tensor | None) -> Pair:
-        style, eps = self.family.norm_style, norm_eps(module)
-        if residual is None:
-            return rmsnorm(states, module.weight, eps, style=style), states
-        return add_rmsnorm(states, residual, module.weight, eps, style=style)
+        return fused_norm(states, residual, module.weight, norm_eps(module), self.family.norm_style)
 
     def project(self, modules: Sequence[Any], states: Tensor) -> Tensor:
-        return _projected(modules, states, None)
+        return self._projected(modules, states, None)
+
+    def _projected(self, modules: Sequence[Any], states: Tensor, activation: str | None) -> Tensor:
+        """The `activation` is for two layers with an adapter."""
+        layers = [(module.weight, module.bias) for module in modules]
+        splits = [self.splits(states, *layer) for layer in layers]
+        with lora.updates_meanwhile(modules, states, self.adapter_linear) as updates:
+            result = _joint(states, layers, splits, None)
+        if all(update is None for update, _ in updates):
+            return result
+        return add_updates(result, [module.out_features for module in modules], updates, activation)
 
     def gate(self, mlp: Any, states: Tensor) -> Tensor:
         activation = kernel_activation(mlp)
@@ -99,23 +114,23 @@ class FusedOps(EagerOps):
         joined = hasattr(mlp, "gate_up_proj")
         modules = [mlp.gate_up_proj] if joined else [mlp.gate_proj, mlp.up_proj]
         if not joined and any(map(lora.adapters, modules)):
-            return _projected(modules, states, activation)
+            return self._projected(modules, states, activation)
         if lora.adapters(modules[0]):
-            gate, up = _projected(modules, states, None).chunk(2, -1)
+            gate, up = self._projected(modules, states, None).chunk(2, -1)
             return gated_activation(gate, up, activation=activation)
         layers = [(module.weight, module.bias) for module in modules]
         weight, bias = layers[0]
         if joined:
             biases = (None, None) if bias is None else bias.chunk(2)
             layers = list(zip(weight.chunk(2), biases, strict=True))
-        return _joint(states, layers, [_splits(states, weight, bias)] * 2, activation)
+        return _joint(states, layers, [self.splits(states, weight, bias)] * 2, activation)
 
     def experts(self, module: Any, states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """transformers' batched experts, which first copy each token's weights, without the copy."""
         name = "gate_up_proj" if module.has_gate else "up_proj"
         up, down, pairs = (
-            _expert_layer(module, name),
-            _expert_layer(module, "down_proj"),
+            expert_layer(module, name),
+            expert_layer(module, "down_proj"),
             chosen.flatten(),
         )
         activation = fused_expert_activation(module)
@@ -127,7 +142,8 @@ class FusedOps(EagerOps):
 
     def adapted(self, module: Any, name: str, states: Tensor) -> Tensor:
         base = module.base_layer(states)
-        return add_updates(base, base.shape[-1:], [lora.update_of(module, name, states)])
+        update = lora.update_of(module, name, states, self.adapter_linear)
+        return add_updates(base, base.shape[-1:], [update])
 
     def route(self, router: Any, states: Tensor) -> tuple[Tensor, ...]:
         logits = torch.nn.functional.linear(states, router.weight)
@@ -166,28 +182,24 @@ def fused_expert_activation(module: Any) -> str | None:
     return kernel_activation(module) if usual_gate and not module.has_bias else None
 
 
-def _expert_layer(module: Any, name: str) -> tuple[Tensor, Tensor | None]:
+def expert_layer(module: Any, name: str) -> tuple[Tensor, Tensor | None]:
     weight = getattr(module, name)
     bias = getattr(module, f"{name}_bias") if module.has_bias else None
     return weight.mT if module.is_transposed else weight, bias
 
 
-def _projected(modules: Sequence[Any], states: Tensor, activation: str | None) -> Tensor:
-    """The `activation` is for two layers with an adapter."""
-    layers = [(module.weight, module.bias) for module in modules]
-    splits = [_splits(states, *layer) for layer in layers]
-    with lora.updates_meanwhile(modules, states) as updates:
-        result = _joint(states, layers, splits, None)
-    if all(update is None for update, _ in updates):
-        return result
-    return add_updates(result, [module.out_features for module in modules], updates, activation)
-
-
-def _splits(states: Tensor, weight: Tensor, bias: Tensor | None) -> int:
-    splits = find_splits(states, weight, bias)
-    if splits is None:
-        raise ValueError("no order of summation gives cuBLAS's bits")
-    return splits
+def fused_norm(
+    states: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    style: str,
+    fixed_order: bool = False,
+) -> Pair:
+    normed = states.new_empty(size=states.shape)
+    summed = None if residual is None else torch.empty_like(normed)
+    norm_op.run(Norm(states, weight, normed, eps, style, residual, summed, fixed_order))
+    return normed, states if summed is None else summed
 
 
 def _joint(

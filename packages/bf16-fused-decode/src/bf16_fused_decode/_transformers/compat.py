@@ -33,9 +33,9 @@ def cache_name(model: Any) -> str:
     return "cache_params" if older_mamba else cache_keyword()
 
 
-def has_given_cache(keywords: dict[str, Any]) -> bool:
-    names = ("cache", "past_key_values", "cache_params")
-    return any(keywords.get(name) is not None for name in names)
+def given_cache(keywords: dict[str, Any]) -> Any | None:
+    caches = map(keywords.get, ("cache", "past_key_values", "cache_params"))
+    return next((cache for cache in caches if cache is not None), None)
 
 
 def prefill(model: Any, input_ids: torch.Tensor, settings: Any, inputs: dict[str, Any]) -> Any:

@@ -3,11 +3,15 @@
 import inspect
 from typing import Any
 
+from .._step.modules import Forward
+
 
 def own_forward(module: Any) -> tuple[bool, Any]:
-    """Whether a decode step runs the class's own `forward`, and under which `torch.autocast`, if any."""
+    """Whether a decode step runs the class's `forward` or ours, and under which `torch.autocast`, if any."""
     function, autocast = vars(module).get("forward", type(module).forward), None
     while (function := getattr(function, "__func__", function)) is not type(module).forward:
+        if isinstance(function, Forward):
+            break
         home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
         cells = inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
         if home == "accelerate.utils.operations":  # it widens the logits, as generate does anyway

@@ -22,22 +22,47 @@ Tensor = torch.Tensor
 SPARE_BYTES = 32 << 20  # so that most calls never outgrow their buffers, which takes a new graph
 
 
-class FusedTier:
-    name = "fused"
+class GrowingTier:
+    """Steps of a `decoder`, whose buffers hold the text and a little more."""
 
+    name = "fused"
+    decoder: Decoder
+
+    def __init__(self, twin: Any, length: int, states: list[Pair]) -> None:
+        self._twin, self.length, self._room = twin, length, math.inf
+        token_bytes = sum(x.shape[:2].numel() * x.shape[3] * 2 for pair in states for x in pair)
+        self._spare = SPARE_BYTES // token_bytes
+
+    @property
+    def graphed(self) -> bool:
+        return self.decoder.graphed
+
+    def _keys_for(self, tokens: int) -> int:
+        return caches.rounded_length(tokens + self._spare)
+
+    def step(self, text: Tensor) -> Tensor:
+        require_room(tokens := self.decoder.tokens + 1, self._room)
+        if tokens > self.decoder.room:
+            self.decoder.grow(self._keys_for(tokens))
+        return self.decoder.step(text[:, -1:])
+
+    def launch_ahead(self, text: Tensor) -> None:
+        self.decoder.launch_ahead(text[:, -1:])
+
+
+class FusedTier(GrowingTier):
     def __init__(self, twin: Any, family: Family, rows: int, length: int, tokens: int) -> None:
         """Check each op, capture the graph, and compare a whole step with the model's."""
-        self._twin, self._ops = twin, checked_ops.CheckedOps(twin, family)
-        self._adapted = [(m, name) for m in twin.modules() for name in lora.adapters(m)]
-        layers = caches.empty_static(twin, length).layers
+        layers, states = caches.empty_static(twin, length).layers, empty_states(twin, rows)
         self._lengths = [layer.max_cache_len for layer in layers]
-        self.length = max(self._lengths)
-        self._room = math.inf if all(layer.is_sliding for layer in layers) else length
-        states = _empty_states(twin, rows)
-        token_bytes = sum(x.shape[:2].numel() * x.shape[3] * 2 for pair in states for x in pair)
+        super().__init__(twin, max(self._lengths), states)
+        self._ops = checked_ops.CheckedOps(twin, family)
+        self._adapted = [(m, name) for m in twin.modules() for name in lora.adapters(m)]
+        if not all(layer.is_sliding for layer in layers):
+            self._room = length
         # The kernels give a longer cache's bits only where they alone do the sums.
-        grows = length % 8 == 0 and not family.rounds_shifted_scores
-        self._spare = SPARE_BYTES // token_bytes if grows else length
+        if length % 8 or family.rounds_shifted_scores:
+            self._spare = length
         # Tensors made in inference mode could not be updated by a later call outside it.
         with torch.inference_mode(False), torch.no_grad(), _keeping_state(twin.model.rotary_emb):
             self.cache = caches.empty_static(twin, min(self._keys_for(tokens), length))
@@ -49,15 +74,8 @@ class FusedTier:
         self.surprises = self._ops.surprises
 
     @property
-    def graphed(self) -> bool:
-        return self.decoder.graphed
-
-    @property
     def eager_ops(self) -> list[str]:
         return self._ops.eager_ops
-
-    def _keys_for(self, tokens: int) -> int:
-        return caches.rounded_length(tokens + self._spare)
 
     def _step_is_the_models(self, rows: int) -> bool:
         twin, decoder, normal = (
@@ -132,22 +150,13 @@ class FusedTier:
                 **twin.prepare_inputs_for_generation(input_ids, **inputs), return_dict=True
             ).logits
 
-    def step(self, text: Tensor) -> Tensor:
-        if (tokens := self.decoder.tokens + 1) > self.decoder.room:
-            require_room(tokens, self._room)
-            self.decoder.grow(self._keys_for(tokens))
-        return self.decoder.step(text[:, -1:])
-
-    def launch_ahead(self, text: Tensor) -> None:
-        self.decoder.launch_ahead(text[:, -1:])
-
     def finish(self, cache: Any | None) -> None:
         self.decoder.join()
         if cache is not None:
             caches.store(self.cache, cache, self.decoder.settle())
 
 
-def _empty_states(model: Any, rows: int) -> list[Pair]:
+def empty_states(model: Any, rows: int) -> list[Pair]:
     states = []
     for layer in model.model.layers[: model.config.num_hidden_layers]:
         attention = layer.self_attn

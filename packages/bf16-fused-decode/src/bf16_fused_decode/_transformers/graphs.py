@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
+from .._invariant import forwards
 from .._step.families import family_of
 from . import caches
 from .fused_tier import FusedTier
+from .invariant_tier import InvariantTier
 from .own_tier import OwnTier
 from .request import Request, Tier, Unserved
 from .substitutes import Substitutes
@@ -24,7 +26,10 @@ _KEPT_TIERS = 2  # each holds a whole KV cache
 class Graphs:
     def __init__(self, model: Any) -> None:
         self.twin = Twin(model)
-        self._not_fused = fused_obstacle(model)
+        self.invariant = forwards.is_invariant(model)
+        if self.invariant:
+            forwards.install(self.twin.model, watched=False)
+        self._not_fused = None if self.invariant else fused_obstacle(model)
         self._kept: dict[object, Tier] = {}
         self._refusals: dict[object, str] = {}
         self._released: torch.cuda.Event | None = None
@@ -48,6 +53,8 @@ class Graphs:
     def _prefilled(self, request: Request) -> tuple[Tier, torch.Tensor]:
         model, rows, tokens = self.twin.model, len(request.input_ids), request.past + request.fed
         family, fused = family_of(model), not (self._not_fused or fused_call_obstacle(request))
+        if self.invariant and not fused:
+            raise Unserved(fused_call_obstacle(request))
         names = frozenset(request.inputs)
         if not fused and (refusal := self._refusals.get(names) or self._trial[0]):
             raise Unserved(refusal)
@@ -59,6 +66,11 @@ class Graphs:
             raise Unserved(obstacle)
         key = (fused, rows, caches.static_length(usual))  # many lengths may give one cache
 
+        if family and self.invariant:
+            longest = tokens + request.steps  # its sliding layers store every key
+            make = functools.partial(InvariantTier, model, family, rows, longest, tokens)
+            tier = self._tier((rows, caches.rounded_length(longest)), make)
+            return tier, tier.prefill(request)
         if family and fused:
             tier = self._tier(key, lambda: FusedTier(model, family, rows, length, tokens))
             if not tier.exact:

@@ -21,7 +21,7 @@ def generate_with(graphs: Graphs, keywords: dict[str, Any]) -> tuple[Any, Tier]:
     from transformers import StoppingCriteriaList, StopStringCriteria
 
     twin, keywords = graphs.twin.model, dict(keywords)
-    loop = _Loop(graphs, keywords.pop("streamer", None), compat.has_given_cache(keywords))
+    loop = _Loop(graphs, keywords.pop("streamer", None), compat.given_cache(keywords) is not None)
     strings, tokenizer = setting(twin, keywords, "stop_strings"), keywords.get("tokenizer")
     if strings is not None and tokenizer is not None:
         criteria = list(keywords.get("stopping_criteria") or ())

@@ -13,7 +13,7 @@ _verdicts: "weakref.WeakKeyDictionary[Graphs, str | None]" = weakref.WeakKeyDict
 
 
 def version_obstacle(graphs: Graphs) -> str | None:
-    if compat.version() <= compat.NEWEST_TESTED:
+    if compat.version() <= compat.NEWEST_TESTED or graphs.invariant:  # which has its own trial
         return None
     if graphs not in _verdicts:
         try:

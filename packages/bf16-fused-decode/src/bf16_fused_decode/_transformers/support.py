@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .._runtime.hardware import hardware_for
 from .._runtime.internals import forward_hooks, own_parameters
 from .._runtime.spec import HALF_DTYPES
 from .._step import lora
@@ -18,6 +19,8 @@ _USUAL_MODULES = ("torch.nn.modules.", "transformers.models.", "transformers.act
 _KNOWN_CODE = ("torch.", "transformers.", "peft.")
 # transformers' own: one collects hidden states in calls that ask for them, one serves checkpointing.
 _HARMLESS_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
+_REPLACED = "has a replaced forward; if transformers chose it, load with use_kernels=False"
+_RANDOM = "is in training mode with dropout; call model.eval()"
 _KNOWN_INPUTS = {
     *("attention_mask", "position_ids", "inputs_embeds", "use_cache"),
     "logits_to_keep",
@@ -56,9 +59,9 @@ def _module_obstacle(module: Any, device: torch.device, is_root: bool) -> str | 
         return "drops its cache, as it trains with gradient checkpointing; call model.eval()"
     usual, autocast = own_forward(module)
     if not usual or (autocast and not is_root):
-        return "has a replaced forward; if transformers chose it, load with use_kernels=False"
-    if module.training and (own.get("attention_dropout") or own.get("p")):
-        return "is in training mode with dropout; call model.eval()"
+        return _REPLACED
+    if _is_random(module):
+        return _RANDOM
     for weight in own_parameters(module):
         if weight.device != device:
             return f"is on {weight.device} and the model on {device}: several devices"
@@ -66,10 +69,38 @@ def _module_obstacle(module: Any, device: torch.device, is_root: bool) -> str | 
 
 
 def fused_obstacle(model: Any) -> str | None:
+    if family_of(model) and (torch.is_autocast_enabled(model.device.type) or own_forward(model)[1]):
+        return "autocast is on"
+    return _structure_obstacle(model)
+
+
+def invariance_obstacle(model: Any) -> str | None:
+    if obstacle := _structure_obstacle(model):
+        return obstacle
+    if hardware_for(model.device) is None:
+        return "it is on the CPU"
+    for name, module in model.named_modules():
+        if module is not model and not own_forward(module)[0]:
+            return f"{name} {_REPLACED}"
+        if _is_random(module):
+            return f"{name} {_RANDOM}"
+        if tables_branch(module):
+            return "its rotary tables change with the text's length"
+        for weight in own_parameters(module) if ".lora_" not in name else ():
+            if weight.dtype != torch.bfloat16:
+                return f"{name} has a weight in {weight.dtype}, not in torch.bfloat16"
+    return None
+
+
+def _is_random(module: Any) -> bool:
+    return module.training and any(
+        map(vars(module).get, ("attention_dropout", "p", "jitter_noise"))
+    )
+
+
+def _structure_obstacle(model: Any) -> str | None:
     if family_of(model) is None:
         return f"{type(model).__name__} has no fused step"
-    if torch.is_autocast_enabled(model.device.type) or own_forward(model)[1]:
-        return "autocast is on"
     if model.dtype not in HALF_DTYPES:
         return f"the model's dtype is {model.dtype}"
     config = model.config

@@ -74,11 +74,12 @@ def _knows_eager_by_name(twin: Any) -> bool:
 
 def _logits(twin: Any, static: bool) -> torch.Tensor:
     text = torch.arange(11, 11 + 2 * _PROMPT, device=twin.device).view(2, -1)
-    mask = (text > 12).long()
+    vocabulary = getattr(twin.config.get_text_config(), "vocab_size", 1 << 30)
+    text, mask = text % vocabulary, (text > 12).long()
     given = {compat.cache_name(twin): caches.empty_static(twin, 64)} if static else {}
 
     def forced(so_far: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        return torch.zeros_like(scores).index_fill_(1, so_far[0, -1:] + 1, 1)
+        return torch.zeros_like(scores).index_fill_(1, (so_far[0, -1:] + 1) % vocabulary, 1)
 
     result = twin.generate(text, attention_mask=mask, logits_processor=[forced], **given)
     if not all(caches.holds_only(cache, _PROMPT + _NEW - 1) for cache in given.values()):

@@ -6,6 +6,7 @@ import warnings
 import weakref
 from typing import Any, NamedTuple, TypeVar
 
+from .._invariant import forwards
 from .._runtime.hardware import hardware_for
 from .._runtime.wrappers import unwrapped
 from .._step.modules import OWN_ATTRIBUTES, shallow_copy
@@ -36,23 +37,31 @@ class Run(_Run):
         return f"{super().__repr__()[:-1]}, tier={self.tier!r})"
 
 
-def accelerate(model: Model) -> Model:
+def accelerate(model: Model, *, invariant: bool = False) -> Model:
     """Make `model.generate` run its decode steps as a CUDA graph.
 
     Each step's logits equal those of the untouched model with eager attention, a static cache of
     `last_run(model).cache_length` and no compile. An unsupported model raises; an unsupported call
     runs as before, with a warning.
+
+    If `invariant`, a token's logits depend only on the weights and the tokens up to it: they have
+    the same bits in `generate` and in any forward pass. Where that cannot hold, the call raises.
     """
     target = unwrapped(model)
     require_generative(target)
-    if hardware_for(target.device) is None:
+    if hardware_for(target.device) is None and not invariant:
         warnings.warn("the model is on the CPU, so there is nothing to speed up", stacklevel=2)
         return model
-    if obstacle := model_obstacle(target):
+    # A trainer's model may be unfit for a graph now, and fit when it generates.
+    if not invariant and (obstacle := model_obstacle(target)):
         raise ValueError(f"cannot accelerate this model: {obstacle}")
+    if _ATTRIBUTE not in vars(target) and "generate" in vars(target):
+        raise ValueError("cannot accelerate this model: it has a replaced generate")
+    if invariant:
+        forwards.install(target)
+    else:
+        forwards.uninstall(target)
     if _ATTRIBUTE not in vars(target):
-        if "generate" in vars(target):
-            raise ValueError("cannot accelerate this model: it has a replaced generate")
         accelerator = vars(target)[_ATTRIBUTE] = _Accelerator(target)
         vars(target)["generate"] = accelerator.generate
     return model
@@ -60,10 +69,11 @@ def accelerate(model: Model) -> Model:
 
 def restore(model: Model) -> Model:
     """Undo `accelerate`, and free its graphs and caches."""
-    attributes = vars(unwrapped(model))
-    if accelerator := attributes.pop(_ATTRIBUTE, None):
+    target = unwrapped(model)
+    if accelerator := vars(target).pop(_ATTRIBUTE, None):
         accelerator.release()
-        del attributes["generate"]
+        forwards.uninstall(target)
+        del target.generate
     return model
 
 
@@ -141,7 +151,7 @@ class _Accelerator:
             return self._graphs
         if obstacle := model_obstacle(model):
             raise Unserved(obstacle)
-        current = fingerprint(model)
+        current = fingerprint(model), forwards.is_invariant(model)
         if self._graphs is None or current != self._fingerprint:
             self.release()
             self._graphs, self._fingerprint = Graphs(model), current

@@ -1,7 +1,7 @@
 """`verify`: run both paths side by side and name the first place where they part."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -43,8 +43,9 @@ class Verdict(NamedTuple):
 def verify(model: Any, input_ids: Tensor | None = None, *, steps: int = 8) -> Verdict:
     """Compare `steps` greedy steps after `input_ids [B, T]`, by default 16 random tokens.
 
-    The verdict is true if every module's result, and the graph's logits, equal the eager model's. A
-    CPU model gives a false one of 0 steps. A model that could not be served raises.
+    The verdict is true if every module's result, and the graph's logits, equal the eager model's. An
+    invariant model's logits are compared with its forward pass's. A CPU model gives a false
+    verdict of 0 steps. A model that could not be served raises.
     """
     model = unwrapped(model)
     require_generative(model)
@@ -61,12 +62,36 @@ def verify(model: Any, input_ids: Tensor | None = None, *, steps: int = 8) -> Ve
         input_ids = torch.randint(vocabulary, (1, 16), generator=seeded, device="cpu")
     graphs, family = Graphs(model), family_of(model)
     with graphs.twin.standing_in(model):
+        if graphs.invariant:
+            return _verify_invariant(model, graphs, input_ids.to(model.device), steps)
         if family and not fused_obstacle(model):
             return _verify_fused(graphs.twin.model, family, input_ids, steps)
         try:
             return _verify_own_step(graphs, input_ids.to(model.device), steps)
         except Unserved as obstacle:
             raise ValueError(f"cannot verify this model: {obstacle}") from None
+
+
+def _verify_invariant(model: Any, graphs: Graphs, input_ids: Tensor, steps: int) -> Verdict:
+    """The rows are generated together and padded; each then passes alone and whole."""
+    padded = [torch.nn.functional.pad(x, (3, 0)) for x in (input_ids, torch.ones_like(input_ids))]
+    with trial_settings(graphs.twin.model, steps + 1):
+        result, _ = generate_with(graphs, {"inputs": padded[0], "attention_mask": padded[1]})
+    texts = result.sequences[:, None, 3:-1]
+    passes = torch.cat([model(text, logits_to_keep=steps + 1).logits for text in texts])
+    return _compared(result.logits, passes.unbind(1), ())
+
+
+def _compared(
+    ours: Sequence[Tensor], theirs: Sequence[Tensor], eager_ops: Sequence[str]
+) -> Verdict:
+    """The logits of a prefill and of each step."""
+    for step, (left, right) in enumerate(zip(ours, theirs, strict=True), -1):
+        if differing := int((left != right).sum()):
+            place = "the prefill" if step < 0 else f"step {step}"
+            difference = f"{place}, logits: {differing} of {left.numel()} values differ"
+            return Verdict(max(step, 0) + 1, difference, tuple(eager_ops))
+    return Verdict(len(ours) - 1, None, tuple(eager_ops))
 
 
 def _verify_own_step(graphs: Graphs, input_ids: Tensor, steps: int) -> Verdict:
@@ -79,12 +104,7 @@ def _verify_own_step(graphs: Graphs, input_ids: Tensor, steps: int) -> Verdict:
         theirs = twin.generate(
             **given, **{compat.cache_name(twin): caches.empty_static(twin, tier.length)}
         )
-    for step, (left, right) in enumerate(zip(ours.logits, theirs.logits, strict=True), -1):
-        if differing := int((left != right).sum()):
-            place = "the prefill" if step < 0 else f"step {step}"
-            difference = f"{place}, logits: {differing} of {left.numel()} values differ"
-            return Verdict(max(step, 0) + 1, difference, tuple(tier.eager_ops))
-    return Verdict(steps, None, tuple(tier.eager_ops))
+    return _compared(ours.logits, theirs.logits, tier.eager_ops)
 
 
 def _verify_fused(model: Any, family: Family, input_ids: Tensor, steps: int) -> Verdict:
@@ -110,8 +130,8 @@ def _verify_fused(model: Any, family: Family, input_ids: Tensor, steps: int) -> 
             fused_logits = decoder.step(tokens, observe if step < max(steps - 1, 1) else None)
             fused[model, "output"], eager[model, "output"] = fused_logits, logits
             if difference := _first_difference(model, fused, eager):
-                return Verdict(step + 1, f"step {step}, {difference}", tuple(decoder.ops.eager_ops))
-    return Verdict(steps, None, tuple(decoder.ops.eager_ops))
+                return Verdict(step + 1, f"step {step}, {difference}", tuple(tier.eager_ops))
+    return Verdict(steps, None, tuple(tier.eager_ops))
 
 
 @contextlib.contextmanager

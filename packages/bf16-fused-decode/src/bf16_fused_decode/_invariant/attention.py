@@ -1,0 +1,98 @@
+"""Attention in which each text lies from slot 0 on, so that a key's place in every sum is fixed."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+
+from .._runtime.integers import ceil_div
+from .._step.attending import Causal, Recipe, affordable_queries, fused_prompt
+from .gradients import with_gradient_of
+from .texts import Texts, dropped_slots
+
+Tensor = torch.Tensor
+NAME, TEXTS = "bf16_fused_decode_invariant", "invariant_texts"
+_LEAST_QUERIES = 128  # of a block in the backward pass
+
+
+def attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **keywords: Any
+) -> tuple[Tensor, None]:
+    """A function of transformers' attention interface."""
+    texts: Texts = keywords[TEXTS]
+    sinks, softcap = getattr(module, "sinks", None), keywords.get("softcap")
+    recipe = Recipe(_no_eager, float(keywords["scaling"]), softcap, sinks, False, object, True)
+    attend = functools.partial(_attend, recipe, keywords.get("sliding_window"))
+    if texts.groups is None or texts.sources is None:
+        return attend(query, key[:, :, : texts.slots], value[:, :, : texts.slots]), None
+    (rows, heads, tokens, _), dropped = query.shape, dropped_slots(texts, key)
+    results = [query.new_zeros(1, heads, value.shape[3])]
+    for owners, slots, cached in texts.groups:
+        kept = (slots - dropped).clamp(min=0)  # a dropped key lies outside every window
+        queries = _picked(query, owners, slots[:, cached:] - (texts.slots - tokens))
+        result = attend(queries, _picked(key, owners, kept), _picked(value, owners, kept))
+        results.append(result.flatten(0, 1))
+    return torch.cat(results).index_select(0, texts.sources).unflatten(0, (rows, tokens)), None
+
+
+def _no_eager(*_: Tensor) -> Tensor:
+    raise ValueError("the invariant mode has no eager attention")
+
+
+def _picked(heads: Tensor, rows: Tensor, slots: Tensor) -> Tensor:
+    places = (rows * heads.shape[2] + slots).flatten()
+    by_token = heads.transpose(1, 2).flatten(0, 1).index_select(0, places)
+    return by_token.unflatten(0, slots.shape).transpose(1, 2)
+
+
+def _attend(
+    recipe: Recipe, window: int | None, query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
+    """`[B, T, Hq, Dv]`, for queries that are the last T of each row's keys."""
+    length = key.shape[2]
+    real = key.new_ones(length, dtype=torch.int32).expand(len(key), -1)
+    reach = Causal(
+        real, length - query.shape[2], min(window or length, length), 8 * ceil_div(length, 8)
+    )
+    return with_gradient_of(
+        functools.partial(_plain, recipe, reach),
+        lambda query, key, value, _: fused_prompt(recipe, query, (key, value), reach),
+        query, key, value, recipe.sinks,
+    )  # fmt: skip
+
+
+def _plain(
+    recipe: Recipe, reach: Causal, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
+) -> Tensor:
+    """For the gradients, in linear memory: PyTorch's fused kernels where they serve, else blocks."""
+    if not (reach.past or recipe.softcap or reach.window < key.shape[2]) and sinks is None:
+        widened = pad(value, (0, max(key.shape[3] - value.shape[3], 0)))  # as flash attention needs
+        out = scaled_dot_product_attention(
+            query, key, widened, is_causal=True, scale=recipe.scale, enable_gqa=True
+        )
+        return out[..., : value.shape[3]].transpose(1, 2)
+    size, blocks = max(affordable_queries(query, reach.window), _LEAST_QUERIES), []
+    for number, queries in enumerate(query.split(size, 2)):
+        first = reach.past + number * size
+        seen = slice(max(first + 1 - reach.window, 0), first + queries.shape[2])
+        given = recipe, reach.window, queries, key[:, :, seen], value[:, :, seen], sinks
+        blocks.append(checkpoint(_block, *given, use_reentrant=False))
+    return torch.cat(blocks, 2).transpose(1, 2)
+
+
+def _block(
+    recipe: Recipe, window: int, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
+) -> Tensor:
+    grouped = query.unflatten(1, (key.shape[1], -1))
+    scores = (grouped @ key[:, :, None].mT).float() * recipe.scale
+    if recipe.softcap:
+        scores = (scores / recipe.softcap).tanh() * recipe.softcap
+    places = torch.arange(key.shape[2], device=key.device)
+    ages = places[-query.shape[2] :, None] - places
+    scores = scores.masked_fill((ages < 0) | (ages >= window), -torch.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        total = total.logaddexp(sinks.float().view(*grouped.shape[1:3], 1, 1))
+    return ((scores - total).exp().to(value.dtype) @ value[:, :, None]).flatten(1, 2)

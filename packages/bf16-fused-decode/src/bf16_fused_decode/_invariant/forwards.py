@@ -1,0 +1,99 @@
+"""Give each module of a model that holds a sum our forward pass, and take it back."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._step.families import family_of
+from .._step.modules import Forward
+from .._transformers import caches, compat
+from .._transformers.support import invariance_obstacle
+from . import attention
+from .experts import experts
+from .linear import linear
+from .norm import norm
+from .orders import in_fixed_orders
+from .texts import find_texts
+
+Tensor = torch.Tensor
+
+
+def is_invariant(model: Any) -> bool:
+    decoder = getattr(model, "model", None)
+    return decoder is not None and isinstance(vars(decoder).get("forward"), Forward)
+
+
+def install(model: Any, watched: bool = True) -> None:
+    """If `watched`, each pass looks the model over first, and serves layers that were added."""
+    if obstacle := invariance_obstacle(model):
+        raise ValueError(f"the model cannot be invariant: {obstacle}")
+    if not is_invariant(model):
+        model.model.forward = Forward(_decoder, model.model, model if watched else None)
+    for module in model.modules():
+        if "forward" not in vars(module) and (function := _function_for(module, model)):
+            module.forward = Forward(function, module)
+
+
+def uninstall(model: Any) -> None:
+    for module in model.modules():
+        if isinstance(vars(module).get("forward"), Forward):
+            del module.forward
+
+
+def _function_for(module: Any, model: Any) -> Callable[..., Any] | None:
+    name, family = type(module).__name__, family_of(model)
+    if type(module) is torch.nn.Linear:
+        return _linear
+    if name.endswith("RMSNorm") and family:
+        return functools.partial(norm, family.norm_style)
+    if name.endswith(("Router", "RotaryEmbedding")):
+        return in_fixed_orders
+    if name.endswith("Experts"):
+        return experts
+    return _attention_layer if name.endswith("Attention") else None
+
+
+def _linear(module: Any, input: Tensor) -> Tensor:
+    return linear(input, module.weight, module.bias)
+
+
+def _decoder(decoder: Any, model: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    from transformers import AttentionInterface
+
+    if model is not None:
+        install(model)
+    AttentionInterface.register(attention.NAME, attention.attention)
+    usual = type(decoder).forward
+    keywords.update(zip(list(inspect.signature(usual).parameters)[1:], arguments, strict=False))
+    tokens = keywords.get("input_ids")
+    like = keywords.get("inputs_embeds") if tokens is None else tokens
+    if like is None:
+        raise ValueError("got neither input_ids nor inputs_embeds; expected one")
+    past = caches.tokens_in(cache) if (cache := compat.given_cache(keywords)) is not None else 0
+    texts = find_texts(like, past, keywords.get("attention_mask"), keywords.get("position_ids"))
+    # transformers builds no mask of its own if it gets one with four axes.
+    keywords.update(attention_mask=texts.positions[:, None, None], position_ids=texts.positions)
+    with torch.autocast(like.device.type, enabled=False):
+        return usual(decoder, **keywords, **{attention.TEXTS: texts})
+
+
+class _View:
+    """An object with some attributes changed. The object itself, which others see, stays as it is."""
+
+    def __init__(self, original: Any, **changes: Any) -> None:
+        vars(self).update(changes, _original=original)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+
+def _attention_layer(module: Any, *arguments: Any, **keywords: Any) -> Any:
+    if attention.TEXTS not in keywords:
+        raise ValueError(
+            "an invariant layer was called alone; expected a call of the whole decoder"
+        )
+    config = _View(module.config, _attn_implementation=attention.NAME)
+    return type(module).forward(_View(module, config=config), *arguments, **keywords)

@@ -1,0 +1,210 @@
+"""With `invariant=True`, a token has the same logits wherever and however it is computed."""
+
+import copy
+import pickle
+import weakref
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from bf16_fused_decode import accelerate, last_run, restore, verify
+from bf16_fused_decode._invariant.linear import linear
+from bf16_fused_decode._invariant.texts import find_texts
+from kernel_testing import assert_close_to_float64, assert_same_bits, stand_in_card
+
+transformers = pytest.importorskip("transformers")
+from kernel_testing.inputs.models import (  # noqa: E402
+    SMALL_MODELS,
+    cache_of,
+    generate_with_logits,
+    small_model,
+)
+
+pytestmark = [
+    pytest.mark.usefixtures("_chained_dots"),
+    pytest.mark.filterwarnings("error:generate"),
+]
+NARROW = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 48}
+
+
+def invariant(kind, device, **changes):
+    return accelerate(small_model(kind, device, **{**NARROW, **changes}), invariant=True)
+
+
+def tokens(device, *shape):
+    return torch.randint(1, NARROW["vocab_size"], shape, device=device)
+
+
+def assert_generates_its_forward_pass(model, prompt, steps=3, **options):
+    """Each row passes alone and without its padding."""
+    result = generate_with_logits(
+        model, prompt, max_new_tokens=steps, suppress_tokens=[0], **options
+    )
+    for text, logits in zip(result.sequences, torch.stack(result.logits, 1), strict=True):
+        with torch.no_grad():
+            alone = model(text[text != 0][None, :-1], logits_to_keep=steps).logits[0]
+        assert_same_bits(logits, alone.float())
+    return result
+
+
+@pytest.mark.parametrize("kind", SMALL_MODELS)
+def test_generate_has_the_bits_of_a_forward_pass(device, kind):
+    model, prompt = invariant(kind, device), tokens(device, 2, 19)
+    prompt[0, :4] = 0  # this row's steps pass the window's edge
+    assert_generates_its_forward_pass(model, prompt)
+    assert (last_run(model).tier, last_run(model).graphed) == ("fused", device.type == "cuda")
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "mixtral"])
+def test_padding_packing_gradients_and_autocast_change_no_bit(device, kind):
+    model, long, short = invariant(kind, device), tokens(device, 21), tokens(device, 6)
+    with torch.no_grad():
+        expected = torch.cat([model(text[None]).logits[0] for text in (long, short)])
+    for places in (range(6), range(15, 21), [1, 2, 7, 8, 9, 11]):
+        batch = torch.stack([long, torch.zeros_like(long)])
+        batch[1, list(places)] = short
+        assert_same_bits(model(batch, attention_mask=batch != 0).logits[batch != 0], expected)
+    positions = torch.cat([torch.arange(21), torch.arange(6)]).to(device)
+    with torch.autocast(device.type, torch.bfloat16):
+        packed = model(torch.cat([long, short])[None], position_ids=positions[None]).logits[0]
+    assert_same_bits(packed, expected)
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_a_cache_goes_on_in_generate_and_in_a_forward_pass(device, static):
+    model, prompt = invariant("qwen2", device), tokens(device, 2, 15)
+    prompt[1, :9] = 0
+    options = {"past_key_values": transformers.StaticCache(model.config, 64)} if static else {}
+    first = assert_generates_its_forward_pass(model, prompt, **options)
+    text = torch.cat([first.sequences, tokens(device, 2, 2)], 1)
+    second = assert_generates_its_forward_pass(model, text, past_key_values=cache_of(first))
+    text = second.sequences
+    with torch.no_grad():
+        step = model(text[:, -1:], attention_mask=text != 0, past_key_values=cache_of(second))
+        assert_same_bits(
+            step.logits, model(text, attention_mask=text != 0, logits_to_keep=1).logits
+        )
+
+
+def test_more_rows_than_the_fused_linears_take(device):
+    model = invariant("llama", device, num_hidden_layers=1, num_attention_heads=2)
+    prompt = tokens(device, 17, 2)
+    together = generate_with_logits(model, prompt, max_new_tokens=2).logits
+    alone = generate_with_logits(model, prompt[-1:], max_new_tokens=2).logits
+    assert_same_bits(torch.stack(together)[:, -1:], torch.stack(alone))
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "gpt_oss"])
+@pytest.mark.parametrize(
+    "length", [255, *(pytest.param(n, marks=pytest.mark.gpu) for n in (2047, 9215, 17000))]
+)
+def test_lengths_where_eager_changes_its_order(device, kind, length):
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1} if device.type == "cpu" else {}
+    prompt = tokens(device, 2, length)
+    prompt[1, : length - 37] = 0
+    assert_generates_its_forward_pass(invariant(kind, device, **heads), prompt, steps=4)
+
+
+def test_adapters_that_come_later(device):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(
+        r=4, lora_alpha=6, target_modules="all-linear", init_lora_weights=False
+    )
+    model = peft.get_peft_model(invariant("llama", device, num_hidden_layers=1), config)
+    assert_generates_its_forward_pass(model.get_base_model(), tokens(device, 1, 18))
+    assert verify(model, tokens(device, 1, 3), steps=1)
+
+
+def test_verify_finds_a_layer_with_another_order(device):
+    model = invariant("llama", device, num_hidden_layers=1)
+    assert verify(model, steps=1)
+    model.lm_head.forward._function = lambda head, states: states @ head.weight.T * 1.01
+    assert "the prefill, logits" in str(verify(model, steps=1))
+
+
+def test_a_compiled_model_keeps_its_bits(device):
+    model, text = invariant("llama", device, num_hidden_layers=1), tokens(device, 1, 5)
+    assert_same_bits(torch.compile(model)(text).logits, model(text).logits)
+
+
+def test_restore_and_copies(device):
+    untouched, text = small_model("llama", device, **NARROW), tokens(device, 1, 5)
+    model = accelerate(copy.deepcopy(untouched), invariant=True)
+    copies, expected = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))], model(text).logits
+    assert_same_bits(restore(model)(text).logits, untouched(text).logits)
+    assert not any("forward" in vars(module) for module in model.modules())
+    for other in copies:
+        assert_same_bits(other(text).logits, expected)
+    weight = weakref.ref(copies[0].lm_head.weight)
+    del copies[0]
+    assert weight() is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "cause"),
+    [
+        ("cohere", {}, "has no fused step"),
+        ("llama", {"dtype": torch.float16}, "not in torch.bfloat16"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rotary tables"),
+    ],
+)
+def test_models_that_cannot_be_invariant(device, kind, changes, cause):
+    model = small_model(kind, device, **changes)
+    with pytest.raises(ValueError, match=cause):
+        accelerate(model, invariant=True)
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_calls_that_cannot_be_invariant(device):
+    model, text = invariant("llama", device, attention_dropout=0.1), tokens(device, 1, 4)
+    with pytest.raises(ValueError, match=r"attention_mask of shape \[1, 4\]"):
+        model(text, attention_mask=text.new_ones(1, 1, 4, 4))
+    with pytest.raises(ValueError, match="position_ids that count"):
+        model(text, position_ids=text.new_tensor([[0, 1, 5, 6]]))
+    with pytest.raises(ValueError, match="training mode with dropout"):
+        model.train()(text)
+    with stand_in_card(None), pytest.raises(ValueError, match="on the CPU"):
+        model.eval().cpu()(text.cpu())
+
+
+@pytest.mark.parametrize(("width", "depth"), [(40, 72), (300, 520)])
+def test_a_rows_product_does_not_depend_on_the_others(device, width, depth):
+    rows = 140 if device.type == "cpu" else 9000
+    states, weight, bias = (
+        torch.randn(shape, device=device).bfloat16()
+        for shape in ((rows, depth), (width, depth), width)
+    )
+    whole = linear(states, weight, bias)
+    exact = torch.nn.functional.linear(states.double(), weight.double(), bias.double())
+    assert_close_to_float64(whole, exact, ulps=1, atol=0.1)
+    for count in (1, 16, 17):
+        assert_same_bits(linear(states[-count:], weight, bias), whole[-count:])
+    assert_same_bits(linear(states, weight.T.contiguous().T, bias), whole)
+
+
+@pytest.mark.host
+@settings(max_examples=200)
+@given(
+    st.lists(st.lists(st.booleans(), min_size=7, max_size=7), min_size=1, max_size=4),
+    st.integers(0, 6),
+)
+def test_each_new_token_is_served_once_and_sees_its_own_text(mask, past):
+    real = torch.tensor(mask)
+    texts = find_texts(real[:, past:], past, real, None)
+    assert torch.equal(texts.positions, ((real.cumsum(1) - 1) * real)[:, past:])
+    if texts.groups is None:
+        assert past == 0 and all(row == sorted(row, reverse=True) for row in mask)
+        return
+    seen = [None] + [
+        (int(row), slots[: end + 1].tolist())
+        for group in texts.groups
+        for row, slots in zip(group.rows, group.slots, strict=True)
+        for end in range(group.cached, len(slots))
+    ]
+    assert [seen[source] for source in texts.sources] == [
+        (row, [n for n in range(slot + 1) if flags[n]]) if flags[slot] else None
+        for row, flags in enumerate(mask)
+        for slot in range(past, 7)
+    ]
