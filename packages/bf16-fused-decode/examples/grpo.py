@@ -22,7 +22,7 @@ def log_probabilities(logits: Tensor, tokens: Tensor, temperature: float) -> Ten
     return (logits.float() / temperature).log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
 
 
-class ExactTrainer(GRPOTrainer):  # type: ignore[misc]
+class ExactTrainer(GRPOTrainer):
     """TRL multiplies by the last layer's weight in an order of its own. This takes the model's logits."""
 
     def _get_per_token_logps_and_entropies(
