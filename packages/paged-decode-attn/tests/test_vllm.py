@@ -1,5 +1,6 @@
 """The real vLLM on our back end. `tools/run.py engine vllm` installs it and runs these."""
 
+import importlib.metadata
 import importlib.util
 import subprocess
 import sys
@@ -11,6 +12,11 @@ from kernel_testing.engines import MOST_ERROR, MOST_FP8_ERROR, engine_environmen
 from kernel_testing.inputs.pretrained import PROMPT, load_smollm
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
+
+
+def skip_if_old(reason):
+    if tuple(map(int, importlib.metadata.version("vllm").split(".")[:2])) < (0, 35):
+        pytest.skip(f"this vLLM {reason}")
 
 
 def serve(model, folder, device, *, rounds=None, ranks=1, drops_last_key=False, **options):
@@ -52,12 +58,18 @@ def test_smollm(device, tmp_path):
     ],
 )
 def test_options(device, tmp_path, kind, options, seen):
+    if kind in ("granite_swa", "gemma4_text"):
+        skip_if_old("does not load the model whole")
+    if kind == "deepseek_v3" and device.type == "cpu":
+        skip_if_old("has no MLA prefill for a CPU")
     error, report = serve(engine_model(kind), tmp_path, device, **options)
     assert error < (MOST_FP8_ERROR if options else MOST_ERROR)
     assert set(seen) <= set(report["seen"])
 
 
 def test_speculative_decoding(device, tmp_path):
+    if device.type == "cpu":
+        skip_if_old("has a sampler that fails in the interpreter")
     draft = {"method": "draft_model", "model": str(tmp_path / "model"), "num_speculative_tokens": 2}
     draft["attention_backend"] = "CUSTOM"
     assert serve(engine_model("llama"), tmp_path, device, speculative_config=draft)[0] < MOST_ERROR
