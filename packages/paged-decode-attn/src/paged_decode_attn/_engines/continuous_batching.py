@@ -135,7 +135,7 @@ def attention(
     size = min(map(len, layer.pools))
     pools = layer.pools[0][:size, None], layer.pools[1][:size, None]
     if len(table) and not layer.window:
-        append_kv(key, value, *pools, slots)
+        _write(key, value, pools, slots)
         return attend(*pools, table, lengths, page_indptr=bounds, sinks=sinks)[None], None
 
     # The new tokens as a pool of their own: either nothing is cached, or they are about to
@@ -149,8 +149,17 @@ def attention(
             *pools, table, lengths, page_indptr=bounds, new_tokens_cached=False, return_lse=True
         )
         result, _ = merge_states((result, past), (lse, past_lse))
-    append_kv(key, value, *pools, slots)
+    _write(key, value, pools, slots)
     return result[None], None
+
+
+def _write(key: Tensor, value: Tensor, pools: tuple[Tensor, Tensor], slots: Tensor) -> None:
+    keys, values = pools
+    if keys.untyped_storage().data_ptr() != values.untyped_storage().data_ptr():
+        append_kv(key, value, keys, values, slots)
+    else:  # after 5.17 they are shifted views of one tensor, and `append_kv` refuses an overlap
+        keys[:, 0].index_copy_(0, slots, key)
+        values[:, 0].index_copy_(0, slots, value)
 
 
 def _as_pools(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
