@@ -52,7 +52,7 @@ def assert_untouched(model, cause):
 @pytest.mark.parametrize(
     "model_type",
     ["gpt2", "qwen3_5_text", "gemma4_text", "deepseek_v3", "deepseek_v32", "falcon_h1", "mamba2",
-     "inkling_text"],
+     "inkling_text", "nemotron_h", "mllama"],
 )  # fmt: skip
 def test_other_architectures_chat_past_their_windows(device, model_type):
     model = accelerate(tiny_model(model_type, device))
@@ -222,9 +222,23 @@ def test_rope_switch_and_a_model_without_a_static_cache_run_untouched(device):
         "llama", device, torch.float32, rope_parameters=rope, max_position_embeddings=16
     )
     assert_untouched(model, "rotary tables change")
-    assert_untouched(
-        tiny_model("deepseek_v4", device), "fails with eager attention and a static cache"
-    )
+    assert_untouched(tiny_model("deepseek_v4", device), "cache")
+
+
+def test_model_with_an_unknown_state_in_its_cache_runs_untouched(device, monkeypatch):
+    model = small_model("llama", device, torch.float32)
+    layer_class = type(model.model.layers[0].self_attn)
+    usual = layer_class.forward
+
+    def remembering(self, hidden_states, **given):
+        result = usual(self, hidden_states, **given)
+        cache = given["cache"] if "cache" in given else given["past_key_values"]
+        state = vars(cache.layers[self.layer_idx])
+        state.setdefault("total", hidden_states.new_zeros(())).add_(hidden_states.mean())
+        return result
+
+    monkeypatch.setattr(layer_class, "forward", remembering)
+    assert_untouched(model, "the total of the model's cache cannot be carried")
 
 
 def with_lora(model, **settings):

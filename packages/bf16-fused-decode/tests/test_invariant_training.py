@@ -105,3 +105,13 @@ def test_two_ranks(tmp_path):
     finally:
         for rank in ranks:
             rank.kill()
+
+
+def test_a_routers_fp32_weight_keeps_its_precision(device):
+    model = small_model("mimo_v2_flash", device, **NARROW)
+    router = model.model.layers[1].mlp.gate.float()
+    router.weight.data.normal_()
+    accelerate(model, invariant=True)
+    states = torch.randn(5, 64, device=device, dtype=torch.bfloat16)
+    exact = states.double() @ router.weight.double().T
+    assert (router(states)[0] - exact).abs().max() < 1e-3  # rounded to bf16, it is off by 0.03

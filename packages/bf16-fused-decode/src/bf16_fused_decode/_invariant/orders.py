@@ -1,12 +1,13 @@
 """Fixed orders for the small sums inside a model's routers and rotary tables."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .._runtime.integers import power_of_two_above
-from .linear import linear
+from .linear import DTYPE, linear
 
 Tensor = torch.Tensor
 
@@ -38,7 +39,11 @@ def _topk(scores: Tensor, k: int, dim: int = -1, **_: Any) -> Any:
 
 
 def _linear(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return linear(states, weight, bias, dtype=states.dtype, try_cublas=False)
+    product = functools.partial(linear, states, dtype=states.dtype, try_cublas=False)
+    if weight.dtype != torch.float32:
+        return product(weight, bias)
+    rounded_off = weight.detach() - weight.detach().to(DTYPE)
+    return product(weight, bias) + product(rounded_off)
 
 
 def _outer_product(column: Tensor, row: Tensor) -> Tensor:

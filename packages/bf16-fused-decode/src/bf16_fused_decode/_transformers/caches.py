@@ -7,6 +7,7 @@ import torch
 from .._runtime.integers import ceil_div, power_of_two_below
 from .._runtime.internals import zero_all
 from . import compat
+from .rehearsal import tensors_in
 from .request import Unserved
 
 Tensor = torch.Tensor
@@ -25,8 +26,8 @@ def empty_static(model: Any, length: int) -> Any:
 
 
 def has_keys(layer: Any) -> bool:
-    """Other layers keep a state of a fixed size. Some keep both."""
-    return hasattr(layer, "keys")
+    """Other layers keep a state of a fixed size, or nothing. Some keep both."""
+    return hasattr(layer, "keys") and hasattr(layer, "get_seq_length")
 
 
 def static_length(cache: Any) -> int | None:
@@ -39,7 +40,7 @@ def static_length(cache: Any) -> int | None:
 
 def tokens_in(cache: Any) -> int:
     if cache.layers and not any(map(has_keys, cache.layers)):
-        if any(any(layer.has_previous_state.values()) for layer in cache.layers):
+        if any(any(getattr(layer, "has_previous_state", {}).values()) for layer in cache.layers):
             raise Unserved("the cache does not tell how many tokens its state holds")
         return 0
     return int(cache.get_seq_length())
@@ -112,6 +113,22 @@ def store(ours: Any, theirs: Any, tokens: int) -> None:
             compat.copy_other_states(layer, theirs.layers[index], tokens)
     if static:
         compat.set_static_length(theirs, tokens)
+
+
+def lost_state(model: Any, static: Any, length: int, tokens: int) -> str | None:
+    """The name of a layer's state that does not survive the way through a caller's dynamic cache."""
+    from transformers import DynamicCache
+
+    dynamic, copy = DynamicCache(config=model.config), empty_static(model, length)
+    store(static, dynamic, tokens)
+    load(copy, dynamic, tokens)
+    for layer, copied in zip(static.layers, copy.layers, strict=True):
+        for name, value in vars(layer).items():
+            before, after = tensors_in(value), tensors_in(vars(copied).get(name))
+            same = len(before) == len(after) and all(map(torch.equal, before, after))
+            if not same and name not in ("keys", "values"):  # a window loses its oldest
+                return name
+    return None
 
 
 def _layout(keys: Tensor) -> tuple[object, ...]:

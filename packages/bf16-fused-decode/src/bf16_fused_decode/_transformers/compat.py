@@ -99,7 +99,7 @@ def changes_no_step(name: str) -> bool:
 
 def set_static_length(cache: Any, tokens: int) -> None:
     for layer in cache.layers:
-        if hasattr(layer, "keys"):
+        if getattr(layer, "keys", None) is not None:  # a layer for images may stay empty
             layer.cumulative_length.fill_(min(tokens, layer.max_cache_len))
     set_window_counts(cache, tokens)
 
@@ -130,6 +130,9 @@ def copy_other_states(source: Any, target: Any, tokens: int) -> None:
         else:
             target.is_indexer_initialized = False
         target.update_indexer(source.indexer_keys[:, :tokens])
+    for name, keys in getattr(source, "compressed_states", {}).items():  # their newer form
+        if name not in source.compression_tails:  # or a row would be several tokens
+            _set_indexer_keys(target, name, keys[:, :tokens])
     for name in ("conv_states", "recurrent_states"):
         for index, state in getattr(source, name, {}).items():
             if state is not None:
@@ -139,6 +142,16 @@ def copy_other_states(source: Any, target: Any, tokens: int) -> None:
                 target.has_previous_state[index] = source.has_previous_state[index]
     if hasattr(source, "cumulative_length_linear"):
         target.cumulative_length_linear.copy_(source.cumulative_length_linear)
+
+
+def _set_indexer_keys(layer: Any, name: str, keys: torch.Tensor) -> None:
+    (rows, tokens, width), states = keys.shape, layer.compressed_states
+    if not hasattr(layer, "max_cache_len"):
+        states[name] = keys.clone()
+        return
+    if name not in states:
+        states[name] = keys.new_zeros(rows, max(layer.max_cache_len, tokens), width)
+    states[name][:, :tokens] = keys
 
 
 def set_dynamic_layer(

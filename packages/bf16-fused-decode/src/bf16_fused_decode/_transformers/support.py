@@ -86,7 +86,8 @@ def invariance_obstacle(model: Any) -> str | None:
             return f"{name} {_RANDOM}"
         if tables_branch(module):
             return "its rotary tables change with the text's length"
-        for weight in own_parameters(module) if ".lora_" not in name else ():
+        may_be_fp32 = ".lora_" in name or type(module).__name__.endswith("Router")
+        for weight in () if may_be_fp32 else own_parameters(module):
             if weight.dtype != torch.bfloat16:
                 return f"{name} has a weight in {weight.dtype}, not in torch.bfloat16"
     return None

@@ -1,8 +1,8 @@
 """A tiny call that shows whether a model of the second tier works with a static cache at all."""
 
+import ast
 import contextlib
 import inspect
-import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +14,8 @@ from . import caches, compat
 from .attention_hook import attention_through
 from .substitutes import attention_configs
 
-_PROMPT, _NEW = 6, 4
+_PROMPT, _NEW, _LENGTH = 6, 4, 64
+_HELD = _PROMPT + _NEW - 1
 # Between rounding, which differs with the cache, and attending to the wrong keys.
 _MOST_DIFFERENCE = 0.1
 # Only transformers' code runs under these, and a model has no other way to say that it cannot.
@@ -40,8 +41,8 @@ def try_static_cache(twin: Any) -> tuple[str | None, bool]:
     """Why it does not, and whether its attention may go through a function of ours."""
     with trial_settings(twin, _NEW):
         try:
-            usual = _logits(twin, static=False)
-            static = _logits(twin, static=True)
+            usual = _logits(twin, None)
+            static = _logits(twin, filled := caches.empty_static(twin, _LENGTH))
         except torch.OutOfMemoryError:
             raise
         except _FAILURES as failure:
@@ -50,6 +51,8 @@ def try_static_cache(twin: Any) -> tuple[str | None, bool]:
         errors = (static - usual).norm(dim=-1) / (usual - usual.mean(-1, keepdim=True)).norm(dim=-1)
         if not errors.median() <= _MOST_DIFFERENCE:
             return "the model gives other results with a static cache", False
+        if name := caches.lost_state(twin, filled, _LENGTH, _HELD):
+            return f"the {name} of the model's cache cannot be carried between calls", False
 
         def own(module: Any, query: Any, cache: Any, mask: Any, keywords: Any) -> torch.Tensor:
             return Recipe.of(module, keywords, False).own(query, cache[0], cache[1], mask)
@@ -57,7 +60,7 @@ def try_static_cache(twin: Any) -> tuple[str | None, bool]:
         if _knows_eager_by_name(twin):
             return None, False
         with contextlib.suppress(*_FAILURES), attention_through(attention_configs(twin), own):
-            return None, torch.equal(_logits(twin, static=True), static)
+            return None, torch.equal(_logits(twin, caches.empty_static(twin, _LENGTH)), static)
     return None, False
 
 
@@ -65,23 +68,24 @@ def _knows_eager_by_name(twin: Any) -> bool:
     """Such code may do more than call its function, and only on long texts: a sparse mask, say."""
     for name in {type(module).__module__ for module in twin.get_decoder().modules()}:
         try:
-            if re.search(r"[\"']eager[\"']", inspect.getsource(sys.modules[name])):
-                return True
+            code = ast.parse(inspect.getsource(sys.modules[name]))
         except (KeyError, OSError, TypeError):  # there is no source to read
+            return True
+        if any(isinstance(node, ast.Constant) and node.value == "eager" for node in ast.walk(code)):
             return True
     return False
 
 
-def _logits(twin: Any, static: bool) -> torch.Tensor:
+def _logits(twin: Any, static: Any | None) -> torch.Tensor:
     text = torch.arange(11, 11 + 2 * _PROMPT, device=twin.device).view(2, -1)
     vocabulary = getattr(twin.config.get_text_config(), "vocab_size", 1 << 30)
     text, mask = text % vocabulary, (text > 12).long()
-    given = {compat.cache_name(twin): caches.empty_static(twin, 64)} if static else {}
+    given = {compat.cache_name(twin): static} if static is not None else {}
 
     def forced(so_far: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         return torch.zeros_like(scores).index_fill_(1, (so_far[0, -1:] + 1) % vocabulary, 1)
 
     result = twin.generate(text, attention_mask=mask, logits_processor=[forced], **given)
-    if not all(caches.holds_only(cache, _PROMPT + _NEW - 1) for cache in given.values()):
+    if static is not None and not caches.holds_only(static, _HELD):
         raise ValueError("the cache holds more than the text's tokens")
     return torch.stack(result.logits)
