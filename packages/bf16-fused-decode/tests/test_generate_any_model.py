@@ -5,6 +5,7 @@ import torch
 
 from bf16_fused_decode import accelerate, last_run, restore, verify
 from bf16_fused_decode._step import attending
+from bf16_fused_decode._transformers import compat
 from kernel_testing import assert_same_bits
 
 transformers = pytest.importorskip("transformers")
@@ -123,7 +124,7 @@ def test_quantised_layer_and_the_global_that_it_reads(device):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_autocast_follows_weights_that_train(device, dtype):
-    if dtype == torch.float32 and transformers.__version__.startswith("5.17."):
+    if dtype == torch.float32 and compat.version() < (5, 25):
         pytest.skip("its static cache cannot hold fp32 keys beside bf16 values")
     model = accelerate(small_model("llama", device, dtype))
     for _ in range(2):

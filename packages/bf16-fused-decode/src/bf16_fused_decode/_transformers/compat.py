@@ -125,7 +125,7 @@ def forget_states(cache: Any) -> list[torch.Tensor]:
 def copy_other_states(source: Any, target: Any, tokens: int) -> None:
     """What a layer holds besides keys and values: recurrent states, or an indexer's keys."""
     if getattr(source, "indexer_keys", None) is not None:
-        if hasattr(target, "indexer_cumulative_length"):
+        if getattr(target, "indexer_cumulative_length", None) is not None:
             target.indexer_cumulative_length.zero_()
         else:
             target.is_indexer_initialized = False

@@ -43,6 +43,7 @@ def try_static_cache(twin: Any) -> tuple[str | None, bool]:
         try:
             usual = _logits(twin, None)
             static = _logits(twin, filled := caches.empty_static(twin, _LENGTH))
+            _logits(twin, caches.empty_static(twin, _LENGTH), padding=0)  # its mask may be dropped
         except torch.OutOfMemoryError:
             raise
         except _FAILURES as failure:
@@ -76,10 +77,10 @@ def _knows_eager_by_name(twin: Any) -> bool:
     return False
 
 
-def _logits(twin: Any, static: Any | None) -> torch.Tensor:
+def _logits(twin: Any, static: Any | None, padding: int = 2) -> torch.Tensor:
     text = torch.arange(11, 11 + 2 * _PROMPT, device=twin.device).view(2, -1)
     vocabulary = getattr(twin.config.get_text_config(), "vocab_size", 1 << 30)
-    text, mask = text % vocabulary, (text > 12).long()
+    text, mask = text % vocabulary, (text >= text[0, padding]).long()
     given = {compat.cache_name(twin): static} if static is not None else {}
 
     def forced(so_far: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:

@@ -36,7 +36,8 @@ def _layer_of(cache: Any, index: int) -> _Layer:
         raise ValueError(f"layer {index} has no cache of its own; hf.enable expects one in each")
     owner = cache.layer_to_allocator[index]
     views, window = getattr(owner, "_kv_token_views", None), getattr(owner, "sliding_window", None)
-    return _Layer(owner.index, owner.layer_type, window, views and views[index])
+    kind = getattr(owner, "layer_type", "sliding_attention" if window else "full_attention")  # 5.18
+    return _Layer(owner.index, kind, window, views and views[index])
 
 
 class _Step:
