@@ -212,13 +212,18 @@ def test_verify_of_a_cpu_model_checks_nothing_but_knows_what_is_served():
     assert str(verdict).startswith("nothing was checked")
 
 
+def store_swapped(cache, index, keys, values, tokens, store=compat.set_dynamic_layer):
+    store(cache, index, values, keys, tokens)
+
+
 @pytest.mark.usefixtures("_checked_anywhere")
 @pytest.mark.parametrize(
     ("version", "name", "replacement", "cause"),
     [
         ("6.1.0", None, None, None),
         ("6.1.0", "mask_length", None, "6.1 failed a trial call .TypeError"),
-        ("6.1.0", "set_static_length", lambda *_: None, "6.1 failed a trial call .its logits"),
+        ("6.1.0", "set_static_length", lambda *_: None, "cumulative_length .* cannot be carried"),
+        ("6.1.0", "set_dynamic_layer", store_swapped, "6.1 failed a trial call .its logits"),
         ("5.16.1", None, None, "older than 5.17"),
     ],
 )
