@@ -223,7 +223,10 @@ def test_rope_switch_and_a_model_without_a_static_cache_run_untouched(device):
         "llama", device, torch.float32, rope_parameters=rope, max_position_embeddings=16
     )
     assert_untouched(model, "rotary tables change")
-    assert_untouched(tiny_model("deepseek_v4", device), "cache")
+    fails = "fails with eager attention and a static cache"
+    lost = "the compressed_states of the model's cache cannot be carried"
+    cause = fails if compat.version() < (5, 26) else lost
+    assert_untouched(tiny_model("deepseek_v4", device), cause)
 
 
 def test_model_with_an_unknown_state_in_its_cache_runs_untouched(device, monkeypatch):
