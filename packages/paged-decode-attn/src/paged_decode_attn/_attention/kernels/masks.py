@@ -103,6 +103,13 @@ def _key_places(scoring: Scoring, first: tl.tensor, keys: tl.tensor, P: tl.const
 
 
 @triton.jit
+def _bits_from(words: tl.tensor, first: tl.tensor) -> tl.tensor:
+    """32 bits of each word. Those before its bit 0 are zeros, and those past its end are any."""
+    later = words >> tl.minimum(tl.maximum(first, 0), _TREE_BITS - 1)
+    return (later << tl.minimum(tl.maximum(-first, 0), 32)).to(tl.int32)
+
+
+@triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
     # The closed form cancels near zero, where the series is exact to fp32.
     square = x * x
@@ -148,18 +155,25 @@ def masked(
     KEY_AXIS: tl.constexpr,
     P: tl.constexpr,
 ) -> tl.tensor:
+    # A thread's columns of a dot differ from another's only in these bits. The rest is constant, so
+    # tests of it take no register for each column.
+    OWN_BITS: tl.constexpr = 6 if KEY_AXIS else 0
     columns = tl.expand_dims(keys, 1 - KEY_AXIS)
+    constants, own = columns & ~OWN_BITS, columns & OWN_BITS
     positions = tl.expand_dims(scoring.positions - first, KEY_AXIS)
-    if P.several_tokens and not P.tree:
-        visible = columns <= tl.minimum(positions + scoring.lookahead, span.end - first - 1)
-        if P.first_keys:
-            visible &= columns >= span.begin - first
+    if P.several_tokens:
+        last = span.end - first - 1
+        if not P.tree:
+            last = tl.minimum(positions + scoring.lookahead, last)
+        visible = constants <= last - own
+        if P.first_keys or (P.tree and P.window):
+            visible &= constants >= span.begin - first - own
     else:
         visible = in_span(span, first, columns, P)
     if P.tree:
-        token = first + columns - scoring.first_new
-        bit = tl.where(token < 0, 0, tl.cast(1, tl.int64) << (token & (_TREE_BITS - 1)))
-        visible &= (tl.expand_dims(scoring.branches, KEY_AXIS) & bit) == bit
+        tokens = first - scoring.first_new + (constants & -32) + own
+        hidden = _bits_from(~tl.expand_dims(scoring.branches, KEY_AXIS), tokens)
+        visible &= hidden & (1 << (constants & 31)) == 0
     if P.window and P.several_tokens:
         places = tl.expand_dims(_key_places(scoring, first, keys, P), 1 - KEY_AXIS)
         visible &= places > positions - scoring.window
