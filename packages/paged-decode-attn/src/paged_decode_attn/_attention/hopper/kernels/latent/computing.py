@@ -52,6 +52,8 @@ def _lead(
     sums = gl.zeros([GROUP_QUERIES, P.heads.main_block // 2], gl.float32, SUMS)
     for each in range(tile, end):
         stage = await_full(buffers.key_ring, each)
+        if P.key_format.element.bytes == 1:
+            publish_stores()  # the copying group's
         pending = gl.zeros([GROUP_QUERIES, KEYS], gl.float32, SCORES)
         for part in gl.static_range(len(buffers.key_ring.parts)):
             pending = start_dot(

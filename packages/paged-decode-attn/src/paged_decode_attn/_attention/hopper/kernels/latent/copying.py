@@ -18,15 +18,7 @@ from ....kernels.tasks import (
     read_task,
     task_counts,
 )
-from ..gluon import (
-    arrive_after_copies,
-    gl,
-    group_barrier,
-    jit,
-    mbarrier,
-    publish_stores,
-    start_copy,
-)
+from ..gluon import arrive_after_copies, gl, group_barrier, jit, mbarrier, start_copy
 from ..rings import BY_ROWS, EVERYWHERE, GROUP_QUERIES, Ring, await_free, channels_of, stage_of
 from .buffers import Buffers
 
@@ -139,11 +131,16 @@ def _decoded(words: gl.tensor, E5M2: gl.constexpr) -> gl.tensor:
 
 @jit
 def _widen(
-    ring: Ring, stage: gl.tensor, blocks: gl.tuple, following: gl.tuple, F: gl.constexpr
+    ring: Ring, tile: gl.tensor, blocks: gl.tuple, following: gl.tuple, F: gl.constexpr
 ) -> gl.tuple:
-    """As each block leaves the registers, the same block of the `following` rows is fetched."""
+    """As each block leaves the registers, the same block of the `following` rows is fetched.
+
+    The leader publishes these stores, since a fence here would wait for those loads.
+    """
     fetched = ()
     for block in gl.static_range(len(blocks)):
+        # Its branch keeps the assembler from widening all blocks at once, which would spill.
+        stage = await_free(ring, tile)
         values = _decoded(blocks[block][0], F.element.e5m2)
         if F.tiled:
             values *= blocks[block][1][:, None]
@@ -153,8 +150,6 @@ def _widen(
             )
         else:
             ring.parts[1].index(stage).store(values.to(ring.parts[0].dtype))
-        if block == len(blocks) - 1:
-            publish_stores()  # which waits for loads too
         fetched += (_fetch(ring, following[0], following[1], block, F),)
     return fetched
 
@@ -198,7 +193,7 @@ def _copy_task(
         if FP8:
             if FORMAT.tiled and len(ring.parts) > 1:
                 _copy_tiled_rope(ring.parts[1].index(stage), rows, live)
-            blocks = _widen(ring, stage, blocks, following, FORMAT)
+            blocks = _widen(ring, each, blocks, following, FORMAT)
         else:
             for part in gl.static_range(len(ring.parts)):
                 pointers, mask = channels_of(
