@@ -6,7 +6,7 @@ from triton.language.extra import cuda
 
 
 @triton.jit
-def read_words(words, sink, count: int, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr) -> None:
+def read_words(words, sink, count: tl.tensor, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr) -> None:
     if DEPENDENT:
         cuda.gdc_wait()
         cuda.gdc_launch_dependents()
