@@ -7,11 +7,13 @@ import torch
 
 import bf16_fused_decode as ops
 from bf16_fused_decode._experts_op import expert_linear
+from bf16_fused_decode._guess_op import guess_op
 from bf16_fused_decode._joint_linear import joint_linear
 from bf16_fused_decode._lora_op import add_updates
 from bf16_fused_decode._matmul_op import chained_matmul
 from bf16_fused_decode._routing_op import choose_experts, sum_experts
 from bf16_fused_decode._step import attending
+from bf16_fused_decode._transformers import guessing
 from kernel_testing import CARDS, compile_without_gpu
 
 pytestmark = pytest.mark.host
@@ -37,6 +39,12 @@ def every_kernel():
     ops.decode_attention(zeros(1, 32, 1, 128), *zeros(2, 1, 8, 1024, 128))
     joint_linear(zeros(1, 1024), zeros(3, 512, 1024), zeros(3, 512), [1, 2, 3])
     joint_linear(zeros(16, 1024), zeros(2, 16384, 1024), [None, None], [1, 1], "silu")
+    for rows, splits in ((1, 4), (8, 3), (32, 1), (128, 2)):
+        joint_linear(zeros(rows, 8192), [zeros(2048, 8192)], [None], [splits])
+    joint_linear(zeros(128, 1024), zeros(2, 16384, 1024), [None, None], [1, 1], "silu")
+    guess = guessing._call_for(zeros(2, 151936).float(), {"top_k": 50})
+    guess.noise, guess.running = zeros(2, 151936).float(), zeros(2).bool()
+    guess_op.run(guess)
     chosen = torch.zeros(4, dtype=torch.long)
     expert_linear(zeros(1, 2048), zeros(2, 1536, 2048), None, chosen, activation="silu")
     expert_linear(zeros(4, 768), zeros(2, 2048, 768), None, chosen, factors=zeros(4))
@@ -57,7 +65,7 @@ def every_kernel():
 @pytest.mark.parametrize("arch", CARDS)
 def test_compiles_for(arch):
     kernels = compile_without_gpu(every_kernel, arch)
-    assert len({kernel.name for kernel in kernels}) == 14
+    assert len({kernel.name for kernel in kernels}) == 18
     for kernel in kernels:
         if (
             kernel.name == "attend_prompt"
@@ -98,9 +106,13 @@ def sliding_step():
         cache_implementation="static",
     )
     model.generate(torch.ones(1, 2, dtype=torch.long), max_new_tokens=2)
+    model = ops.accelerate(small_model("qwen3", "cpu", head_dim=128))
+    model.generate(torch.ones(1, 64, dtype=torch.long), max_new_tokens=2)
 
 
 def test_fused_step_compiles():
     pytest.importorskip("transformers")
-    names = {kernel.name for kernel in compile_without_gpu(sliding_step, 90)}
+    kernels = compile_without_gpu(sliding_step, 90)
+    names = {kernel.name for kernel in kernels}
+    assert max(k.spilled_bytes for k in kernels if k.name in ("rotate_and_cache", "rms_norm")) == 0
     assert {"rotate_and_cache", "attend_short_rows", "mix_values", "linear"} <= names

@@ -107,7 +107,7 @@ def test_each_bad_tensor_is_named(device, name, spoil):
         ("decode_attention", "sink", (2,), "sink has shape"),
         ("decode_attention", "softcap", 0, "softcap is 0"),
         ("gated_activation", "activation", "relu", "activation is 'relu'"),
-        ("linear", "states", (17, 64), "17 rows; expected at most 16"),
+        ("linear", "states", (129, 64), "129 rows; expected at most 128"),
         ("linear", "splits", 0, "splits is 0"),
     ],
 )

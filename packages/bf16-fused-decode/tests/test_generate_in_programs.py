@@ -240,12 +240,16 @@ def test_gradient_checkpointing_costs_no_speed_outside_training(device):
 
 
 @pytest.mark.filterwarnings("error:these ops run eagerly")
-def test_many_rows_run_without_a_warning(device):
+@pytest.mark.parametrize("rows", [17, 129])
+def test_many_rows_run_without_a_warning(device, rows):
     model = accelerate(small_model("llama", device))
-    assert_promise(model, words(device, rows=17, length=2))
-    assert {op.rpartition(": ")[2] for op in last_run(model).eager_ops} == {
-        "cuBLAS serves more than 16 rows"
-    }
+    assert_promise(model, words(device, rows=rows, length=2))
+    causes = {op.rpartition(": ")[2] for op in last_run(model).eager_ops}
+    assert (
+        causes <= {"no order of summation gives cuBLAS's bits"}
+        if rows <= 128
+        else causes == {"cuBLAS serves more than 128 rows"}
+    )
 
 
 def test_embeddings_as_the_prompt(device):

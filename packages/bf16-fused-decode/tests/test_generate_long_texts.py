@@ -11,6 +11,7 @@ from kernel_testing import assert_same_bits
 transformers = pytest.importorskip("transformers")
 from kernel_testing.inputs.models import (  # noqa: E402
     LLAMA_SHAPES,
+    REAL_SHAPES,
     cache_of,
     generate_eagerly,
     generate_with_logits,
@@ -105,3 +106,16 @@ def test_long_calls_have_equal_logits_on_a_real_shape(device, rows, length, most
     assert last_run(model).eager_ops == ()
     theirs = generate_eagerly(model, tokens, last_run(model).cache_length, **options)
     assert_same_bits(torch.stack(ours.logits), torch.stack(theirs.logits))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", ["Llama 1B", "Qwen3-1.7B"])
+def test_prompts_of_any_length_have_equal_logits(device, shape):
+    kind, sizes = REAL_SHAPES[shape]
+    model = accelerate(random_model(kind, device, **{**sizes, "num_hidden_layers": 2}))
+    for length in (*range(1, 20), *range(60, 255, 7)):
+        tokens = torch.randint(1, 300, (1, length), device=device)
+        ours = generate_with_logits(model, tokens, max_new_tokens=2)
+        theirs = generate_eagerly(model, tokens, 256, max_new_tokens=2)
+        assert_same_bits(torch.stack(ours.logits), torch.stack(theirs.logits))
+    assert last_run(model).eager_ops == ()

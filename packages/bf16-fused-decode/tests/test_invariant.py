@@ -90,7 +90,7 @@ def test_a_cache_goes_on_in_generate_and_in_a_forward_pass(device, static):
 
 def test_more_rows_than_the_fused_linears_take(device):
     model = invariant("llama", device, num_hidden_layers=1, num_attention_heads=2)
-    prompt = tokens(device, 17, 2)
+    prompt = tokens(device, 129 if device.type == "cuda" else 17, 8)
     together = generate_with_logits(model, prompt, max_new_tokens=2).logits
     alone = generate_with_logits(model, prompt[-1:], max_new_tokens=2).logits
     assert_same_bits(torch.stack(together)[:, -1:], torch.stack(alone))
@@ -179,7 +179,7 @@ def test_a_rows_product_does_not_depend_on_the_others(device, width, depth):
     whole = linear(states, weight, bias)
     exact = torch.nn.functional.linear(states.double(), weight.double(), bias.double())
     assert_close_to_float64(whole, exact, ulps=1, atol=0.1)
-    for count in (1, 16, 17):
+    for count in (1, 16, 17, 128, 129):
         assert_same_bits(linear(states[-count:], weight, bias), whole[-count:])
     assert_same_bits(linear(states, weight.T.contiguous().T, bias), whole)
 

@@ -7,13 +7,14 @@ from hypothesis import strategies as st
 
 from bf16_fused_decode import find_splits, gated_activation, linear
 from bf16_fused_decode._joint_linear import joint_linear
+from bf16_fused_decode._orders.cancelling import cancel_along
 from bf16_fused_decode.activation import ACTIVATIONS
 from kernel_testing import assert_close_to_float64, assert_same_bits, capture, unusual_defaults
 from kernel_testing.inputs.dense import normal
 
 
 @given(
-    rows=st.integers(1, 16),
+    rows=st.integers(1, 16) | st.integers(17, 128),
     shape=st.sampled_from([(40, 1000), (3, 17)]),
     splits=st.integers(1, 20),
     biased=st.booleans(),
@@ -33,6 +34,17 @@ def test_chunks_are_added_in_order(device):
     states = torch.ones_like(weight)
     assert linear(states, weight, splits=3).item() == 0
     assert linear(states, weight.flip(1), splits=3).item() == 1
+
+
+@pytest.mark.usefixtures("_chained_dots")
+@pytest.mark.parametrize(("rows", "splits"), [(1, 1), (1, 2), (1, 7), (3, 3), (16, 4), (40, 2)])
+def test_chunks_side_by_side_have_the_bits_of_separate_ones(device, rows, splits):
+    states, weight = normal(device, rows, 4200), normal(device, 40, 4200)
+    cancel_along(-1, states, weight)
+    # A second layer with more chunks than fit side by side makes the first take turns too.
+    in_turn = joint_linear(states, [weight, weight], [None, None], [splits, 32])[:, :40]
+    assert_same_bits(linear(states, weight, splits=splits), in_turn)
+    assert not torch.equal(linear(states, weight, splits=splits + 1), in_turn)
 
 
 @pytest.mark.parametrize("biased", [False, True])

@@ -8,6 +8,7 @@ from ._runtime.integers import ceil_div, power_of_two_above, power_of_two_below
 # ATen's elementwise kernels round after every operation and keep subnormals.
 EXACT_ARITHMETIC = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 _LONGEST_SHORT_ROW = 256
+_SHORT_LAYER_BYTES = 128 << 10  # of weights for each multiprocessor, a few microseconds' worth
 
 
 def needed(card: Hardware | None) -> Hardware:
@@ -52,6 +53,11 @@ def attention_tiling(
     # A short row is bound by launch latency, so one program does all of it from registers.
     if length and row_block <= _LONGEST_SHORT_ROW and row_block * key_block <= 256 * 128:
         return AttentionTiling(heads, row_block, 8, 0, 0, min(64, value_block), 0, 0)
+    if programs * ceil_div(value_dim, 64) >= 2 * card.multiprocessors:
+        # Many small programs hide each other's waits better than a few deep ones.
+        return AttentionTiling(
+            heads, 0, 0, max(4096 // key_block, 32), 64, min(64, value_block), 2, 4
+        )
     # The sum over keys is one chain, so only channels can spread it over the card.
     wide = programs * ceil_div(value_dim, 64) >= card.multiprocessors // 2
     channels = min(64 if wide else 32, value_block)
@@ -66,39 +72,82 @@ class LinearTiling(NamedTuple):
     depth: int
     warps: int
     stages: int
+
+
+class FewRowsTiling(NamedTuple):
+    rows: int
+    outputs: int
+    depth: int
+    warps: int
+    stages: int
+    side_by_side: int  # room for a sum's chunks, or 0 if they take turns
     prefetched_depth: int
+    # The next kernel may start as this one does. Beside a long one it would only take up room,
+    # and its programs would crowd onto the first multiprocessors that have some.
+    short: bool
 
 
-def linear_tiling(card: Hardware, rows: int, outputs: int, depth: int, gated: bool) -> LinearTiling:
-    if gated:
-        # These layers are wide, and large blocks read the states fewer times. With 64 outputs,
-        # Triton takes sm_100's tensor memory, where it cannot compile the restart of a chunk.
-        block, step, warps, stages = (64, 256, 4, 3) if card.arch < 100 else (32, 256, 2, 4)
-    elif outputs <= 32 * card.multiprocessors and depth >= 4096:
-        # Two programs or fewer for each multiprocessor: only long steps keep enough in flight.
-        block, step, warps, stages = 16, 1024, 2, 3
+def linear_tiling(
+    card: Hardware, rows: int, outputs: int, depth: int, gated: bool, splits: int
+) -> FewRowsTiling:
+    processors, chunks = card.multiprocessors, power_of_two_above(splits)
+    narrow = not gated and outputs <= 32 * processors
+    if narrow and depth >= 2048 and 1 < chunks <= 8 and chunks * rows <= 64:
+        tiling = _chunked_tiling(rows, chunks)
     else:
-        block, step, warps, stages = 16, 512, 2, 4
+        chunks = int(splits == 1)
+        tiling = (_streaming_tiling if rows <= 16 else _batch_tiling)(card, rows, outputs, gated)
+    if card.arch >= 100 and chunks == 0 and tiling.outputs >= 64:
+        # Triton would take tensor memory, where it cannot compile the restart of a chunk.
+        tiling = tiling._replace(outputs=32)
+    tiling = tiling._replace(depth=min(tiling.depth, max(power_of_two_above(depth), 64)))
+    stage_rows = ((1 + gated) * tiling.outputs + tiling.rows) * max(chunks, 1)
+    while 2 * tiling.depth * stage_rows * tiling.stages > card.shared_memory:
+        tiling = tiling._replace(depth=tiling.depth // 2)
+    short = 2 * outputs * depth <= _SHORT_LAYER_BYTES * processors
+    return FewRowsTiling(*tiling, chunks, 512 if narrow else 256, short)
+
+
+def _chunked_tiling(rows: int, chunks: int) -> LinearTiling:
+    """Few outputs leave the card waiting for long chains, so their chunks advance side by side."""
+    row_block = max(power_of_two_above(rows), 8 // chunks)
+    if row_block * chunks == 8:
+        return LinearTiling(row_block, 32 // chunks, 256, 2, 6)
+    return LinearTiling(row_block, 64 // chunks, 128, 4, 6 if row_block * chunks <= 32 else 4)
+
+
+def _streaming_tiling(card: Hardware, rows: int, outputs: int, gated: bool) -> LinearTiling:
+    """A multiprocessor needs about 100 KB of loads in flight, from however few programs."""
     row_block = 8 if rows <= 8 else 16
-    while 2 * step * ((1 + gated) * block + row_block) * stages > card.shared_memory:
-        step //= 2
-    return LinearTiling(
-        row_block, block, step, warps, stages, 2 * step if card.dependent_launch else 0
-    )
+    if gated:  # these layers are wide, and large blocks read the states fewer times
+        return LinearTiling(row_block, 64, 256, 4, 3)
+    if outputs <= 16 * card.multiprocessors:
+        return LinearTiling(row_block, 16, 256, 2, 8)
+    return LinearTiling(row_block, 32, 256, 2, 6 if outputs <= 32 * card.multiprocessors else 4)
+
+
+def _batch_tiling(card: Hardware, rows: int, outputs: int, gated: bool) -> LinearTiling:
+    """Rows are cut only to fill idle multiprocessors, since each cut reads the weights again."""
+    row_block, blocks = power_of_two_above(rows), ceil_div(outputs, 64 * (1 + gated))
+    while row_block > 16 and blocks * ceil_div(rows, row_block // 2) <= card.multiprocessors:
+        row_block //= 2
+    if gated or (row_block > 64 and blocks > 2 * card.multiprocessors):
+        return LinearTiling(row_block, 64 if gated else 128, 64, 8 if row_block > 64 else 4, 6)
+    return LinearTiling(row_block, 64, 128, 4, 6)
 
 
 def matmul_tiling(card: Hardware, rows: int, outputs: int) -> LinearTiling:
     """A sum cannot be split, so few rows need small blocks to fill the card."""
     if ceil_div(rows, 128) * ceil_div(outputs, 128) >= card.multiprocessors:
-        return LinearTiling(128, 128, 64, 8, 3, 0)
-    return LinearTiling(64, 32, 128, 4, 4, 0)
+        return LinearTiling(128, 128, 64, 8, 3)
+    return LinearTiling(64, 32, 128, 4, 4)
 
 
 def expert_tiling(card: Hardware, transposed: bool, gated: bool) -> LinearTiling:
     """Small programs, so that several share a multiprocessor and few experts still fill the card."""
     if transposed:  # outputs are neighbours in memory, and 64 of them fill a line
-        return LinearTiling(8, 64, 64 if gated else 128, 4 if card.arch < 100 else 2, 4, 0)
-    return LinearTiling(8, 32, 128 if gated else 256, 2, 3, 0)
+        return LinearTiling(8, 64, 64 if gated else 128, 4 if card.arch < 100 else 2, 4)
+    return LinearTiling(8, 32, 128 if gated else 256, 2, 3)
 
 
 class PrefillTiling(NamedTuple):

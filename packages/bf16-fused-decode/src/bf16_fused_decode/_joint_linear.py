@@ -16,7 +16,7 @@ from ._runtime.plan import Plan
 from ._runtime.spec import HALF_DTYPES, Spec
 
 Tensor = torch.Tensor
-MOST_ROWS = 16
+MOST_ROWS = 128
 
 
 def joint_linear(
@@ -90,11 +90,13 @@ def _plan(card: Hardware | None, call: _JointLinear[Spec]) -> Plan:
     *leading, depth = states.shape
     rows, axes = math.prod(leading), range(len(leading))
     width_0, width_1, width_2, *_ = *[weight.shape[0] for weight, _ in layers], 0, 0
-    tiling = _heuristics.linear_tiling(card, rows, width_0 + width_1 + width_2, depth, gated)
+    splits = max(call.splits_0, call.splits_1, call.splits_2)
+    outputs = width_0 + width_1 + width_2
+    tiling = _heuristics.linear_tiling(card, rows, outputs, depth, gated, splits)
     widths = (width_0,) if gated else (width_0, width_1, width_2)
     launch = Launch(
         _LINEAR,
-        (sum(ceil_div(width, tiling.outputs) for width in widths),),
+        (sum(ceil_div(width, tiling.outputs) for width in widths) * ceil_div(rows, tiling.rows),),
         rows=rows,
         **states.leading_sizes(axes),
         chunk_0=ceil_div(depth, 64 * call.splits_0) or 1,

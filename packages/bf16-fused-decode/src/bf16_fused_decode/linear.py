@@ -1,4 +1,4 @@
-"""`linear`: `F.linear` for 1 to 16 rows."""
+"""`linear`: `F.linear` for 1 to 128 rows."""
 
 import dataclasses
 import warnings
@@ -20,7 +20,7 @@ Tensor = torch.Tensor
 def linear(
     states: Tensor, weight: Tensor, bias: Tensor | None = None, *, splits: int | None = None
 ) -> Tensor:
-    """`states [..., K]`, 1 to 16 rows in all, times `weight [N, K]` transposed, plus `bias [N]`.
+    """`states [..., K]`, 1 to 128 rows in all, times `weight [N, K]` transposed, plus `bias [N]`.
 
     The sum is cut into `splits` chunks. By default the first call with a layout finds the order that
     gives `F.linear`'s bits, which syncs. If none does, cuBLAS itself runs, with a warning.

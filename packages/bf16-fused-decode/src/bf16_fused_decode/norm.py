@@ -2,12 +2,11 @@
 
 import dataclasses
 import math
-import struct
 
 import torch
 
 from . import _heuristics, reference
-from ._orders.aten import mean_order
+from ._orders.aten import mean_factor, mean_order
 from ._runtime.arguments import finite, require_choice, require_tensor
 from ._runtime.call import Call, T, Written
 from ._runtime.hardware import Hardware
@@ -16,7 +15,6 @@ from ._runtime.launch import Kernel, Launch
 from ._runtime.operator import Operator
 from ._runtime.plan import Plan
 from ._runtime.spec import HALF_DTYPES, LEADING_AXES, Spec
-from ._runtime.symbolic import replayed
 
 Tensor = torch.Tensor
 STYLES = ("llama", "olmo", "gemma")
@@ -67,13 +65,6 @@ class Norm(Call[T]):
     fixed_order: bool = False  # each row sums as it would alone
 
 
-@replayed
-def _mean_factor(rows: int, size: int) -> float:
-    """1 / size as ATen computes it, from two counts in fp32."""
-    outputs, inputs = struct.unpack("2f", struct.pack("2f", rows, rows * size))
-    return outputs / inputs
-
-
 def _plan(card: Hardware | None, call: Norm[Spec]) -> Plan:
     states = call.states
     *leading, size = states.shape
@@ -90,20 +81,17 @@ def _plan(card: Hardware | None, call: Norm[Spec]) -> Plan:
 
     rows, axes = math.prod(leading), range(len(leading))
     summed_rows = 1 if call.fixed_order else rows
-    order = mean_order(summed_rows, size)
     launch = Launch(
         _RMS_NORM,
         (rows,),
-        mean_factor=_mean_factor(summed_rows, size),
+        mean_factor=mean_factor(summed_rows, size),
         **states.leading_sizes(axes),
         states_strides=states.leading_strides(axes),
         residual_strides=(call.residual or states).leading_strides(axes),
         SIZE=size,
         BLOCK=power_of_two_above(size),
         STYLE=call.style,
-        WIDTH=order.width,
-        HEIGHT=order.height,
-        VECTORISED=order.vectorised,
+        ORDER=mean_order(summed_rows, size),
         **_heuristics.launch_options(card, _heuristics.norm_warps(size)),
     )
     return Plan([launch])

@@ -8,7 +8,7 @@ import torch
 from .._joint_linear import MOST_ROWS
 from .._step.attending import Causal, Pair, Recipe, Window
 from .._step.decoder import Decoder
-from .._step.ops import EagerOps, FusedOps, fused_norm, kernel_activation, norm_eps
+from .._step.ops import EagerOps, FusedOps, kernel_activation
 from .linear import linear
 from .orders import in_fixed_orders
 
@@ -18,21 +18,24 @@ Tensor = torch.Tensor
 class InvariantOps(FusedOps):
     """For a model with our forward passes, which serve what has no fused kernel."""
 
-    adapter_linear = staticmethod(linear)
+    adapter_linear, fixed_order = staticmethod(linear), True
 
     def splits(self, states: Tensor, weight: Tensor, bias: Tensor | None) -> int:
         return 1
 
-    def norm(self, module: Any, states: Tensor, residual: Tensor | None) -> Pair:
-        style, eps = self.family.norm_style, norm_eps(module)
-        return fused_norm(states, residual, module.weight, eps, style, fixed_order=True)
-
-    def project(self, modules: Sequence[Any], states: Tensor) -> Tensor:
-        return (FusedOps if len(states) <= MOST_ROWS else EagerOps).project(self, modules, states)
+    def project(self, modules: Sequence[Any], states: Tensor) -> Sequence[Tensor]:
+        return (FusedOps if _is_few(states) else EagerOps).project(self, modules, states)
 
     def gate(self, mlp: Any, states: Tensor) -> Tensor:
-        fused = len(states) <= MOST_ROWS and kernel_activation(mlp)
+        fused = _is_few(states) and kernel_activation(mlp)
         return (FusedOps if fused else EagerOps).gate(self, mlp, states)
+
+    def activate(self, mlp: Any, gate: Tensor, up: Tensor) -> Tensor:
+        return (FusedOps if kernel_activation(mlp) else EagerOps).activate(self, mlp, gate, up)
+
+    def mixture(self, module: Any, states: Tensor) -> Any:
+        """The step's kernel reads an expert's weights for each of its tokens."""
+        return module(states) if states.shape[1] > 1 else super().mixture(module, states)
 
     def route(self, router: Any, states: Tensor) -> tuple[Tensor, ...]:
         return in_fixed_orders(router, states)
@@ -40,6 +43,10 @@ class InvariantOps(FusedOps):
     def attend(self, recipe: Recipe, query: Tensor, cache: Pair, reach: Window | Causal) -> Tensor:
         recipe = recipe._replace(round_shifted=False, fixed_order=True)
         return super().attend(recipe, query, cache, reach)
+
+
+def _is_few(states: Tensor) -> bool:
+    return states.shape[:-1].numel() <= MOST_ROWS
 
 
 class TextDecoder(Decoder):

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from .._runtime.device.dependent_launch import let_next_start, wait_for_previous
+from .._runtime.device.dependent_launch import let_next_start, prefetch, wait_for_previous
 from .exact import rounded
 from .softmax import MINUS_INFINITY, live_lengths, softmax_in_registers
 
@@ -25,6 +25,11 @@ def load_rows(rows, live: tl.tensor, channels: tl.tensor, end: tl.tensor) -> tl.
 
 
 @triton.jit
+def _cache_rows(cache, strides: tl.tuple, place: tl.tuple, slots: tl.tensor) -> tl.tensor:
+    return cache + place[0] * strides[0] + place[1] * strides[1] + slots.to(tl.int64) * strides[2]
+
+
+@triton.jit
 def _load_cache(
     cache,
     rotation,
@@ -40,8 +45,7 @@ def _load_cache(
     if rotation is not None:
         stored += rotation
         stored = tl.where(stored < length, stored, stored - length)
-    rows = cache + place[0] * strides[0] + place[1] * strides[1] + stored.to(tl.int64) * strides[2]
-    return load_rows(rows, positions < length, channels, DIM)
+    return load_rows(_cache_rows(cache, strides, place, stored), positions < length, channels, DIM)
 
 
 @triton.jit
@@ -135,9 +139,14 @@ def attend_short_rows(
     DTYPE: tl.constexpr = query.dtype.element_ty
     place = _place(tl.program_id(0), V)
     positions = tl.arange(0, KEYS)
-    channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
-    let_next_start(DEPENDENT)
+    first = tl.program_id(1) * CHANNELS
+    channels = first + tl.arange(0, CHANNELS)
+    if DEPENDENT:
+        key_lines = _cache_rows(keys, key_strides, place, positions) + first
+        prefetch(key_lines, (positions < length) & (first < V.head_dim))
+        prefetch(_cache_rows(values, value_strides, place, positions) + first, positions < length)
     wait_for_previous(DEPENDENT)
+    let_next_start(DEPENDENT)  # only now is the memory idle, for the next kernel's prefetch
     ring = None if rotation is None else tl.load(rotation).to(tl.int32)
     key_channels = tl.arange(0, V.key_block)
     key_tile = _load_cache(

@@ -3,8 +3,21 @@
 import triton
 import triton.language as tl
 
-from .._runtime.device.dependent_launch import let_next_start, wait_for_previous
+from .._runtime.device.dependent_launch import let_next_start, prefetch, wait_for_previous
 from .exact import rounded
+from .norm import inverse_rms, with_gains
+
+
+@triton.jit
+def _load_heads(
+    heads, channels: tl.tensor, live: tl.tensor, wanted: tl.tensor, norm, STYLE: tl.constexpr
+) -> tl.tensor:
+    """With a `STYLE`, they pass a `norm`: each head's inverse RMS, and a pointer to the gains."""
+    values = tl.load(heads + channels, live & wanted).to(tl.float32)
+    if STYLE is not None:
+        values = with_gains(values * norm[0], tl.load(norm[1] + channels, wanted), STYLE)
+        values = rounded(values, norm[1].dtype.element_ty)
+    return values
 
 
 @triton.jit
@@ -18,22 +31,25 @@ def rotate(
     ROTATED: tl.constexpr,
     BLOCK: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    norm=None,
+    STYLE: tl.constexpr = None,
 ) -> tl.tensor:
     """The rotated rows at the column of pointers `heads`, or NaN if the position is not `known`."""
     PRODUCT: tl.constexpr = cos.dtype.element_ty  # fp32 tables keep fp32 products
     HALF: tl.constexpr = ROTATED // 2
     channels = tl.arange(0, BLOCK)[None, :]
     turning = channels < ROTATED
-    values = tl.load(heads + channels, live & (channels < DIM)).to(tl.float32)
+    values = _load_heads(heads, channels, live, channels < DIM, norm, STYLE)
     if INTERLEAVED:
         even, odd = values.reshape(values.shape[0], BLOCK // 2, 2).split()
         partners = tl.join(odd, even).reshape(values.shape)
         leads = channels % 2 == 0
     else:
         leads = channels < HALF
-        later = tl.load(heads + HALF + channels, live & leads)
-        earlier = tl.load(heads - HALF + channels, live & (channels >= HALF) & turning)
-        partners = tl.where(leads, later, earlier).to(tl.float32)
+        later = _load_heads(heads, channels + HALF, live, leads, norm, STYLE)
+        follows = (channels >= HALF) & turning
+        earlier = _load_heads(heads, channels - HALF, live, follows, norm, STYLE)
+        partners = tl.where(leads, later, earlier)
     partners *= tl.where(leads, -1.0, 1.0)  # Triton's negation is 0 - x, which loses -0
     cosines = tl.load(cos + channels, turning & known).to(tl.float32)
     sines = tl.load(sin + channels, turning & known).to(tl.float32)
@@ -95,58 +111,79 @@ def rotary(
 
 
 @triton.jit
+def _turned_heads(
+    token,
+    first: tl.tensor,
+    norm: tl.tuple,
+    tables: tl.tuple,
+    HEADS: tl.constexpr,
+    ORDER: tl.constexpr,
+    V: tl.constexpr,
+) -> tl.tensor:
+    """A block of a token's heads, from head `first` on."""
+    gains, eps, mean_factor = norm
+    DIM: tl.constexpr = V.dim
+    COUNT: tl.constexpr = V.head_block
+    STYLE: tl.constexpr = V.norm_style
+    THREADS: tl.constexpr = ORDER.width * ORDER.height
+    heads, inverse = first + tl.arange(0, COUNT)[:, None], 1.0
+    if STYLE is not None:
+        owners = tl.minimum(first + tl.arange(0, COUNT * THREADS)[:, None] // THREADS, HEADS - 1)
+        inverse = inverse_rms(token + owners * DIM, None, eps, mean_factor, COUNT, DIM, ORDER)
+        inverse = inverse[:, None]
+    return rotate(
+        token + heads * DIM, heads < HEADS, tables[0], tables[1], first >= 0, DIM, V.rotated,
+        V.block, False, (inverse, gains), STYLE,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["tokens", "slot_stride"])
 def rotate_and_cache(
-    query,
-    key,
-    value,
-    cos,
-    sin,
-    slot,
-    query_out,
-    keys,
-    values,
-    query_stride: tl.tensor,
-    key_stride: tl.tensor,
-    value_stride: tl.tensor,
-    table_stride: tl.tensor,
-    keys_stride: tl.tensor,
-    values_stride: tl.tensor,
-    SLOT_STRIDE: tl.constexpr,
-    QUERY_HEADS: tl.constexpr,
-    KEY_HEADS: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    ROTATED: tl.constexpr,
-    BLOCK: tl.constexpr,
-    DEPENDENT: tl.constexpr,
-) -> None:
-    """For one token a row: turn the query, and put the turned key and the value in their slot.
+    query, key, value, cos, sin, slot, query_gains, key_gains, query_out, keys, values,
+    query_eps: float, key_eps: float, query_factor: float, key_factor: float, tokens: int,
+    query_stride: tl.tensor, key_stride: tl.tensor, value_stride: tl.tensor,
+    table_strides: tl.tuple, keys_stride: tl.tensor, values_stride: tl.tensor, slot_stride: int,
+    QUERY_ORDER: tl.constexpr, KEY_ORDER: tl.constexpr, V: tl.constexpr, DEPENDENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """For each token: norm and turn the query and the key, and store the key and the value.
 
     The grid's second axis holds the query's blocks of heads, then the key's.
     """
-    QUERY_BLOCKS: tl.constexpr = (QUERY_HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
-    row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    channels = tl.arange(0, BLOCK)[None, :]
-    cos, sin = cos + row * table_stride, sin + row * table_stride
+    QUERY_BLOCKS: tl.constexpr = (V.query_heads + V.head_block - 1) // V.head_block
+    index, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    row, token = (tl.program_id(0) // tokens).to(tl.int64), (tl.program_id(0) % tokens).to(tl.int64)
+    channels = tl.arange(0, V.block)[None, :]
+    angles = row * table_strides[0] + token * table_strides[1]
+    tables = cos + angles, sin + angles
     let_next_start(DEPENDENT)
+    if DEPENDENT and V.norm_style is not None:
+        prefetch(query_gains + channels, (channels < V.dim) & (index == 0))
+        prefetch(key_gains + channels, (channels < V.dim) & (index == 0))
     wait_for_previous(DEPENDENT)
     if block < QUERY_BLOCKS:
-        heads = block * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
-        live = heads < QUERY_HEADS
-        source = query + row * query_stride + heads * DIM
-        turned = rotate(source, live, cos, sin, row >= 0, DIM, ROTATED, BLOCK, False)
-        target = query_out + (row * QUERY_HEADS + heads) * DIM
-        tl.store(target + channels, turned, live & (channels < DIM))
+        first = block * V.head_block
+        heads = first + tl.arange(0, V.head_block)
+        turned = _turned_heads(
+            query + index * query_stride, first, (query_gains, query_eps, query_factor), tables,
+            V.query_heads, QUERY_ORDER, V,
+        )  # fmt: skip
+        live = heads[:, None] < V.query_heads
+        target = query_out + (index * V.query_heads + heads[:, None]) * V.dim
+        tl.store(target + channels, turned, live & (channels < V.dim))
     else:
-        heads = (block - QUERY_BLOCKS) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
-        if SLOT_STRIDE:
-            slot += row * SLOT_STRIDE
-        live, position, cached = heads < KEY_HEADS, tl.load(slot), row * KEY_HEADS + heads
-        has_value = live & (channels < VALUE_DIM)
-        new = tl.load(value + row * value_stride + heads * VALUE_DIM + channels, has_value)
-        source = key + row * key_stride + heads * DIM
-        turned = rotate(source, live, cos, sin, row >= 0, DIM, ROTATED, BLOCK, False)
-        target = keys + cached * keys_stride + position * DIM
-        tl.store(target + channels, turned, live & (channels < DIM))
-        tl.store(values + cached * values_stride + position * VALUE_DIM + channels, new, has_value)
+        first = (block - QUERY_BLOCKS) * V.head_block
+        heads = first + tl.arange(0, V.head_block)
+        live, cached = heads[:, None] < V.key_heads, row * V.key_heads + heads[:, None]
+        place, has_value = (
+            tl.load(slot + row * slot_stride) + token,
+            live & (channels < V.value_dim),
+        )
+        source = value + index * value_stride + heads[:, None] * V.value_dim
+        new = tl.load(source + channels, has_value)
+        turned = _turned_heads(
+            key + index * key_stride, first, (key_gains, key_eps, key_factor), tables, V.key_heads,
+            KEY_ORDER, V,
+        )  # fmt: skip
+        target = keys + cached * keys_stride + place * V.dim
+        tl.store(target + channels, turned, live & (channels < V.dim))
+        tl.store(values + cached * values_stride + place * V.value_dim + channels, new, has_value)

@@ -1,8 +1,10 @@
 """The order in which ATen's CUDA kernels add up a row. Each follows from its launch geometry."""
 
+import struct
 from typing import NamedTuple
 
 from .._runtime.integers import ceil_div, power_of_two_below
+from .._runtime.symbolic import replayed
 
 _REDUCE_THREADS = 512
 _WARP = 32
@@ -24,6 +26,13 @@ def mean_order(rows: int, size: int) -> MeanOrder:
     width = min(useful, _REDUCE_THREADS // height)
     warps_share_a_row = ceil_div(size, width) >= min(16 * height, 256)
     return MeanOrder(width, height if warps_share_a_row else 1, vectorised)
+
+
+@replayed
+def mean_factor(rows: int, size: int) -> float:
+    """1 / size as ATen computes it, from two counts in fp32."""
+    outputs, inputs = struct.unpack("2f", struct.pack("2f", rows, rows * size))
+    return outputs / inputs
 
 
 class SoftmaxOrder(NamedTuple):

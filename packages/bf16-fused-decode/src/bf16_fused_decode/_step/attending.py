@@ -15,7 +15,7 @@ Tensor = torch.Tensor
 Pair = tuple[Tensor, Tensor]
 # What eager attention may take at once. A score is held twice in 16 bits and twice in 32.
 EAGER_BYTES, _BYTES_PER_SCORE = 64 << 20, 12
-_LEAST_QUERIES = 64  # blocks of so many keep the bits of the whole product
+LEAST_QUERIES = 64  # blocks of so many keep the bits of the whole product
 
 
 class Recipe(NamedTuple):
@@ -122,10 +122,10 @@ def in_blocks(
 ) -> Tensor:
     """The model's own attention on a few queries at a time. The last block overlaps, to be whole."""
     tokens = query.shape[2]
-    block = max(affordable_queries(query, cache[0].shape[2]), _LEAST_QUERIES)
+    block = max(affordable_queries(query, cache[0].shape[2]), LEAST_QUERIES)
     if tokens <= block:
         return recipe.own(query, *cache, mask_of(slice(None)))
-    block -= block % _LEAST_QUERIES
+    block -= block % LEAST_QUERIES
     parts = []
     for first in range(0, tokens, block):
         start = min(first, tokens - block)

@@ -1,8 +1,10 @@
-"""The fused step's own op: rotary embedding and the cache write in one launch."""
+"""The fused step's own op: the heads' norms, rotary embedding and the cache write in one launch."""
 
 import dataclasses
+from typing import NamedTuple
 
 from .. import _heuristics
+from .._orders.aten import mean_factor, mean_order
 from .._runtime.call import Call, T, Written
 from .._runtime.hardware import Hardware
 from .._runtime.integers import ceil_div, power_of_two_above
@@ -17,48 +19,77 @@ _ROTATE_AND_CACHE = Kernel(".._kernels.rotary", "rotate_and_cache", __package__)
 
 @dataclasses.dataclass(slots=True)
 class CacheWrite(Call[T]):
-    """The tables, `query_out` and the caches are contiguous, and each `slot` lies inside the caches."""
+    """`query_out` and the caches are contiguous, and each token's slot lies inside the caches."""
 
-    query: T
+    query: T  # [B, T, Hq * D]
     key: T
     value: T
-    cos: T
+    cos: T  # [B or 1, T, R]
     sin: T
-    slot: T  # one for all rows, or one for each
+    slot: T  # of the first token: one for all rows, or one for each
     query_out: Written[T]
     keys: Written[T]
     values: Written[T]
+    query_gains: T | None = None
+    key_gains: T | None = None
+    query_eps: float = 0.0
+    key_eps: float = 0.0
+    norm_style: str | None = None
+    fixed_order: bool = False
+
+
+class _Variant(NamedTuple):
+    query_heads: int
+    key_heads: int
+    head_block: int
+    dim: int
+    value_dim: int
+    rotated: int
+    block: int
+    norm_style: str | None
+
+
+def _token_stride(part: Spec) -> int:
+    tokens = part.shape[1]
+    if tokens > 1 and part.shape[0] > 1 and part.strides[0] != tokens * part.strides[1]:
+        raise ValueError(f"{part.name} has gaps between its rows; expected evenly spaced tokens")
+    return part.stride(1) if tokens > 1 else part.stride(0)
 
 
 def _plan(card: Hardware | None, call: CacheWrite[Spec]) -> Plan:
     card = _heuristics.needed(card)
     query, key, value, cos = call.query, call.key, call.value, call.cos
     keys, values = call.keys, call.values
-    rows, key_heads, _, dim = keys.shape
-    query_heads, value_dim = call.query_out.shape[1], values.shape[3]
-    query.require_rows(HALF_DTYPES, (rows, 1, query_heads * dim))
-    key.require_rows((keys.dtype,), (rows, 1, key_heads * dim))
-    value.require_rows((values.dtype,), (rows, 1, key_heads * value_dim))
-    cos.require_rows((cos.dtype,), (rows, 1, "R"))
+    (rows, key_heads, _, dim), tokens = keys.shape, query.shape[1]
+    query_heads, value_dim = query.shape[2] // dim, values.shape[3]
+    query.require_rows(HALF_DTYPES, (rows, tokens, query_heads * dim))
+    key.require_rows((keys.dtype,), (rows, tokens, key_heads * dim))
+    value.require_rows((values.dtype,), (rows, tokens, key_heads * value_dim))
+    cos.require_rows((cos.dtype,), (rows, tokens, "R"), (1, tokens, "R"))
+    for gains in filter(None, (call.query_gains, call.key_gains)):
+        gains.require_rows((query.dtype,), (dim,))
     block = power_of_two_above(max(dim, value_dim))
     head_block = max(BLOCK_ELEMENTS // block, 1)
+    alone = call.fixed_order or not call.norm_style
+    queries, new_keys = (1 if alone else rows * tokens * n for n in (query_heads, key_heads))
     launch = Launch(
         _ROTATE_AND_CACHE,
-        (rows, ceil_div(query_heads, head_block) + ceil_div(key_heads, head_block)),
-        query_stride=query.stride(0),
-        key_stride=key.stride(0),
-        value_stride=value.stride(0),
-        table_stride=cos.stride(0),
+        (rows * tokens, ceil_div(query_heads, head_block) + ceil_div(key_heads, head_block)),
+        query_factor=mean_factor(queries, dim),
+        key_factor=mean_factor(new_keys, dim),
+        tokens=tokens,
+        query_stride=_token_stride(query),
+        key_stride=_token_stride(key),
+        value_stride=_token_stride(value),
+        table_strides=(cos.stride(0), cos.stride(1)),
         keys_stride=keys.strides[1],
         values_stride=values.strides[1],
-        SLOT_STRIDE=call.slot.stride(0),
-        QUERY_HEADS=query_heads,
-        KEY_HEADS=key_heads,
-        HEAD_BLOCK=head_block,
-        DIM=dim,
-        VALUE_DIM=value_dim,
-        ROTATED=cos.shape[2],
-        BLOCK=block,
+        slot_stride=call.slot.stride(0),
+        QUERY_ORDER=mean_order(queries, dim),
+        KEY_ORDER=mean_order(new_keys, dim),
+        V=_Variant(
+            query_heads, key_heads, head_block, dim, value_dim, cos.shape[2], block, call.norm_style
+        ),
         **_heuristics.launch_options(card, warps=4),
     )
     return Plan([launch])

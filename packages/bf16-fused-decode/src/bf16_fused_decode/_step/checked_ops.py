@@ -19,6 +19,8 @@ from .modules import shallow_copy
 from .ops import (
     EagerOps,
     FusedOps,
+    Heads,
+    Place,
     activation_of,
     fused_expert_activation,
     kernel_activation,
@@ -26,7 +28,7 @@ from .ops import (
 )
 
 Tensor = torch.Tensor
-_MANY_ROWS = f"cuBLAS serves more than {MOST_ROWS} rows"
+_FEW_ROWS = 16  # for more, cuBLAS is quick, and has orders that our kernel lacks
 
 
 def checks_orders(device: torch.device) -> bool:
@@ -64,8 +66,12 @@ class CheckedOps(EagerOps):
         trial: Callable[[], bool],
         traits: object = None,
         cause: str | None = None,
+        optional: bool = False,
     ) -> EagerOps:
-        """One trial serves all calls with these layouts and `traits`. A `cause` needs none."""
+        """One trial serves all calls with these layouts and `traits`. A `cause` needs none.
+
+        If an `optional` kernel fails, the model's own code is nearly as quick.
+        """
         layouts = [None if t is None else (t.shape, t.stride(), t.dtype) for t in tensors]
         key = (name, traits, *layouts)
         if key not in self._chosen:
@@ -76,7 +82,7 @@ class CheckedOps(EagerOps):
             shapes = ", ".join(str(list(t.shape)) for t in tensors if t is not None)
             if cause and (note := f"{name} of {shapes}: {cause}") not in self.eager_ops:
                 self.eager_ops.append(note)
-                self.surprises += [] if foreseen else [note]
+                self.surprises += [] if foreseen or optional else [note]
         return self._chosen[key]
 
     def _agree(self, run: Callable[[EagerOps], Tensor | Sequence[Tensor]]) -> bool:
@@ -116,15 +122,15 @@ class CheckedOps(EagerOps):
                 return False
         return True
 
-    def project(self, modules: Sequence[Any], states: Tensor) -> Tensor:
+    def project(self, modules: Sequence[Any], states: Tensor) -> Sequence[Tensor]:
         def trial() -> bool:
             inputs = self._like(states)
             return self._agree(lambda ops: ops.project(modules, inputs))
 
         tensors = (states, *[p for module in modules for p in module.parameters()])
         traits = tuple([len(lora.adapters(module)) for module in modules])
-        cause = _MANY_ROWS if len(states) > MOST_ROWS else None
-        return self._choose("linear", tensors, trial, traits, cause).project(modules, states)
+        ops = self._choose("linear", tensors, trial, traits, *_for_rows(len(states)))
+        return ops.project(modules, states)
 
     def gate(self, mlp: Any, states: Tensor) -> Tensor:
         def trial() -> bool:
@@ -133,8 +139,16 @@ class CheckedOps(EagerOps):
             return same and _same_activation(mlp, states)
 
         tensors, traits = (states, *mlp.parameters()), type(activation_of(mlp))
-        cause = _MANY_ROWS if len(states) > MOST_ROWS else None
-        return self._choose("gated linear", tensors, trial, traits, cause).gate(mlp, states)
+        ops = self._choose("gated linear", tensors, trial, traits, *_for_rows(len(states)))
+        return self.gate_in_parts(mlp, states) if ops is self._eager else ops.gate(mlp, states)
+
+    def activate(self, mlp: Any, gate: Tensor, up: Tensor) -> Tensor:
+        return self.ops_for_activation(mlp, gate).activate(mlp, gate, up)
+
+    def ops_for_activation(self, mlp: Any, gate: Tensor) -> EagerOps:
+        traits = type(activation_of(mlp)), gate.dtype
+        cause = None if kernel_activation(mlp) else "it has no kernel"
+        return self._choose("activation", (), lambda: _same_activation(mlp, gate), traits, cause)
 
     def experts(self, module: Any, states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         def trial() -> bool:
@@ -185,25 +199,42 @@ class CheckedOps(EagerOps):
         traits = router.top_k, getattr(router, "norm_topk_prob", True)
         return self._choose("router", (states, router.weight), trial, traits).route(router, states)
 
-    def cache(self, new: Sequence[Tensor], tables: Pair, cache: Pair, slot: Tensor) -> Tensor:
+    def cache(self, new: Heads, norms: Sequence[Any], place: Place) -> Tensor:
+        return self.ops_for_cache(new, norms, place).cache(new, norms, place)
+
+    def ops_for_cache(self, new: Heads, norms: Sequence[Any], place: Place) -> EagerOps:
         def trial() -> bool:
-            inputs = [self._like(part) for part in new]
+            inputs, tokens = [self._like(part) for part in new], new[0].shape[1]
+            stand_ins = [_with_weight(norm, self._like(norm.weight)) for norm in norms]
 
             def write(ops: EagerOps) -> Sequence[Tensor]:
-                short = torch.zeros_like(cache[0][:, :, :1]), torch.zeros_like(cache[1][:, :, :1])
-                return ops.cache(inputs, tables, short, torch.zeros_like(slot)), *short
+                keys, values = (
+                    x.new_zeros(len(new[0]), x.shape[1], tokens, x.shape[3]) for x in place.cache
+                )
+                short = Place(place.tables, (keys, values), torch.zeros_like(place.slot))
+                return ops.cache(inputs, stand_ins, short), keys, values
 
-            return self._agree(write)
+            return self._agree(write) and all(
+                self._same_statistic(norm, part.unflatten(-1, (-1, len(norm.weight))))
+                for norm, part in zip(norms, new, strict=False)
+            )
 
-        return self._choose("rotary", (*new, *tables), trial).cache(new, tables, cache, slot)
+        return self._choose("rotary", (*new, *place.tables), trial, tuple(map(type, norms)))
 
     def attend(self, recipe: Recipe, query: Tensor, cache: Pair, reach: Window | Causal) -> Tensor:
+        ops = self.ops_for_attention(recipe, query, cache, reach)
+        return ops.attend(recipe, query, cache, reach)
+
+    def ops_for_attention(
+        self, recipe: Recipe, query: Tensor, cache: Pair, reach: Window | Causal
+    ) -> EagerOps:
         name, like = "attention", query
         if isinstance(reach, Causal):
             # With sinks or an odd length, cuBLAS mixes in an order that no dot has.
             odd = recipe.sinks is not None or recipe.round_shifted or reach.length % 8
-            if odd or attending.is_small(query, reach.length):
-                return self._eager.attend(recipe, query, cache, reach)
+            few = query.shape[2] < attending.LEAST_QUERIES
+            if odd or (few and attending.is_small(query, reach.length)):
+                return self._eager
             name, like = "prompt attention", _sample_of(query, reach.length)
 
         def agree(*given: Any) -> bool:
@@ -213,13 +244,17 @@ class CheckedOps(EagerOps):
         whole = [
             x.new_empty(()).expand(len(like), x.shape[1], reach.length, x.shape[3]) for x in cache
         ]
-        ops = self._choose(
+        return self._choose(
             name,
             (like, *whole, recipe.sinks),
             lambda: same_attention(agree, recipe, like, cache, reach),
             (recipe.source, recipe.scale, recipe.softcap),
         )
-        return ops.attend(recipe, query, cache, reach)
+
+
+def _for_rows(rows: int) -> tuple[str | None, bool]:
+    cause = f"cuBLAS serves more than {MOST_ROWS} rows" if rows > MOST_ROWS else None
+    return cause, rows > _FEW_ROWS
 
 
 def _identical(ours: Tensor, theirs: Tensor) -> bool:

@@ -8,9 +8,9 @@ import torch
 from torch.nn.functional import pad
 
 from .attending import Pair, Window
-from .ops import EagerOps
+from .ops import EagerOps, Place
 from .recording import Recording
-from .step import LayerState, Observer, decode_step
+from .step import Observer, forward_pass, rotary_tables
 
 Tensor = torch.Tensor
 
@@ -45,15 +45,9 @@ class Decoder:
             kind: torch.zeros(rows, layer.max_cache_len, dtype=torch.bool, device=device)
             for kind, layer in zip(self._kinds, cache.layers, strict=True)
         }
-        self.room = self._room()
-        rope_type = model.model.rotary_emb.rope_type
-        self._table_kinds = (
-            list(model.config.layer_types)
-            if isinstance(rope_type, dict)
-            else [None] * len(self._kinds)
-        )
+        self.room, self._shortest = self._room(), min(lengths)
         self._tables_branch = tables_branch(model.model.rotary_emb)
-        self._tables: dict[str | None, Pair] = {}
+        self._tables: list[Pair] = []
         self._recording: Recording[Tensor] | None = None
         self.graphed = False
         self._first = self._steps = 0
@@ -109,14 +103,22 @@ class Decoder:
         self._first, self._steps = self._first + self._steps, 0
         return self._first
 
-    def launch_ahead(self, tokens: Tensor) -> None:
-        """Start the next step on the side stream, so that the host may sync and prepare meanwhile.
+    def can_launch_ahead(self, keeps_cache: bool) -> bool:
+        """A step that is never asked for leaves a key too many, which in a ring replaces one."""
+        room = min(self.room, self._shortest) if keeps_cache else self.room
+        return bool(self._recording) and not self._tables_branch and self.tokens < room
 
-        If that step is never asked for, the cache has one token too many.
-        """
-        if self._recording and not self._tables_branch and self.tokens < self.room:
+    def launch_ahead(self, tokens: Tensor) -> None:
+        """Start the next step on the side stream, so that the host may sync and prepare meanwhile."""
+        if self._recording:
             self._tokens.copy_(tokens)
             self._recording.launch()
+
+    def take_back(self) -> None:
+        """Forget a step that was launched ahead. The next one writes the same slot."""
+        if self.join():
+            for counter in (self._positions, *self._filled.values()):
+                counter -= 1
 
     def join(self) -> bool:
         """Order the current stream after a step launched ahead; say whether there was one."""
@@ -129,8 +131,10 @@ class Decoder:
             return self._recording.result
         self._tokens.copy_(tokens)
         if self._tables_branch:
-            for kind, pair in self._rotary_tables().items():
-                for buffer, table in zip(self._tables.setdefault(kind, pair), pair, strict=True):
+            tables = self._rotary_tables()
+            self._tables = self._tables or tables
+            for buffers, pair in dict(zip(self._tables, tables, strict=True)).items():
+                for buffer, table in zip(buffers, pair, strict=True):
                     buffer.copy_(table)
         if observe:
             return self._run(observe)
@@ -146,28 +150,17 @@ class Decoder:
     def _run(self, *observer: Observer) -> Tensor:
         tables = self._tables if self._tables_branch else self._rotary_tables()
         states = [
-            LayerState(tables[kind], (layer.keys, layer.values), *place)
-            for kind, layer, place in zip(
-                self._table_kinds, self._layers, self._places(), strict=True
+            (Place(pair, (layer.keys, layer.values), slot), window)
+            for pair, layer, (slot, window) in zip(
+                tables, self._layers, self._places(), strict=True
             )
         ]
         self._positions += 1
-        return decode_step(self._model, self._ops, self._tokens, states, *observer)
+        embeddings = self._model.model.embed_tokens(self._tokens)
+        return forward_pass(self._model, self._ops, embeddings, states, *observer)
 
-    def _rotary_tables(self) -> dict[str | None, Pair]:
-        def widened(table: Tensor) -> Tensor:
-            return (
-                torch.cat((table, table), -1)
-                if self._ops.family.half_width_tables
-                else table.contiguous()
-            )
-
-        rotary, like = self._model.model.rotary_emb, self._layers[0].keys
-        tables = {}
-        for kind in dict.fromkeys(self._table_kinds):
-            cos, sin = rotary(like, self._positions, *([kind] if kind else []))
-            tables[kind] = widened(cos), widened(sin)
-        return tables
+    def _rotary_tables(self) -> list[Pair]:
+        return rotary_tables(self._model, self._ops.family, self._layers[0].keys, self._positions)
 
     def _places(self) -> list[tuple[Tensor, Window]]:
         """For each layer, where the step writes and what it reads."""

@@ -1,8 +1,9 @@
 """The ops of a decode step, twice: through the model's own code, and through our kernels."""
 
+import functools
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,8 +18,18 @@ from . import attending, lora
 from .attending import Causal, Pair, Recipe, Window
 from .cache_write import CacheWrite, cache_write_op
 from .families import ACTIVATIONS, Family
+from .modules import replaced
 
 Tensor = torch.Tensor
+Heads = Sequence[Tensor]  # the queries, the keys and the values, each [B, T, heads * size]
+
+
+class Place(NamedTuple):
+    """Where a layer's new tokens stand."""
+
+    tables: Pair  # cos and sin, [B or 1, T, R]
+    cache: Pair
+    slot: Tensor  # of the first token
 
 
 def norm_eps(module: Any) -> float:
@@ -36,15 +47,26 @@ class EagerOps:
         total = states if residual is None else residual + states
         return type(module).forward(module, total.contiguous()), total
 
-    def project(self, modules: Sequence[Any], states: Tensor) -> Tensor:
-        results = [module(states) for module in modules]
-        return results[0] if len(results) == 1 else torch.cat(results, -1)
+    def project(self, modules: Sequence[Any], states: Tensor) -> Sequence[Tensor]:
+        return [module(states) for module in modules]
 
     def gate(self, mlp: Any, states: Tensor) -> Tensor:
-        if hasattr(mlp, "gate_up_proj"):
-            gate, up = mlp.gate_up_proj(states).chunk(2, -1)
-            return mlp.activation_fn(gate) * up
-        return mlp.act_fn(mlp.gate_proj(states)) * mlp.up_proj(states)
+        return self.gate_in_parts(mlp, states)
+
+    def gate_in_parts(self, mlp: Any, states: Tensor) -> Tensor:
+        parts = [self.project([module], states)[0] for module in gate_layers(mlp)]
+        return self.activate(mlp, *(parts if len(parts) == 2 else parts[0].chunk(2, -1)))
+
+    def activate(self, mlp: Any, gate: Tensor, up: Tensor) -> Tensor:
+        return activation_of(mlp)(gate) * up
+
+    def mixture(self, module: Any, states: Tensor) -> Any:
+        """A whole layer of experts."""
+        forwards: dict[Any, Any] = {module.experts: functools.partial(self.experts, module.experts)}
+        if self.family.router:
+            forwards[module.gate] = functools.partial(self.route, module.gate)
+        with replaced("forward", forwards):
+            return module(states)
 
     def experts(self, module: Any, states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         return type(module).forward(module, states, chosen, weights)
@@ -57,20 +79,25 @@ class EagerOps:
         """The logits, and the chosen experts' weights and indices."""
         return type(router).forward(router, states)
 
-    def cache(self, new: Sequence[Tensor], tables: Pair, cache: Pair, slot: Tensor) -> Tensor:
-        """Store the token's key and value; return its query, `[B, Hq, 1, D]`."""
-        keys, values = cache
-        query, key, value = (
-            part.unflatten(-1, (-1, like.shape[3])).transpose(1, 2)
+    def cache(self, new: Heads, norms: Sequence[Any], place: Place) -> Tensor:
+        """Store the tokens' keys and values; return their queries, `[B, Hq, T, D]`.
+
+        `norms` are none, or those of each query head and each key head.
+        """
+        tables, (keys, values), slot = place
+        heads = [
+            part.unflatten(-1, (-1, like.shape[3]))
             for part, like in zip(new, (keys, keys, values), strict=True)
-        )
+        ]
+        heads[: len(norms)] = [self.norm(n, x, None)[0] for n, x in zip(norms, heads, strict=False)]
+        query, key, value = (part.contiguous().transpose(1, 2) for part in heads)
         if self.family.half_width_tables:
             tables = tables[0].chunk(2, -1)[0], tables[1].chunk(2, -1)[0]
-        query = query.contiguous()
         if tables[0].numel():
             query, key = self._modeling.apply_rotary_pos_emb(query, key, *tables)
-        keys.index_copy_(2, slot, key)
-        values.index_copy_(2, slot, value)
+        slots = slot + torch.arange(key.shape[2], device=slot.device)
+        keys.index_copy_(2, slots, key)
+        values.index_copy_(2, slots, value)
         return query
 
     def attend(self, recipe: Recipe, query: Tensor, cache: Pair, reach: Window | Causal) -> Tensor:
@@ -84,6 +111,7 @@ class FusedOps(EagerOps):
     """Raises `ValueError` or `TypeError` for what the kernels cannot do."""
 
     adapter_linear: Any = staticmethod(torch.nn.functional.linear)
+    fixed_order = False  # of the norms' sums, in place of ATen's for so many rows
 
     def splits(self, states: Tensor, weight: Tensor, bias: Tensor | None) -> int:
         splits = find_splits(states, weight, bias)
@@ -92,10 +120,11 @@ class FusedOps(EagerOps):
         return splits
 
     def norm(self, module: Any, states: Tensor, residual: Tensor | None) -> Pair:
-        return fused_norm(states, residual, module.weight, norm_eps(module), self.family.norm_style)
+        style, eps = self.family.norm_style, norm_eps(module)
+        return fused_norm(states, residual, module.weight, eps, style, self.fixed_order)
 
-    def project(self, modules: Sequence[Any], states: Tensor) -> Tensor:
-        return self._projected(modules, states, None)
+    def project(self, modules: Sequence[Any], states: Tensor) -> Sequence[Tensor]:
+        return self._projected(modules, states, None).split([m.out_features for m in modules], -1)
 
     def _projected(self, modules: Sequence[Any], states: Tensor, activation: str | None) -> Tensor:
         """The `activation` is for two layers with an adapter."""
@@ -108,22 +137,21 @@ class FusedOps(EagerOps):
         return add_updates(result, [module.out_features for module in modules], updates, activation)
 
     def gate(self, mlp: Any, states: Tensor) -> Tensor:
-        activation = kernel_activation(mlp)
-        if activation is None:
-            raise ValueError("the activation has no kernel")
-        joined = hasattr(mlp, "gate_up_proj")
-        modules = [mlp.gate_up_proj] if joined else [mlp.gate_proj, mlp.up_proj]
+        activation, modules = _required_activation(mlp), gate_layers(mlp)
+        joined = len(modules) == 1
         if not joined and any(map(lora.adapters, modules)):
             return self._projected(modules, states, activation)
         if lora.adapters(modules[0]):
-            gate, up = self._projected(modules, states, None).chunk(2, -1)
-            return gated_activation(gate, up, activation=activation)
+            return self.gate_in_parts(mlp, states)
         layers = [(module.weight, module.bias) for module in modules]
         weight, bias = layers[0]
         if joined:
             biases = (None, None) if bias is None else bias.chunk(2)
             layers = list(zip(weight.chunk(2), biases, strict=True))
         return _joint(states, layers, [self.splits(states, weight, bias)] * 2, activation)
+
+    def activate(self, mlp: Any, gate: Tensor, up: Tensor) -> Tensor:
+        return gated_activation(gate, up, activation=_required_activation(mlp))
 
     def experts(self, module: Any, states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """transformers' batched experts, which first copy each token's weights, without the copy."""
@@ -151,22 +179,25 @@ class FusedOps(EagerOps):
         normalised = bool(getattr(router, "norm_topk_prob", True))
         return logits, *choose_experts(logits, router.top_k, normalised, dtype)
 
-    def cache(self, new: Sequence[Tensor], tables: Pair, cache: Pair, slot: Tensor) -> Tensor:
-        (query, key, value), (cos, sin), (keys, values) = new, tables, cache
-        dim = keys.shape[3]
-        turned = query.new_empty(len(query), query.shape[2] // dim, 1, dim)
-        cache_write_op.run(
-            CacheWrite(
-                query=query, key=key, value=value, cos=cos, sin=sin, slot=slot,
-                query_out=turned, keys=keys, values=values,
-            )
-        )  # fmt: skip
-        return turned
+    def cache(self, new: Heads, norms: Sequence[Any], place: Place) -> Tensor:
+        (query, key, value), ((cos, sin), (keys, values), slot) = new, place
+        turned = query.new_empty(size=query.shape)
+        call = CacheWrite(query, key, value, cos, sin, slot, turned, keys, values)
+        if norms:
+            call.query_gains, call.key_gains = [norm.weight for norm in norms]
+            call.query_eps, call.key_eps = map(norm_eps, norms)
+            call.norm_style, call.fixed_order = self.family.norm_style, self.fixed_order
+        cache_write_op.run(call)
+        return turned.unflatten(2, (-1, keys.shape[3])).transpose(1, 2)
 
     def attend(self, recipe: Recipe, query: Tensor, cache: Pair, reach: Window | Causal) -> Tensor:
         if isinstance(reach, Window):
             return attending.fused_token(recipe, query, cache, reach)
         return attending.fused_prompt(recipe, query, cache, reach)
+
+
+def gate_layers(mlp: Any) -> list[Any]:
+    return [mlp.gate_up_proj] if hasattr(mlp, "gate_up_proj") else [mlp.gate_proj, mlp.up_proj]
 
 
 def activation_of(mlp: Any) -> Any:
@@ -175,6 +206,12 @@ def activation_of(mlp: Any) -> Any:
 
 def kernel_activation(mlp: Any) -> str | None:
     return ACTIVATIONS.get(type(activation_of(mlp)).__name__)
+
+
+def _required_activation(mlp: Any) -> str:
+    if (activation := kernel_activation(mlp)) is None:
+        raise ValueError("the activation has no kernel")
+    return activation
 
 
 def fused_expert_activation(module: Any) -> str | None:

@@ -1,39 +1,48 @@
-"""One decode step of any supported family, written once over a set of ops."""
+"""A forward pass of any supported family, written once over a set of ops."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 
-from .attending import Pair, Recipe, Window
-from .modules import replaced
-from .ops import EagerOps
+from .attending import Causal, Pair, Recipe, Window
+from .families import Family
+from .ops import EagerOps, Place
 
 Tensor = torch.Tensor
 # Gets a module, "input" or "output", and what the eager model would have there.
 Observer = Callable[[Any, str, Tensor], None]
-
-
-class LayerState(NamedTuple):
-    tables: Pair  # cos and sin, [B, 1, R]
-    cache: Pair
-    slot: Tensor  # where the step writes
-    window: Window
+LayerState = tuple[Place, Window | Causal]
 
 
 def _ignore(*_: object) -> None:
-    """The observer of an ordinary step."""
+    """The observer of an ordinary pass."""
 
 
-def decode_step(
+def rotary_tables(model: Any, family: Family, like: Tensor, positions: Tensor) -> list[Pair]:
+    """Each layer's, from the model's own module. Layers of one kind share theirs."""
+
+    def widened(table: Tensor) -> Tensor:
+        return torch.cat((table, table), -1) if family.half_width_tables else table.contiguous()
+
+    rotary, config, tables = model.model.rotary_emb, model.config, dict[str | None, Pair]()
+    by_kind = isinstance(rotary.rope_type, dict)
+    kinds = config.layer_types if by_kind else [None] * config.num_hidden_layers
+    for kind in dict.fromkeys(kinds):
+        cos, sin = rotary(like, positions, *([kind] if kind else []))
+        tables[kind] = widened(cos), widened(sin)
+    return [tables[kind] for kind in kinds]
+
+
+def forward_pass(
     model: Any,
     ops: EagerOps,
-    tokens: Tensor,
-    states: Sequence[LayerState],
+    embeddings: Tensor,
+    states: Iterable[LayerState],
     observe: Observer = _ignore,
+    kept: Any = slice(None),
 ) -> Tensor:
-    """The logits `[B, 1, vocabulary]` after `tokens [B, 1]`."""
+    """The logits of `embeddings [B, T, hidden]`, at the index `kept`."""
     family = ops.family
 
     def norm(owner: Any, name: str | None, update: Tensor, residual: Tensor | None = None) -> Pair:
@@ -47,60 +56,52 @@ def decode_step(
 
     def project(inputs: Tensor, *modules: Any) -> Sequence[Tensor]:
         observe(modules[0], "input", inputs)
-        parts = ops.project(modules, inputs).split([m.out_features for m in modules], -1)
+        parts = ops.project(modules, inputs)
         for module, part in zip(modules, parts, strict=True):
             observe(module, "output", part)
         return parts
 
-    def attention(module: Any, inputs: Tensor, state: LayerState) -> Tensor:
+    def attention(module: Any, inputs: Tensor, place: Place, reach: Window | Causal) -> Tensor:
         if hasattr(module, "qkv_proj"):
             (joint,) = project(inputs, module.qkv_proj)
-            width = state.cache[0].shape[1] * module.head_dim
+            width = place.cache[0].shape[1] * module.head_dim
             query, key, value = joint.split([joint.shape[-1] - 2 * width, width, width], -1)
         else:
             query, key, value = project(inputs, module.q_proj, module.k_proj, module.v_proj)
-        if family.query_key_norm:
-            shape = (-1, module.head_dim) if family.query_key_norm == "head" else (-1,)
-            query = norm(module, "q_norm", query.unflatten(-1, shape))[0].flatten(2)
-            key = norm(module, "k_norm", key.unflatten(-1, shape))[0].flatten(2)
+        if family.query_key_norm == "projection":
+            query, key = norm(module, "q_norm", query)[0], norm(module, "k_norm", key)[0]
         if hasattr(module, "v_scale"):
             value = value * module.v_scale
-        cos, sin = state.tables
         if not getattr(module, "use_rope", True):
-            cos, sin = cos[..., :0], sin[..., :0]
-        query = ops.cache((query, key, value), (cos, sin), state.cache, state.slot)
+            place = place._replace(tables=(place.tables[0][..., :0], place.tables[1][..., :0]))
+        norms = (module.q_norm, module.k_norm) if family.query_key_norm == "head" else ()
+        query = ops.cache((query, key, value), norms, place)
         softcap = module.attn_logit_softcapping if family.caps_scores else None
         keywords = {"scaling": module.scaling, "softcap": softcap}
         recipe = Recipe.of(module, keywords, family.rounds_shifted_scores)
-        mixed = ops.attend(recipe, query, state.cache, state.window)
+        mixed = ops.attend(recipe, query, place.cache, reach)
         return project(mixed.flatten(2), module.o_proj)[0]
 
     def mlp(module: Any, inputs: Tensor) -> Tensor:
         if hasattr(module, "down_proj"):
             return project(ops.gate(module, inputs), module.down_proj)[0]
-        forwards: dict[Any, Any] = {module.experts: functools.partial(ops.experts, module.experts)}
-        if family.router:
-            forwards[module.gate] = functools.partial(ops.route, module.gate)
-        with replaced("forward", forwards):
-            routed = module(inputs)
+        routed = ops.mixture(module, inputs)
         return routed[0] if isinstance(routed, tuple) else routed
 
     def multiplied(values: Tensor, owner: Any, name: str) -> Tensor:
         return values * getattr(owner, name) if family.has_multipliers else values
 
     # Each block's update is added to the residual by the norm that follows it.
-    update, residual = (
-        multiplied(model.model.embed_tokens(tokens), model.model, "embedding_multiplier"),
-        None,
-    )
-    for layer, state in zip(model.model.layers, states, strict=False):
+    update, residual, layers = embeddings, None, model.model.layers
+    update = multiplied(update, model.model, "embedding_multiplier")
+    for state, layer in zip(states, layers, strict=False):
         inputs, residual = norm(layer, family.before_attention, update, residual)
-        update, _ = norm(layer, family.after_attention, attention(layer.self_attn, inputs, state))
+        update, _ = norm(layer, family.after_attention, attention(layer.self_attn, inputs, *state))
         update = multiplied(update, layer, "residual_multiplier")
         inputs, residual = norm(layer, family.before_mlp, update, residual)
         update, _ = norm(layer, family.after_mlp, mlp(layer.mlp, inputs))
         update = multiplied(update, layer, "residual_multiplier")
-    (logits,) = project(norm(model.model, "norm", update, residual)[0], model.lm_head)
+    (logits,) = project(norm(model.model, "norm", update, residual)[0][kept], model.lm_head)
     if family.has_multipliers:
         return logits / model.config.logits_scaling
     cap = (

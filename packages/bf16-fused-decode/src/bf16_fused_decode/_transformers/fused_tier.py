@@ -1,19 +1,21 @@
 """The first tier: a step of our kernels, on buffers that grow with the text."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
 from .._orders.cancelling import seeded_normal
-from .._step import checked_ops, lora
+from .._step import checked_ops
 from .._step.attending import Causal, Pair, Recipe
 from .._step.decoder import Decoder
 from .._step.families import Family
-from .._step.modules import replaced
+from .._step.ops import Place
+from .._step.prompt_ops import PromptOps
+from .._step.step import LayerState, forward_pass, rotary_tables
 from . import caches, compat
 from .attention_hook import attention_through
 from .request import Request, require_room
@@ -46,6 +48,9 @@ class GrowingTier:
             self.decoder.grow(self._keys_for(tokens))
         return self.decoder.step(text[:, -1:])
 
+    def can_launch_ahead(self, keeps_cache: bool) -> bool:
+        return self.decoder.can_launch_ahead(keeps_cache)
+
     def launch_ahead(self, text: Tensor) -> None:
         self.decoder.launch_ahead(text[:, -1:])
 
@@ -57,7 +62,6 @@ class FusedTier(GrowingTier):
         self._lengths = [layer.max_cache_len for layer in layers]
         super().__init__(twin, max(self._lengths), states)
         self._ops = checked_ops.CheckedOps(twin, family)
-        self._adapted = [(m, name) for m in twin.modules() for name in lora.adapters(m)]
         if not all(layer.is_sliding for layer in layers):
             self._room = length
         # The kernels give a longer cache's bits only where they alone do the sums.
@@ -97,63 +101,78 @@ class FusedTier(GrowingTier):
             decoder.capture()
         decoder.start(seen, None, positions)
         ours = decoder.step(tokens)  # the model then writes the same slot
-        real = tokens.new_ones(rows, seen + 1)
-        theirs = self._forward(tokens, seen, real, position_ids=positions)
+        theirs = self._models_step(tokens, positions, seen)
         return not checked_ops.checks_orders(twin.device) or torch.equal(ours, theirs)
 
+    def _models_step(self, tokens: Tensor, positions: Tensor, past: int) -> Tensor:
+        """Its attention is told of the masked keys that our buffers do not store."""
+        twin, real = self._twin, tokens.new_ones(len(tokens), past + 1)
+
+        def attend(module: Any, query: Tensor, cache: Pair, _: Any, keywords: Any) -> Tensor:
+            length = self._lengths[module.layer_idx]
+            recipe = Recipe.of(module, keywords, self._ops.family.rounds_shifted_scores)
+            return self._ops.attend(recipe, query, cache, Causal(real, past, length, length))
+
+        # transformers passes a mask with four axes on as it is.
+        inputs = {"attention_mask": real[:, None, None], compat.cache_keyword(): self.cache}
+        with attention_through([twin.config], attend):
+            return twin(tokens, position_ids=positions, **inputs, return_dict=True).logits
+
     def prefill(self, request: Request) -> Tensor:
-        ids, inputs, past = request.input_ids, dict(request.inputs), request.past
-        tokens = past + request.fed
+        twin, past, tokens = self._twin, request.past, request.past + request.fed
         require_room(tokens, self._room)
         if tokens > self.decoder.room:
             self.decoder.grow(self._keys_for(tokens))
         caches.load(self.cache, request.cache, past)
-        mask, positions = inputs.pop("attention_mask", None), inputs.pop("position_ids")
-        real = ids.new_ones(len(ids), tokens) if mask is None else (mask != 0).long()
-        real = real.to(self._twin.device)
-        if chunk := request.settings.prefill_chunk_size:
-            for start in range(0, tokens, chunk):
-                end = start + chunk
-                logits = self._forward(
-                    ids[:, start:end],
-                    start,
-                    real[:, :end],
-                    position_ids=positions[:, :end],
-                    **inputs,
-                )
-        else:
-            inputs.update(next_sequence_length=request.fed, is_first_iteration=True)
-            logits = self._forward(ids, past, real, position_ids=positions, **inputs)
+        mask, keep = request.inputs.get("attention_mask"), request.inputs.get("logits_to_keep", 0)
+        real = request.input_ids.new_ones(len(request.input_ids), tokens) if mask is None else mask
+        real = (real != 0).to(twin.device, torch.long)
+        positions = request.inputs["position_ids"][:, -request.fed :].to(twin.device)
+        kept = slice(None), slice(-keep, None) if isinstance(keep, int) else keep
+        chunk = request.settings.prefill_chunk_size or request.fed
+        for start in range(0, request.fed, chunk):
+            part = slice(start, start + chunk)
+            embeddings = embedded(twin, request, part)
+            tables = rotary_tables(twin, self._ops.family, embeddings, positions[:, part])
+            states = self._prompt_states(tables, real[:, : past + part.stop], past + start)
+            logits = forward_pass(twin, PromptOps(twin, self._ops), embeddings, states, kept=kept)
         self.decoder.start(tokens, real, positions[:, -1:] + 1)
         return logits
 
-    def _forward(self, input_ids: Tensor, past: int, real: Tensor, **inputs: Any) -> Tensor:
-        """The model's own pass, but for an attention that needs no square of scores or of masks."""
-        twin, family, reaches = self._twin, self._ops.family, dict[object, Causal]()
-
-        def attend(module: Any, query: Tensor, cache: Pair, _: Any, keywords: Any) -> Tensor:
-            layer, length = self.cache.layers[module.layer_idx], self._lengths[module.layer_idx]
+    def _prompt_states(self, tables: list[Pair], real: Tensor, past: int) -> Iterator[LayerState]:
+        """A window that overflows attends to its latest keys and the new ones, and keeps the last."""
+        tokens, reaches = real.shape[1], dict[object, tuple[Tensor, Causal]]()
+        for pair, layer, length in zip(tables, self.cache.layers, self._lengths, strict=True):
+            stored, overflows = (layer.keys, layer.values), tokens > length
+            old, end = min(past, length - 1), min(past, length)
             if (kind := (length, layer.is_sliding)) not in reaches:
-                # A window that overflows gives its latest keys and the new ones.
-                dropped = max(real.shape[1] - cache[0].shape[2], 0)
-                length = cache[0].shape[2] if real.shape[1] > length else length
-                window = twin.config.sliding_window if layer.is_sliding else length
-                reaches[kind] = Causal(real[:, dropped:], past - dropped, window, length)
-            recipe = Recipe.of(module, keywords, family.rounds_shifted_scores)
-            return self._ops.attend(recipe, query, cache, reaches[kind])
-
-        # transformers passes a mask with four axes on as it is.
-        inputs.update({"attention_mask": real[:, None, None], compat.cache_keyword(): self.cache})
-        adapted = {m: functools.partial(self._ops.adapted, m, name) for m, name in self._adapted}
-        with attention_through([twin.config], attend), replaced("forward", adapted):
-            return twin(
-                **twin.prepare_inputs_for_generation(input_ids, **inputs), return_dict=True
-            ).logits
+                window = self._twin.config.sliding_window if layer.is_sliding else length
+                seen = old + tokens - past if overflows else length
+                reaches[kind] = (
+                    real.new_full([1], old),
+                    Causal(real[:, past - old :], old, window, seen),
+                )
+            keys, values = (
+                pad(x[:, :, end - old : end], (0, 0, 0, tokens - past)) if overflows else x
+                for x in stored
+            )
+            slot, reach = reaches[kind]
+            yield Place(pair, (keys, values), slot), reach
+            if overflows:
+                layer.keys.copy_(keys[:, :, -length:])
+                layer.values.copy_(values[:, :, -length:])
 
     def finish(self, cache: Any | None) -> None:
         self.decoder.join()
         if cache is not None:
             caches.store(self.cache, cache, self.decoder.settle())
+
+
+def embedded(model: Any, request: Request, part: slice) -> Tensor:
+    """A part of the tokens that the prefill feeds."""
+    if (given := request.inputs.get("inputs_embeds")) is not None:
+        return given[:, -request.fed :][:, part].to(model.device).contiguous()
+    return model.model.embed_tokens(request.input_ids[:, -request.fed :][:, part].to(model.device))
 
 
 def empty_states(model: Any, rows: int) -> list[Pair]:

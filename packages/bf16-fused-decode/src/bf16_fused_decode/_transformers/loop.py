@@ -1,12 +1,13 @@
 """Our decoding loop, which transformers calls as a `custom_generate` once it has read the call."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from . import caches, compat
+from .fused_tier import GrowingTier
 from .graphs import Graphs
+from .guessing import guesser_for
 from .request import Request, Tier, Unserved
 from .support import call_obstacle, restart_obstacle, setting
 
@@ -66,9 +67,8 @@ class _Loop:
             try:
                 with compat.decoding(model):
                     sequences, outputs = self._sample(
-                        input_ids, logits, logits_processor, stopping_criteria, settings,
-                        tier.step, None if kept else tier.launch_ahead,
-                    )  # fmt: skip
+                        input_ids, logits, logits_processor, stopping_criteria, settings, kept
+                    )
             finally:
                 tier.finish(cache if kept else None)
         if not settings.return_dict_in_generate:
@@ -85,10 +85,9 @@ class _Loop:
         processors: Any,
         criteria: Any,
         settings: Any,
-        step: Callable[[Tensor], Tensor],
-        launch_ahead: Callable[[Tensor], None] | None,
+        keeps_cache: bool,
     ) -> tuple[Tensor, dict[str, Any]]:
-        """With `launch_ahead`, each step starts before the sync that tells whether it is needed."""
+        """Where it can, each step starts before the sync that tells whether it is needed."""
         wanted = {"scores": settings.output_scores, "logits": settings.output_logits}
         outputs: dict[str, Any] = {
             n: () for n in wanted if wanted[n] and settings.return_dict_in_generate
@@ -96,28 +95,49 @@ class _Loop:
         ends_early = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
         padding = compat.pad_token(settings) if ends_early else None
         running = torch.ones(len(text), dtype=torch.bool, device=text.device)
-        if self._streamer is not None:
-            self._streamer.put(text.cpu())
-        while True:
-            logits = step_logits[:, -1].to(text.device, torch.float32, copy=True)
-            step_outputs = {"logits": logits, "scores": (scores := processors(text, logits))}
-            for name in outputs:
-                outputs[name] += (step_outputs[name],)
+        tier, guesser = self.tier, None
+        if isinstance(tier, GrowingTier) and text.device == step_logits.device:
+            like = step_logits[:, -1]
+            guesser = guesser_for(tier.decoder, like, processors, settings.do_sample, padding)
+
+        def chosen(scores: Tensor) -> Tensor:
             if settings.do_sample:
-                tokens = torch.multinomial(scores.softmax(-1), 1)
+                generator = guesser.generator if guesser else None
+                tokens = torch.multinomial(scores.softmax(-1), 1, generator=generator)
             else:
                 tokens = scores.argmax(-1, keepdim=True)
-            if padding is not None:
-                tokens = torch.where(running[:, None], tokens, padding.to(text.device))
+            if padding is None:
+                return tokens
+            return torch.where(running[:, None], tokens, padding.to(text.device))
+
+        if self._streamer is not None:
+            self._streamer.put(text.cpu())
+        if guesser:
+            guesser.draw_noise()
+        while True:
+            logits = step_logits[:, -1].to(text.device, torch.float32, copy=True)
+            ahead = text.shape[1] + 1 < settings.max_length and tier.can_launch_ahead(keeps_cache)
+            tokens = guesser.launch_step(logits, running) if ahead and guesser else None
+            step_outputs = {"logits": logits}
+            if tokens is None or "scores" in outputs:
+                step_outputs["scores"] = processors(text, logits)
+            for name in outputs:
+                outputs[name] += (step_outputs[name],)
+            if tokens is None:
+                tokens = chosen(step_outputs["scores"])
+                if ahead and guesser:
+                    guesser.correct(tokens)
             text = torch.cat([text, tokens], -1)
-            if launch_ahead and text.shape[1] < settings.max_length:
-                launch_ahead(text)
+            if ahead and not guesser:
+                tier.launch_ahead(text)
             running = running & ~criteria(text, outputs.get("scores"))
             if self._streamer is not None:
-                self._streamer.put(tokens[:, 0].cpu())
+                self._streamer.put(text[:, -1].cpu())
             if not running.any():
                 break
-            step_logits = step(text)
+            if guesser:
+                guesser.draw_noise()  # beside the step
+            step_logits = tier.step(text)
         if self._streamer is not None:
             self._streamer.end()
         return text, outputs

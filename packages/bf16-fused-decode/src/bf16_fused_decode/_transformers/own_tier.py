@@ -91,12 +91,11 @@ class OwnTier:
     def step(self, text: Tensor) -> Tensor:
         if self._launched is None:
             require_room(self._tokens + 1, self._room)
-            self._launch(text)
+            self.launch_ahead(text)
         return self._finish_step(self._launched)
 
-    def launch_ahead(self, text: Tensor) -> None:
-        if self.graphed and self._tokens < self._room:
-            self._launch(text)
+    def can_launch_ahead(self, keeps_cache: bool) -> bool:
+        return self.graphed and self._tokens < self._room and not keeps_cache
 
     def finish(self, cache: Any | None) -> None:
         self._join()
@@ -120,7 +119,7 @@ class OwnTier:
         with self._substitutes.in_step():
             return self._forward(inputs)
 
-    def _launch(self, text: Tensor) -> None:
+    def launch_ahead(self, text: Tensor) -> None:
         inputs, graph = self._prepared(text), self._graph
         if not self._replays:  # nothing was rehearsed, and it is too late to refuse
             self._launched = self._twin(**inputs, return_dict=True)

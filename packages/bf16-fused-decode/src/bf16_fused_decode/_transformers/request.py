@@ -44,8 +44,10 @@ class Tier(Protocol):
     def step(self, text: Tensor) -> Tensor:
         """The logits after the text's last token. The next step overwrites them."""
 
+    def can_launch_ahead(self, keeps_cache: bool) -> bool: ...
+
     def launch_ahead(self, text: Tensor) -> None:
-        """Begin that step. If it is never asked for, the cache cannot be kept."""
+        """Begin that step, which may never be asked for."""
 
     def finish(self, cache: Any | None) -> None:
         """End the call, and bring `cache` up to date."""

@@ -53,6 +53,14 @@ LLAMA_SHAPES: dict[str, dict[str, Any]] = {
     "1B": {**_LLAMA, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
     "8B": {**_LLAMA, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
 }
+_QWEN3 = {
+    **{"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "head_dim": 128},
+    **{"num_attention_heads": 16, "num_key_value_heads": 8, "vocab_size": 151936},
+}
+REAL_SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
+    **{f"Llama {size}": ("llama", sizes) for size, sizes in LLAMA_SHAPES.items()},
+    "Qwen3-1.7B": ("qwen3", _QWEN3),
+}
 
 
 def random_model(

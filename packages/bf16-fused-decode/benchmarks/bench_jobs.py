@@ -1,0 +1,115 @@
+"""Whole `generate` calls in both modes, what sampling costs, and a training pass."""
+
+import functools
+import json
+import statistics
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from bench_generate import seconds, timed
+from bf16_fused_decode import accelerate, last_run, restore
+from kernel_testing.bench import argument_parser, environment
+from kernel_testing.inputs.models import REAL_SHAPES, random_model
+
+Row = dict[str, Any]
+
+
+class Job(NamedTuple):
+    shape: str
+    rows: int
+    prompt: int
+    new_tokens: int
+
+    def __str__(self) -> str:
+        return f"{self.shape}, {self.rows} x {self.prompt} + {self.new_tokens}"
+
+
+JOBS = [
+    Job("Llama 1B", 1, 128, 128),
+    Job("Llama 1B", 1, 8192, 32),
+    Job("Llama 8B", 1, 128, 128),
+    Job("Qwen3-1.7B", 1, 128, 128),
+    Job("Qwen3-1.7B", 32, 256, 512),
+    Job("Qwen3-1.7B", 128, 256, 512),
+]
+PLAIN_SAMPLING = {"do_sample": True, "top_k": 0}
+SAMPLING = {
+    "greedy": {},
+    "temperature 0.7": {**PLAIN_SAMPLING, "temperature": 0.7},
+    "top-k 50": {**PLAIN_SAMPLING, "top_k": 50},
+    "top-p 0.9": {**PLAIN_SAMPLING, "top_p": 0.9},
+    "all three": {"do_sample": True, "temperature": 0.7, "top_k": 50, "top_p": 0.9},
+}
+TRAINED_SHAPE, TRAINED_TOKENS = "Qwen3-1.7B", (8, 2048)
+
+
+@functools.lru_cache(1)
+def model_of(shape: str) -> Any:
+    kind, sizes = REAL_SHAPES[shape]
+    return random_model(kind, "cuda", **sizes)
+
+
+def rate(model: Any, job: Job, **options: Any) -> float:
+    prompt = torch.randint(1, model.config.vocab_size, (job.rows, job.prompt), device="cuda")
+    repeats = 5 if job.rows == 1 else 1
+    usual, _ = timed(model, prompt, repeats, max_new_tokens=job.new_tokens, **options)
+    if (run := last_run(model)) is None or not run.graphed or run.tier != "fused":
+        raise AssertionError(f"generate was not accelerated: {run}")
+    return job.rows * job.new_tokens / usual
+
+
+def jobs() -> Iterator[Row]:
+    """Batches sample, as rollouts do."""
+    for job in JOBS:
+        model, options = model_of(job.shape), PLAIN_SAMPLING if job.rows > 1 else {}
+        ours = rate(accelerate(model), job, **options)
+        invariant = rate(accelerate(model, invariant=True), job, **options)
+        restore(model)
+        yield {"label": str(job), "ours": ours, "invariant": invariant}
+
+
+def sampling() -> Iterator[Row]:
+    model = accelerate(model_of(JOBS[0].shape))
+    for label, options in SAMPLING.items():
+        yield {"label": label, "ours": rate(model, JOBS[0], **options)}
+    restore(model)
+
+
+def training() -> Iterator[Row]:
+    model = model_of(TRAINED_SHAPE).train()
+    tokens = torch.randint(1, model.config.vocab_size, TRAINED_TOKENS, device="cuda")
+    model.gradient_checkpointing_enable()
+
+    def forward_and_backward() -> None:
+        model(tokens, labels=tokens, use_cache=False).loss.backward()
+        model.zero_grad()
+
+    for label in ("untouched", "invariant"):
+        if label == "invariant":
+            accelerate(model, invariant=True)
+        forward_and_backward()
+        torch.cuda.reset_peak_memory_stats()
+        time = statistics.median(seconds(forward_and_backward) for _ in range(3))
+        yield {"label": label, "ms": 1e3 * time, "mb": torch.cuda.max_memory_allocated() / 1e6}
+    model_of.cache_clear()
+
+
+TABLES = {"sampling": sampling, "jobs": jobs, "training": training}
+
+
+def main() -> None:
+    parser = argument_parser(__doc__, list(TABLES))
+    options = parser.parse_args()
+    results: dict[str, Any] = {**environment(), "rows": []}
+    for table in options.tables:
+        for row in TABLES[table]():
+            results["rows"].append({"table": table, **row})
+            print(row, flush=True)
+            if options.output:
+                options.output.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

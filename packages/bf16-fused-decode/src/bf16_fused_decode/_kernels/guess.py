@@ -1,0 +1,140 @@
+"""The token that transformers will choose, and whether a rounding could make it choose another.
+
+Sampling is a race: the token with the largest `logit / temperature - log(noise)` wins. Top-k and top-p
+admit the tokens down to an edge, which a histogram finds, since bf16 logits take few values.
+"""
+
+import triton
+import triton.language as tl
+
+from .._guess_op import BINS, FIELDS
+from .._runtime.device.dependent_launch import let_next_start, wait_for_previous
+from .softmax import MINUS_INFINITY
+
+_BINS, _FIELDS = tl.constexpr(BINS), tl.constexpr(FIELDS)
+_OCTAVE = tl.constexpr(128)  # values of bf16
+_LEAST = tl.constexpr(105 * 128)  # the bits of 2 ** -22
+
+
+@triton.jit
+def _bin_of(logits: tl.tensor) -> tl.tensor:
+    """The largest logits come first. The two end bins and the two middle ones hold several values."""
+    magnitude = (logits.to(tl.int32, bitcast=True) >> 16) & 0x7FFF
+    steps = tl.minimum(tl.maximum(magnitude - _LEAST, 0), _BINS // 2 - 1)
+    return tl.where(logits < 0, steps + _BINS // 2, -steps + (_BINS // 2 - 1))
+
+
+@triton.jit
+def _margin(score: tl.tensor) -> tl.tensor:
+    """Over ten times what fp32 loses in a score of this size, or in a sum of probabilities."""
+    return (tl.abs(score) + 64) * 2.0**-18
+
+
+@triton.jit
+def _load_block(
+    values, vocabulary: tl.tensor, other: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tuple:
+    tokens = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    row = values + tl.program_id(1).to(tl.int64) * vocabulary
+    return tl.load(row + tokens, tokens < vocabulary, other=other), tokens < vocabulary
+
+
+@triton.jit
+def count_logits(
+    logits, counts, vocabulary: int, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr
+) -> None:
+    let_next_start(DEPENDENT)
+    wait_for_previous(DEPENDENT)
+    values, live = _load_block(logits, vocabulary, 0.0, BLOCK)
+    bins = _bin_of(values)
+    # Neighbouring bins are busy together, so they lie in different lines.
+    places = bins % _OCTAVE * (_BINS // _OCTAVE) + bins // _OCTAVE
+    tl.atomic_add(counts + tl.program_id(1) * _BINS + places, 1, live, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["top_k"])
+def find_edges(
+    counts, edges, coldness: float, top_p: float, top_k: int, DEPENDENT: tl.constexpr
+) -> None:
+    """A row's last bin whose tokens are all surely admitted, and the last of which any may be.
+
+    It leaves the counts zero, for the next guess.
+    """
+    bins, row = tl.arange(0, _BINS), tl.program_id(0)
+    let_next_start(DEPENDENT)
+    wait_for_previous(DEPENDENT)
+    found = tl.load(counts + row * _BINS + bins)
+    found = found.reshape(_OCTAVE, _BINS // _OCTAVE).trans().reshape(_BINS)
+    steps, through = tl.maximum(bins - _BINS // 2, -bins + (_BINS // 2 - 1)), tl.cumsum(found)
+    values = ((steps + _LEAST) << 16).to(tl.float32, bitcast=True)
+    values *= tl.where(bins < _BINS // 2, coldness, -coldness)
+    admitted = (found > 0) & (through - found < top_k)  # top-k keeps all that tie with its last
+    largest = tl.max(tl.where(admitted, values, MINUS_INFINITY))
+    each = tl.exp(tl.minimum(values - largest, 0.0))
+    masses = tl.where(admitted, found * each, 0.0)
+    total, above = tl.sum(masses), tl.cumsum(masses) - masses
+    margin = _margin(tl.abs(largest) + coldness)
+    possible = admitted & (above < (top_p + margin) * total)
+    certain = admitted & (above + masses - each < (top_p - margin) * total)
+    blurred = (found > 0) & (steps == _BINS // 2 - 1)
+    blurred |= admitted & (steps == 0) & (through > top_k)
+    inner = tl.where(tl.max(blurred.to(tl.int32)) > 0, -1, tl.max(tl.where(certain, bins, -1)))
+    tl.store(edges + 2 * row, inner)
+    tl.store(edges + 2 * row + 1, tl.max(tl.where(possible, bins, 0)))
+    tl.store(counts + row * _BINS + bins, 0)
+
+
+@triton.jit
+def _first_two(scores: tl.tensor) -> tl.tuple:
+    """The best score, a mask of the first place that has it, and the best of the others."""
+    best, places = tl.max(scores), tl.arange(0, scores.shape[0])
+    winner = places == tl.min(tl.where(scores == best, places, scores.shape[0]))
+    return best, winner, tl.max(tl.where(winner, MINUS_INFINITY, scores))
+
+
+@triton.jit
+def race_blocks(
+    logits, noise, edges, scratch, coldness: float, vocabulary: int,
+    BLOCK: tl.constexpr, DEPENDENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """For each block: its winner's score and place, and the score of its closest rival."""
+    let_next_start(DEPENDENT)
+    wait_for_previous(DEPENDENT)
+    values = _load_block(logits, vocabulary, float("-inf"), BLOCK)[0]
+    scores = values
+    if noise is not None:
+        scores = values * coldness - tl.log(_load_block(noise, vocabulary, 1.0, BLOCK)[0])
+    scores = tl.where(scores == scores, scores, float("inf"))
+    if edges is not None:
+        edges += 2 * tl.program_id(1)
+        inner, outer = tl.load(edges), tl.load(edges + 1)
+        scores = tl.where(_bin_of(values) <= outer, scores, MINUS_INFINITY)
+    best, winner, rival = _first_two(scores)
+    if edges is not None:  # a winner that may not be admitted is its own rival
+        rival = tl.where(tl.max(tl.where(winner, _bin_of(values), 0)) > inner, best, rival)
+    entry = scratch + (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * _FIELDS
+    tl.store(entry, best)
+    tl.store(entry + 1, tl.max(tl.where(winner, tl.arange(0, BLOCK), 0)))
+    tl.store(entry + 2, rival)
+
+
+@triton.jit(do_not_specialize=["padding"])
+def choose_winner(
+    scratch, noise, running, tokens, doubts, blocks: int, padding: int,
+    BLOCK: tl.constexpr, BLOCKS: tl.constexpr, DEPENDENT: tl.constexpr,
+) -> None:  # fmt: skip
+    row, numbers = tl.program_id(0), tl.arange(0, BLOCKS)
+    entries, live = scratch + (row * blocks + numbers) * _FIELDS, numbers < blocks
+    let_next_start(DEPENDENT)
+    wait_for_previous(DEPENDENT)
+    places, rivals = tl.load(entries + 1, live, other=0), tl.load(entries + 2, live, other=0)
+    best, winner, rival = _first_two(tl.load(entries, live, other=MINUS_INFINITY))
+    token = tl.max(tl.where(winner, numbers * BLOCK + places.to(tl.int32), 0))
+    sure = tl.abs(best) < float("inf")
+    if noise is not None:
+        rival = tl.maximum(rival, tl.max(tl.where(winner, rivals, MINUS_INFINITY)))
+        sure &= best > rival + _margin(best)
+    if running is not None:
+        token = tl.where(tl.load(running + row), token, padding)
+    tl.store(tokens + row, token)
+    tl.store(doubts + row, ~sure)

@@ -1,0 +1,206 @@
+"""Steps start on guessed tokens. A sure guess is right, and a wrong one changes no result."""
+
+import pytest
+import torch
+
+from bf16_fused_decode import accelerate
+from bf16_fused_decode._guess_op import guess_op
+from bf16_fused_decode._step import decoder
+from bf16_fused_decode._transformers import guessing
+from kernel_testing import assert_same_bits
+
+transformers = pytest.importorskip("transformers")
+from kernel_testing.inputs.models import (  # noqa: E402
+    cache_of,
+    generate_eagerly,
+    generate_with_logits,
+    small_model,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:these ops run eagerly")
+
+
+def guessed(logits, noise, **settings):
+    call = guessing._call_for(logits, settings)
+    call.noise = noise
+    for _ in range(2):  # the second finds the counts as the first left them
+        guess_op.run(call)
+    return call.tokens[:, 0], call.doubts
+
+
+def transformers_choice(logits, noise, temperature, top_k=None, top_p=None):
+    scores = logits / temperature
+    if top_k:
+        scores = transformers.TopKLogitsWarper(top_k)(None, scores)
+    if top_p:
+        scores = transformers.TopPLogitsWarper(top_p)(None, scores)
+    return (scores.softmax(-1) / noise).argmax(-1)
+
+
+@pytest.mark.parametrize(
+    "filters",
+    [{}, {"top_k": 20}, {"top_p": 0.8}, {"top_k": 50, "top_p": 0.9}, {"top_k": 1}],
+    ids=str,
+)
+@pytest.mark.parametrize(("centre", "spread"), [(0, 1), (12, 3), (-100, 8)])
+def test_sure_guesses_are_right_and_most_are_sure(device, filters, centre, spread):
+    rows, vocabulary = (12, 3000) if device.type == "cpu" else (2000, 50_001)
+    logits = (centre + spread * torch.randn(rows, vocabulary, device=device)).bfloat16().float()
+    noise = torch.empty_like(logits).exponential_()
+    tokens, doubts = guessed(logits, noise, temperature=0.7, **filters)
+    assert torch.equal(tokens[~doubts], transformers_choice(logits, noise, 0.7, **filters)[~doubts])
+    assert doubts.sum() <= rows // 4
+
+
+@pytest.mark.parametrize(
+    ("logits", "noise", "filters"),
+    [
+        ([1.0, 1.0, 0.0], [1.0, 1.000001, 1.0], {}),
+        ([1.0, 1.0, 1.0], [1.0, 0.1, 1.0], {"top_p": 0.5}),
+        ([1.0, 0.0, -90.0], [1.0, 0.01, 1.0], {"top_p": 0.73105}),
+        ([2.0**-30, 2.0**-31, -1.0], [1.0, 0.1, 1.0], {"top_k": 1}),
+        ([4096.0, 2048.0, 0.0], [1.0, 0.1, 1.0], {"top_k": 1}),
+        ([1.0, torch.nan, 0.0], [1.0, 1.0, 1.0], {}),
+        ([1.0, torch.nan, 0.0], [1.0, 1.0, 1.0], {"top_k": 2}),
+        ([1.0, torch.nan, 0.0], None, {}),
+        ([-torch.inf] * 3, None, {}),
+    ],
+)
+def test_what_a_rounding_or_a_tie_could_change_is_in_doubt(device, logits, noise, filters):
+    noise = noise and torch.tensor([noise], device=device)
+    tokens, doubts = guessed(torch.tensor([logits], device=device), noise, **filters)
+    assert doubts.item() and 0 <= tokens.item() < 3
+
+
+def test_greedy_guesses_take_the_first_maximum_or_the_padding(device):
+    logits = torch.randn(3, 4500, device=device)
+    logits[0, [7, 9, 4400]], logits[1, 4499] = 9, 9
+    call = guessing._call_for(logits, {})
+    call.running, call.padding = torch.tensor([True, True, False], device=device), 3
+    guess_op.run(call)
+    assert (call.tokens[:, 0].tolist(), call.doubts.any()) == ([7, 4499, 3], False)
+
+
+def test_only_warpers_that_work_as_we_think_are_guessed(device, monkeypatch):
+    like, cold = (
+        torch.zeros(1, 9, device=device).bfloat16(),
+        transformers.TemperatureLogitsWarper(0.5),
+    )
+    top_p = transformers.TopPLogitsWarper
+
+    def serves(*processors, like=like):
+        monkeypatch.setattr(guessing, "_proven", {})
+        return guessing.guesser_for(None, like, processors, True, None) is not None
+
+    assert serves() and serves(cold, top_p(0.9))
+    assert not serves(top_p(0.9), cold)
+    assert not serves(top_p(0.9, min_tokens_to_keep=2))
+    assert not serves(top_p(0.9), like=like.half())
+    assert not serves(lambda _, scores: scores)
+    monkeypatch.setattr(top_p, "__call__", lambda self, _, scores: scores)
+    assert not serves(top_p(0.9))
+
+
+class RunsAtLaunch:
+    """A graph's stand-in, for the interpreter."""
+
+    def __init__(self, step):
+        self._step, self._launched = step, False
+
+    def launch(self):
+        self.result, self._launched = self._step(), True
+
+    def join(self):
+        launched, self._launched = self._launched, False
+        return launched
+
+
+@pytest.fixture
+def events(device, monkeypatch):
+    """The names of the decoder's methods that launch a step ahead or take it back, as they run."""
+    if device.type == "cpu":
+        monkeypatch.setattr(
+            decoder.Decoder,
+            "capture",
+            lambda self: setattr(self, "_recording", RunsAtLaunch(self._run)),
+        )
+    names = []
+    for method in (decoder.Decoder.launch_ahead, decoder.Decoder.take_back):
+        monkeypatch.setattr(
+            decoder.Decoder,
+            method.__name__,
+            lambda *given, method=method: (names.append(method.__name__), method(*given))[1],
+        )
+    return names
+
+
+def assert_like_the_untouched_model(model, **options):
+    prompt, results = torch.randint(1, 300, (2, 10), device=model.device), []
+    for generate in (generate_with_logits, lambda *a, **k: generate_eagerly(*a, 256, **k)):
+        torch.manual_seed(2)
+        results.append(generate(model, prompt, **options))
+        results.append(torch.rand(1, device=model.device))
+    ours, our_draw, theirs, their_draw = results
+    assert_same_bits(torch.stack(ours.logits), torch.stack(theirs.logits))
+    assert torch.equal(ours.sequences, theirs.sequences) and torch.equal(our_draw, their_draw)
+    return cache_of(ours), cache_of(theirs)
+
+
+@pytest.mark.usefixtures("_exact_ops")
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"do_sample": True, "top_k": 0}, {"do_sample": True, "temperature": 0.7, "top_p": 0.9}],
+    ids=["greedy", "sampled", "filtered"],
+)
+def test_nearly_all_steps_start_on_a_right_guess(device, events, options):
+    model = accelerate(small_model("llama", device))
+    assert_like_the_untouched_model(model, max_new_tokens=16, **options)
+    assert events.count("launch_ahead") == 15  # all but the prefill
+    assert events.count("take_back") <= 1
+
+
+@pytest.mark.usefixtures("_exact_ops")
+def test_wrong_guesses_are_taken_back(device, events, monkeypatch):
+    launch_step, run = guessing.Guesser.launch_step, guess_op.run
+
+    def spoiled(call):
+        run(call)
+        if events.count("launch_ahead") % 2:
+            call.tokens.bitwise_xor_(1)
+            call.doubts.fill_(True)
+
+    def launch_spoiled(*given):
+        with monkeypatch.context() as patch:
+            patch.setattr(guess_op, "run", spoiled)
+            return launch_step(*given)
+
+    monkeypatch.setattr(guessing.Guesser, "launch_step", launch_spoiled)
+    model, options = (
+        accelerate(small_model("gemma2", device, sliding_window=8)),
+        {"do_sample": True},
+    )
+    assert_like_the_untouched_model(model, max_new_tokens=12, **options)
+    assert events == []  # a step that is never asked for would replace a key of the kept cache
+    prompt = torch.randint(1, 300, (2, 10), device=device)
+    torch.manual_seed(3)
+    ours = model.generate(prompt, max_new_tokens=12, **options)
+    torch.manual_seed(3)
+    theirs = generate_eagerly(model, prompt, 256, max_new_tokens=12, **options)
+    assert torch.equal(ours, theirs.sequences)
+    assert events == ["launch_ahead", "launch_ahead", "take_back"] * 5 + ["launch_ahead"]
+
+
+@pytest.mark.usefixtures("_exact_ops")
+def test_a_step_that_is_never_asked_for_leaves_no_trace_in_the_cache(device, events):
+    model = accelerate(small_model("qwen2", device))
+
+    def at_14(text, _):
+        return torch.full((2,), text.shape[1] == 14, device=device)
+
+    ours, theirs = assert_like_the_untouched_model(
+        model, max_new_tokens=20, stopping_criteria=[at_14], eos_token_id=list(range(1, 20))
+    )
+    tokens = int(theirs.get_seq_length())
+    assert events.count("launch_ahead") == tokens - 9
+    for our_layer, their_layer in zip(ours.layers, theirs.layers, strict=True):
+        assert_same_bits(our_layer.keys, their_layer.keys[:, :, :tokens])
