@@ -1,6 +1,7 @@
 """Attention in which each text lies from slot 0 on, so that a key's place in every sum is fixed."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -73,7 +74,9 @@ def _plain(
             query, key, widened, is_causal=True, scale=recipe.scale, enable_gqa=True
         )
         return out[..., : value.shape[3]].transpose(1, 2)
-    size, blocks = max(affordable_queries(query, reach.window), _LEAST_QUERIES), []
+    # A block sees its window and its own keys, either of which may be the larger.
+    size = min(affordable_queries(query, reach.window), math.isqrt(affordable_queries(query, 1)))
+    size, blocks = max(size, _LEAST_QUERIES), []
     for number, queries in enumerate(query.split(size, 2)):
         first = reach.past + number * size
         seen = slice(max(first + 1 - reach.window, 0), first + queries.shape[2])
