@@ -30,7 +30,7 @@ def latent_views(
     else:
         if cache.dtype not in FP8_DTYPES and main.dtype not in (cache.dtype, torch.float64):
             raise TypeError(f"cache has dtype {cache.dtype}; expected FP8 or {main.dtype}")
-        latent = LATENTS[row >= LATENTS[1]]
+        latent = LATENTS[1] if row >= LATENTS[1] else LATENTS[0]
         if row % 8 or not latent <= row <= latent + WIDEST_ROPE:
             raise ValueError(
                 f"cache has rows of {row} values; expected a latent of 256 or 512, "
