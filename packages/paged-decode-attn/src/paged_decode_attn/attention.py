@@ -117,20 +117,11 @@ def paged_decode_attention(  # type: ignore[misc]  # the overloads abbreviate th
     if out is None:
         require_tensor("value_cache", value_cache, 4)
         out = query.new_empty(size=(*shape[:-1], value_cache.shape[3]))
-    call = Attention(
-        query=query,
-        key_cache=key_cache,
-        value_cache=value_cache,
-        block_table=block_table,
-        seq_lens=seq_lens,
-        out=out,
-        scale=(shape[-1] or 1) ** -0.5 if scale is None else finite("scale", scale),
-    )
+    scale = (shape[-1] or 1) ** -0.5 if scale is None else finite("scale", scale)
+    # By position, as matching so many keywords would be a tenth of the call's host time.
     return run_with(
-        call, cu_seqlens_q=cu_seqlens_q, page_indptr=page_indptr, window=window, softcap=softcap,
-        sinks=sinks, alibi_slopes=alibi_slopes, k_scale=k_scale, v_scale=v_scale,
-        batch_invariant=batch_invariant, return_lse=return_lse, validate=validate,
-        lookahead=lookahead, new_tokens_cached=new_tokens_cached, table_rows=table_rows,
-        tree_mask=tree_mask, shared_prefix=shared_prefix, max_query_len=max_query_len,
-        lse_out=lse_out, first_keys=first_keys,
+        Attention(query, key_cache, value_cache, block_table, seq_lens, out, scale),
+        cu_seqlens_q, page_indptr, window, softcap, sinks, alibi_slopes, k_scale, v_scale,
+        batch_invariant, return_lse, validate, lookahead, new_tokens_cached, table_rows, tree_mask,
+        shared_prefix, max_query_len, lse_out, first_keys,
     )  # fmt: skip

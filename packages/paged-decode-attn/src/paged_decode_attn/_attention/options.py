@@ -14,7 +14,6 @@ Tensor = torch.Tensor
 
 def run_with(
     call: Attention[Tensor],
-    *,
     cu_seqlens_q: Tensor | None = None,
     page_indptr: Tensor | None = None,
     window: int | None = None,
