@@ -15,6 +15,11 @@ from recorded import ROOT, best_peer, generate_rows, recorded, rows_of
 
 BLOCK = re.compile(r"(<!-- figures: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 VERSIONS = ("torch", "triton", "transformers", "flashinfer", "vllm")
+JOB_TABLES = {
+    "jobs": ("job", {"ours": "**ours**", "invariant": "invariant"}),
+    "sampling": ("sampling", {"ours": "tokens/s"}),
+    "training": ("model", {"ms": "ms", "mb": "peak MB"}),
+}
 
 
 def markdown(header: list[str], rows: Iterable[list[str]]) -> str:
@@ -88,6 +93,12 @@ def uses_table() -> str:
         for row in recorded("uses")["rows"]
     )
     return markdown(["use", "tier", *columns.values()], lines)
+
+
+def plain_table(rows: list[Any], first: str, columns: dict[str, str]) -> str:
+    """`columns` are the rows' keys, each with its heading."""
+    lines = ([row["label"], *(number(row[name], 0) for name in columns)] for row in rows)
+    return markdown([first, *columns.values()], lines)
 
 
 def models_table() -> str:
@@ -179,11 +190,10 @@ def block(request: str) -> str:
         case ["mla", "pack-sweep"]:
             return sweep_table()
         case ["host"]:
-            lines = (
-                [row["label"], number(row["repeated"], 0), number(row["new"], 0)]
-                for row in recorded("host")["rows"]
-            )
-            return markdown(["call", "repeated", "new size"], lines)
+            columns = {"repeated": "repeated", "new": "new size"}
+            return plain_table(recorded("host")["rows"], "call", columns)
+        case ["jobs", table]:
+            return plain_table(rows_of("jobs", table), *JOB_TABLES[table])
         case ["generate"]:
             return generate_table()
         case ["batching"]:

@@ -15,7 +15,15 @@ def recorded(name: str) -> Any:
 
 
 def rows_of(name: str, table: str) -> list[Any]:
-    return [row for row in recorded(name)["rows"] if row["table"] == table]
+    rows = [row for row in recorded(name)["rows"] if row["table"] == table]
+    return list(map(_with_flashinfer, rows)) if name == "paged" else rows
+
+
+def _with_flashinfer(row: Any) -> Any:
+    """Its kernels take minutes to build, so it has a run of its own."""
+    apart = {(r["table"], r["label"]): r["device_us"] for r in recorded("flashinfer")["rows"]}
+    times = apart.get((row["table"], row["label"]), {})
+    return {**row, "device_us": {**row["device_us"], **times}}
 
 
 def generate_rows(case: str | None = None) -> list[Any]:
