@@ -1,6 +1,8 @@
 """Whole `generate` calls in both modes, what sampling costs, and a training pass."""
 
 import functools
+import importlib.util
+import itertools
 import json
 import statistics
 from collections.abc import Iterator
@@ -11,7 +13,8 @@ import torch
 from bench_generate import seconds, timed
 from bf16_fused_decode import accelerate, last_run, restore
 from kernel_testing.bench import argument_parser, environment
-from kernel_testing.inputs.models import REAL_SHAPES, random_model
+from kernel_testing.engines import Load, time_vllm
+from kernel_testing.inputs.models import REAL_SHAPES, random_config, random_model
 
 Row = dict[str, Any]
 
@@ -21,6 +24,10 @@ class Job(NamedTuple):
     rows: int
     prompt: int
     new_tokens: int
+
+    @property
+    def repeats(self) -> int:
+        return 5 if self.rows == 1 else 1
 
     def __str__(self) -> str:
         return f"{self.shape}, {self.rows} x {self.prompt} + {self.new_tokens}"
@@ -35,7 +42,7 @@ JOBS = [
     Job("Qwen3-1.7B", 128, 256, 512),
 ]
 PLAIN_SAMPLING = {"do_sample": True, "top_k": 0}
-SAMPLING = {
+SAMPLING: dict[str, dict[str, Any]] = {
     "greedy": {},
     "temperature 0.7": {**PLAIN_SAMPLING, "temperature": 0.7},
     "top-k 50": {**PLAIN_SAMPLING, "top_k": 50},
@@ -53,8 +60,7 @@ def model_of(shape: str) -> Any:
 
 def rate(model: Any, job: Job, **options: Any) -> float:
     prompt = torch.randint(1, model.config.vocab_size, (job.rows, job.prompt), device="cuda")
-    repeats = 5 if job.rows == 1 else 1
-    usual, _ = timed(model, prompt, repeats, max_new_tokens=job.new_tokens, **options)
+    usual, _ = timed(model, prompt, job.repeats, max_new_tokens=job.new_tokens, **options)
     if (run := last_run(model)) is None or not run.graphed or run.tier != "fused":
         raise AssertionError(f"generate was not accelerated: {run}")
     return job.rows * job.new_tokens / usual
@@ -68,6 +74,26 @@ def jobs() -> Iterator[Row]:
         invariant = rate(accelerate(model, invariant=True), job, **options)
         restore(model)
         yield {"label": str(job), "ours": ours, "invariant": invariant}
+
+
+def in_vllm() -> Iterator[Row]:
+    """The same jobs in the installed vLLM, with its defaults."""
+    model_of.cache_clear()
+    torch.cuda.empty_cache()
+    for shape, group in itertools.groupby(JOBS, lambda job: job.shape):
+        (kind, sizes), own = REAL_SHAPES[shape], list(group)
+        longest = max(job.prompt + job.new_tokens for job in own)
+        config = random_config(kind, **{**sizes, "max_position_embeddings": longest})
+        loads = [[load_of(job)] * (1 + job.repeats) for job in own]
+        timings = iter(time_vllm(config, list(itertools.chain(*loads))))
+        for job in own:
+            _, *times = (next(timings).seconds for _ in range(1 + job.repeats))
+            yield {"label": str(job), "vllm": job.rows * job.new_tokens / statistics.median(times)}
+
+
+def load_of(job: Job) -> Load:
+    prompts = torch.randint(1, 100_000, (job.rows, job.prompt)).tolist()
+    return Load(prompts, [job.new_tokens] * job.rows, temperature=float(job.rows > 1))
 
 
 def sampling() -> Iterator[Row]:
@@ -97,6 +123,8 @@ def training() -> Iterator[Row]:
 
 
 TABLES = {"sampling": sampling, "jobs": jobs, "training": training}
+if importlib.util.find_spec("vllm"):
+    TABLES["vllm"] = in_vllm
 
 
 def main() -> None:

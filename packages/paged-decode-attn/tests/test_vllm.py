@@ -12,6 +12,10 @@ from kernel_testing.engines import MOST_ERROR, MOST_FP8_ERROR, engine_environmen
 from kernel_testing.inputs.pretrained import PROMPT, load_smollm
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
+SMALL_ENGINE = {
+    **{"max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 48, "block_size": 16},
+    **{"kv_cache_memory_bytes": 1 << 24, "gpu_memory_utilization": 0.05},
+}
 
 
 def skip_if_old(reason):
@@ -21,12 +25,8 @@ def skip_if_old(reason):
 
 def serve(model, folder, device, *, rounds=None, ranks=1, drops_last_key=False, **options):
     """Prompts come in chunks, beside other rows' decode steps."""
-    options = {
-        **{"max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 48, "block_size": 16},
-        **{"kv_cache_memory_bytes": 1 << 24, "gpu_memory_utilization": 0.05, **options},
-    }
     job = {"ranks": ranks, "drops_last_key": drops_last_key}
-    return engines.serve("vllm", model, folder, device, options, rounds, **job)
+    return engines.serve("vllm", model, folder, device, {**SMALL_ENGINE, **options}, rounds, **job)
 
 
 def test_chunks_and_prefix_hits(device, tmp_path):
@@ -92,6 +92,13 @@ def test_two_ranks(device, tmp_path, context_ranks):
 def test_graphs(device, tmp_path, mode):
     graphs = {"mode": 0, "cudagraph_mode": mode, "cudagraph_capture_sizes": [1, 2, 4, 16, 48]}
     assert serve(engine_model("llama"), tmp_path, device, compilation_config=graphs)[0] < MOST_ERROR
+
+
+def test_timing_runs_each_load(device):
+    loads = [engines.Load([[5, 6, 7], [8]], [1, 3]), engines.Load([[5, 6, 7]], [2], 1.0, True)]
+    options = {**SMALL_ENGINE, "attention_backend": "CUSTOM", "disable_log_stats": False}
+    timings = engines.time_vllm(engine_model("llama").config, loads, device.type, **options)
+    assert [0 < wait < seconds for seconds, wait in timings] == [True, True]
 
 
 def test_batch_invariance_is_refused_at_the_start(device, tmp_path, monkeypatch):

@@ -63,12 +63,16 @@ REAL_SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
+def random_config(model_type: str, **sizes: Any) -> Any:
+    """It has no end token, so its model generates as many tokens as it is asked for."""
+    tokens = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
+    return transformers.AutoConfig.for_model(model_type, **tokens, **sizes)
+
+
 def random_model(
     model_type: str, device: Device, dtype: torch.dtype = torch.bfloat16, **sizes: Any
 ) -> Any:
-    """It has no end token, so it generates as many tokens as it is asked for."""
-    tokens = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
-    config = transformers.AutoConfig.for_model(model_type, **tokens, **sizes)
+    config = random_config(model_type, **sizes)
     with torch.device(device):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
