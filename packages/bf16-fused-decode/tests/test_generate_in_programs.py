@@ -245,11 +245,9 @@ def test_many_rows_run_without_a_warning(device, rows):
     model = accelerate(small_model("llama", device))
     assert_promise(model, words(device, rows=rows, length=2))
     causes = {op.rpartition(": ")[2] for op in last_run(model).eager_ops}
-    assert (
-        causes <= {"no order of summation gives cuBLAS's bits"}
-        if rows <= 128
-        else causes == {"cuBLAS serves more than 128 rows"}
-    )
+    if rows == 17 and device.type == "cuda":  # cuBLAS has kernels of its own for tiny matrices
+        causes -= {"no order of summation gives cuBLAS's bits"}
+    assert causes == (set() if rows == 17 else {"cuBLAS serves more than 128 rows"})
 
 
 def test_embeddings_as_the_prompt(device):

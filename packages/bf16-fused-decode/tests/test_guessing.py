@@ -160,6 +160,13 @@ def test_nearly_all_steps_start_on_a_right_guess(device, events, options):
 
 
 @pytest.mark.usefixtures("_exact_ops")
+def test_steps_are_launched_ahead_with_other_processors_too(device, events):
+    model = accelerate(small_model("llama", device))
+    assert_like_the_untouched_model(model, max_new_tokens=10, repetition_penalty=1.5)
+    assert events == ["launch_ahead"] * 9  # all but the prefill
+
+
+@pytest.mark.usefixtures("_exact_ops")
 def test_wrong_guesses_are_taken_back(device, events, monkeypatch):
     launch_step, run = guessing.Guesser.launch_step, guess_op.run
 

@@ -88,9 +88,12 @@ def test_a_cache_goes_on_in_generate_and_in_a_forward_pass(device, static):
         )
 
 
-def test_more_rows_than_the_fused_linears_take(device):
+def test_more_rows_than_the_fused_linears_take(device, monkeypatch):
+    most = 128 if device.type == "cuda" else 16  # the interpreter would take minutes
+    for module in ("step", "linear"):
+        monkeypatch.setattr(f"bf16_fused_decode._invariant.{module}.MOST_ROWS", most)
     model = invariant("llama", device, num_hidden_layers=1, num_attention_heads=2)
-    prompt = tokens(device, 129 if device.type == "cuda" else 17, 8)
+    prompt = tokens(device, most + 1, 2)
     together = generate_with_logits(model, prompt, max_new_tokens=2).logits
     alone = generate_with_logits(model, prompt[-1:], max_new_tokens=2).logits
     assert_same_bits(torch.stack(together)[:, -1:], torch.stack(alone))
