@@ -20,10 +20,11 @@ def rows_of(name: str, table: str) -> list[Any]:
 
 
 def _with_flashinfer(row: Any) -> Any:
-    """Its kernels take minutes to build, so it has a run of its own."""
+    """Its kernels take minutes to build, so a run without it takes an earlier one's times."""
     apart = {(r["table"], r["label"]): r["device_us"] for r in recorded("flashinfer")["rows"]}
     times = apart.get((row["table"], row["label"]), {})
-    return {**row, "device_us": {**row["device_us"], **times}}
+    missing = {name: time for name, time in times.items() if name not in row["device_us"]}
+    return {**row, "device_us": {**row["device_us"], **missing}}
 
 
 def generate_rows(case: str | None = None) -> list[Any]:
