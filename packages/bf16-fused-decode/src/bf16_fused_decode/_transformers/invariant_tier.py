@@ -98,10 +98,8 @@ class InvariantTier(GrowingTier):
     def _texts_that_go_on(self, cache: Any, texts: Texts, real: Tensor, **inputs: Any) -> Tensor:
         """The model's own pass fills the cache. Then each row's keys move to the front of ours."""
         inputs[compat.cache_keyword()] = cache
-        logits, order = (
-            self._twin(**inputs, logits_to_keep=1, use_cache=True).logits,
-            _text_first(real),
-        )
+        logits = self._twin(**inputs, logits_to_keep=1, use_cache=True).logits
+        order = _text_first(real)
         for ours, theirs in zip(self._layers, cache.layers, strict=True):
             kept = (order - dropped_slots(texts, theirs.keys)).clamp(min=0)
             for buffer, source in ((ours.keys, theirs.keys), (ours.values, theirs.values)):
