@@ -1,3 +1,6 @@
+import functools
+import pickle
+
 import pytest
 import torch
 
@@ -55,6 +58,17 @@ def test_smollm(device, monkeypatch):
     model, tokenizer = load_smollm()
     prompts = [tokenizer(text).input_ids for text in (PROMPT, "One, two, three,")]
     assert_follows_generate(model.to(device), prompts, 3, monkeypatch, max_batch_tokens=32)
+
+
+def test_a_pickled_model_needs_no_second_enable(device, monkeypatch):
+    """The pickle has the first release's form, and nothing of ours is registered when it opens."""
+    model = small_model("llama", device, torch.float16).half()
+    model.init_continuous_batching = functools.partial(hf._init_continuous_batching, model)
+    for name in (hf.IMPLEMENTATION, hf._FLASH_LIKE):
+        monkeypatch.delitem(transformers.AttentionInterface._global_mapping, name, raising=False)
+    monkeypatch.setattr(hf, "enable", lambda model: model)
+    loaded = pickle.loads(pickle.dumps(model))
+    assert_follows_generate(loaded, [[5, 6, 7]], 2, monkeypatch, max_batch_tokens=24)
 
 
 @pytest.mark.host

@@ -15,13 +15,7 @@ _FLASH_LIKE = "flash_like_paged_decode_attn"
 
 def enable(model: Model) -> Model:
     """Make `model.generate_batch` and its managers use our kernels. Other calls stay as they are."""
-    import transformers
-
-    version = tuple(int(part) for part in transformers.__version__.split(".")[:2])
-    if version < (5, 17):
-        raise RuntimeError(
-            f"transformers is {transformers.__version__}; hf.enable expects 5.17 or newer"
-        )
+    _register()
     target = unwrapped(model)
     if not hasattr(target, "init_continuous_batching") or not target.is_backend_compatible():
         raise TypeError(
@@ -32,9 +26,7 @@ def enable(model: Model) -> Model:
         raise TypeError(f"model has dtype {target.dtype}; expected torch.bfloat16 or torch.float16")
     if "chunked_attention" in (getattr(target.config, "layer_types", None) or ()):
         raise ValueError("model has chunked attention layers; expected full or sliding ones")
-    name = IMPLEMENTATION if version < (5, 19) else _FLASH_LIKE
-    transformers.AttentionInterface.register(name, attention)
-    target.init_continuous_batching = functools.partial(_init_continuous_batching, target, name)
+    target.init_continuous_batching = functools.partial(_init_continuous_batching, target)
     return model
 
 
@@ -44,7 +36,23 @@ def disable(model: Model) -> Model:
     return model
 
 
-def _init_continuous_batching(model: Any, name: str, *arguments: Any, **keywords: Any) -> Any:
+def _register() -> str:
+    """Our attention's name in the installed transformers."""
+    import transformers
+
+    version = tuple(int(part) for part in transformers.__version__.split(".")[:2])
+    if version < (5, 17):
+        raise RuntimeError(
+            f"transformers is {transformers.__version__}; hf.enable expects 5.17 or newer"
+        )
+    name = IMPLEMENTATION if version < (5, 19) else _FLASH_LIKE
+    transformers.AttentionInterface.register(name, attention)
+    return name
+
+
+def _init_continuous_batching(model: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Pickled models name this function, and may wake in a process that never called `enable`."""
+    name = _register()
     # The model's own setter would look for a FlashAttention of that name.
     usual, model.config._attn_implementation = model.config._attn_implementation, name
     try:

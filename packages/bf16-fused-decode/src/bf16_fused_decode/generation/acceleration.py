@@ -20,6 +20,7 @@ from .._transformers.watchlist import Watchlist
 
 Model = TypeVar("Model")
 _, _ATTRIBUTE = OWN_ATTRIBUTES
+_STORED_OVERRIDE = "_prepare_cache_for_generation"
 
 
 class _Run(NamedTuple):
@@ -72,6 +73,7 @@ def restore(model: Model) -> Model:
     target = unwrapped(model)
     if accelerator := vars(target).pop(_ATTRIBUTE, None):
         accelerator.release()
+        accelerator.drop_stored_override()
         forwards.uninstall(target)
         del target.generate
     return model
@@ -110,7 +112,15 @@ class _Accelerator:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         _Accelerator.__init__(self, state["model"])
-        self._copy = state["copy"]  # the model itself is still being filled
+        self._copy = state.get("copy", self._copy)  # the model itself is still being filled
+
+    def prepare_cache(self, *arguments: Any, **keywords: Any) -> Any:
+        """A model that the first release pickled has this in place of the method that it calls."""
+        return getattr(type(self._model), _STORED_OVERRIDE)(self._model, *arguments, **keywords)
+
+    def drop_stored_override(self) -> None:
+        if vars(self._model).get(_STORED_OVERRIDE) == self.prepare_cache:
+            delattr(self._model, _STORED_OVERRIDE)
 
     def release(self) -> None:
         self._graphs = self._fingerprint = self._watchlist = None
@@ -121,6 +131,7 @@ class _Accelerator:
         with self._lock:  # calls from several threads would share the graph's buffers
             if self._running:  # the outer call may be using them
                 return usual(model, *arguments, **keywords)
+            self.drop_stored_override()
             self._running, self._copy = True, shallow_copy(model)
             try:
                 try:
