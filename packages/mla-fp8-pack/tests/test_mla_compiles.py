@@ -23,6 +23,10 @@ def every_kernel():
             k_pe[:64, None].expand(-1, 16, -1), latent[:64], k_pe[:64], paging.slots, k_pe, cache,
             paging.slots, norm_weight=latent[0], layout=layout, interleaved=layout == "flat",
         )  # fmt: skip
+    for layout, row in (("flat", 512), ("tiled", 528), ("tiled", 656)):  # models with no rope
+        cache = torch.zeros(2, 64, row, dtype=torch.uint8)
+        ops.write_latent_cache(latent, None, cache, paging.slots, layout=layout)
+        ops.gather_latent_cache(cache, paging.block_table, paging.cu_seqlens, 64, layout=layout)
     weight = torch.zeros(4096, 512).bfloat16()
     for tokens in (4, 4096):
         ops.project_pack_fp8(latent[:tokens], weight, k_pe[:tokens], num_heads=16, nope_dim=128)

@@ -37,7 +37,7 @@ def write_rows(
     latents = latents.to(tl.float32)
     if PARTS.tail:
         ropes = load_rows(k_pe + tokens * rope_stride, live, PARTS.tail, PARTS.tail_block)
-    elif F.tiled:
+    elif F.channels > PARTS.main:  # a tiled row with room for a rope
         ropes = tl.zeros([BLOCK, F.channels - PARTS.main], tl.bfloat16)
     kept = (slot >= 0) & (slot < capacity)
     rows = cache + formats.slot_offsets(slot, F)
