@@ -118,6 +118,17 @@ def test_latents_of_many_heads_fit(arch):
     assert max(kernel.spilled_bytes for kernel in kernels) <= (192 if arch == 90 else 1024)
 
 
+def latents_with_no_rope():
+    for storage in ("16-bit", "e4m3", "tiled"):
+        inputs = make_latent_inputs([600, 600], "cpu", heads=64, storage=storage, rope=0)
+        mla_attention(*latent_tensors(inputs), **inputs.options)
+
+
+def test_gluon_compiles_latents_with_no_rope():
+    kernels = compile_without_gpu(latents_with_no_rope, 90)
+    assert sum(kernel.name.startswith("latent_attention") for kernel in kernels) == 3
+
+
 def fp8_caches():
     attend(cache_dtype=torch.float8_e4m3fn)
     attend(cache_dtype=torch.float8_e5m2, **MLA)
