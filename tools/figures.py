@@ -149,38 +149,40 @@ def sweep_table() -> str:
     return markdown(header, ([heads, *row.values()] for heads, row in cells.items()))
 
 
-def headlines() -> dict[str, str]:
-    largest = max(rows_of("mla", "pack"), key=lambda row: row["size"])
-    return {
-        "paged": f"{gains('paged', 'decode')} in decode, "
-        f"{gains('prompts', 'prefill')} on prompts, {gains('latent', 'dense')} in MLA and "
-        f"{gains('latent', 'sparse')} in sparse MLA, as geometric means over each row's best of "
-        "FlashAttention-3, FlashInfer and FlashMLA",
-        "generate": "; ".join(
-            f"{row['ours']:.0f} tokens/s on Llama's {row['shape']} shape "
-            f"(eager {row['eager']:.0f}, compiled {row['compiled']:.0f})"
+def headlines(name: str) -> list[list[str]]:
+    """A work, our speed, and the strongest peer that was timed."""
+    if name == "generate":
+        return [
+            [
+                f"`generate`, Llama's {row['shape']} shape, batch 1",
+                f"{row['ours'] / row['compiled']:.1f}x ({row['ours']:.0f} tokens/s)",
+                "`torch.compile` with a static cache",
+            ]
             for row in generate_rows("batch-1")
-        ),
-        "mla": f"the pack runs at {largest['size'] / largest['device_us']['ours'] / 1e6:.2f} TB/s, "
-        f"where a copy of as many bytes reaches {largest['size'] / largest['device_us']['copy'] / 1e6:.2f}",
-    }
+        ]
+    if name == "mla":
+        largest = max(rows_of("mla", "pack"), key=lambda row: row["size"])
+        ours, copy = (largest["device_us"][contender] for contender in ("ours", "copy"))
+        speed = f"{copy / ours:.2f}x ({largest['size'] / ours / 1e6:.2f} TB/s)"
+        return [["MLA's FP8 pack", speed, "a copy of as many bytes"]]
+    return [
+        ["Paged decode", gains("paged", "decode"), "the best of FlashAttention-3 and FlashInfer"],
+        ["Prompts and chunks", gains("prompts", "prefill"), "FlashAttention-3"],
+        ["MLA", gains("latent", "dense"), "the best of FlashAttention-3 and FlashMLA"],
+        ["Sparse MLA", gains("latent", "sparse"), "FlashMLA"],
+    ]
+
+
+def headline_table(names: list[str]) -> str:
+    (card,) = {recorded(name)["card"] for name in names}
+    lines = (line for name in names for line in headlines(name))
+    return markdown([f"On an {card}", "Speed-up", "Over"], lines)
 
 
 def block(request: str) -> str:
     match request.split():
-        case ["headlines"]:
-            packages = {
-                "paged": "paged-decode-attn",
-                "generate": "bf16-fused-decode",
-                "mla": "mla-fp8-pack",
-            }
-            lines = (
-                [f"`{packages[name]}`", text, recorded(name)["card"]]
-                for name, text in headlines().items()
-            )
-            return markdown(["package", "result", "card"], lines)
-        case [name, "headline"]:
-            return f"On an {recorded(name)['card']}: {headlines()[name]}.\n"
+        case ["headlines", *names]:
+            return headline_table(names)
         case [name, "conditions"]:
             return conditions(name)
         case ["uses"]:
