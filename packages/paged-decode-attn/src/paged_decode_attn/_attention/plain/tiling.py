@@ -20,7 +20,9 @@ def tiling_for(card: Hardware, problem: Problem, queries: int) -> Tiling:
     key_bytes = channels * (2 if tiled else element_bytes)  # a tiled row is widened before its dots
 
     widest = WIDEST_QUERIES if heads.value_block <= 256 else 16
-    tile = max(power_of_two_above(min(queries, widest)), 8)
+    # On sm_100, Triton 3.9 sends FP8 tiles of 8 queries through tensor memory, and spills.
+    narrowest = 16 if fp8 and card.arch == 100 else 8
+    tile = max(power_of_two_above(min(queries, widest)), narrowest)
     # A dot of 64 queries takes its keys from shared memory, where pairs of bytes gain nothing.
     wide_enough = min(heads.main_block, heads.value_block) >= 32
     parts = 2 if fp8 and not tiled and tile < 64 and wide_enough else 1
