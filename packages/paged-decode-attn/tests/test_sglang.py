@@ -21,7 +21,9 @@ def serve(model, folder, device, *, rounds=None, ranks=1, drops_last_key=False, 
         **options,
     }
     job = {"ranks": ranks, "drops_last_key": drops_last_key}
-    return engines.serve("sglang", model, folder, device, options, rounds, **job)
+    error, report = engines.serve("sglang", model, folder, device, options, rounds, **job)
+    assert device.type == "cpu" or {"DECODE", "TARGET_VERIFY"} & set(report["replayed"])
+    return error, report
 
 
 @pytest.mark.parametrize("page_size", [1, 16])

@@ -20,6 +20,8 @@ def start() -> Any:
 
     options = {"dtype": "bfloat16", "attention_backend": "paged_decode_attn", **JOB.options}
     options.update(host="127.0.0.1", device=JOB.device, tp_size=JOB.ranks, skip_tokenizer_init=True)
+    # Each size is captured at the start, and the tests' steps have up to 88 tokens.
+    options.setdefault("cuda_graph_bs_prefill", [8, 96])
     arguments = ServerArgs(model_path=JOB.model, disable_cuda_graph=JOB.device == "cpu", **options)
     arguments.resolve_once()
     context.publish(
@@ -51,7 +53,7 @@ def main() -> None:
     server = Server(start())
     with compiles() as compiled:
         rows = [row for prompts in JOB.rounds for row in server.generate(prompts, JOB.new_tokens)]
-    finish(rows=rows, cached=server.cached, compiled=compiled)
+    finish(rows=rows, cached=server.cached, compiled=compiled, replayed=sorted(server.replayed))
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ Row = dict[str, Any]
 class Server:
     def __init__(self, runner: Any) -> None:
         self._runner, self.cached = runner, 0
+        self.replayed: set[str] = set()  # the kinds of step that ran as graphs
         self._pools = {
             "req_to_token_pool": runner.req_to_token_pool,
             "token_to_kv_pool_allocator": runner.token_to_kv_pool_allocator,
@@ -67,7 +68,10 @@ class Server:
 
     def _forward(self, batch: Any) -> Tensor:
         step = ForwardBatch.init_new(batch, self._runner, return_hidden_states_before_norm=False)
-        return self._runner.forward(step).logits_output.next_token_logits.float().log_softmax(-1)
+        output = self._runner.forward(step)
+        if output.can_run_graph:
+            self.replayed.add(batch.forward_mode.name)
+        return output.logits_output.next_token_logits.float().log_softmax(-1)
 
     def _verify(self, batch: Any, prompts: Sequence[Sequence[int]]) -> list[Row]:
         from sglang.srt.speculative.eagle_info import EagleVerifyInput

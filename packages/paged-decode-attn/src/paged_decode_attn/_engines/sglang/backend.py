@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from sglang.kernels.ops.speculative.spec_tree import TreeMaskMode
-from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend, SharedReadEnds
 from sglang.srt.layers.attention.verify_mask import VerifyMask
 from sglang.srt.layers.radix_attention import AttentionType
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
@@ -46,6 +46,11 @@ class Backend(AttentionBackend):
         if not batch.forward_mode.is_idle():
             masks = self.verify_mask and self.verify_mask.buffer
             self.forward_metadata = describe(self._runner, batch, masks, longest, self._decoded)
+
+    def shared_read_ends(self, mode: Any) -> SharedReadEnds:
+        """Every layer reads SGLang's table, so its scheduler must not write there before the end."""
+        decodes = mode.is_decode() or mode.is_target_verify()
+        return SharedReadEnds.POST_REPLAY if decodes else SharedReadEnds.UNKNOWN
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         """A graph reads SGLang's own buffers."""
