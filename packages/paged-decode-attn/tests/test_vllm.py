@@ -95,6 +95,8 @@ def test_graphs(device, tmp_path, mode):
 
 
 def test_timing_runs_each_load(device):
+    if device.type == "cpu":
+        skip_if_old("has a sampler that fails in the interpreter")
     loads = [engines.Load([[5, 6, 7], [8]], [1, 3]), engines.Load([[5, 6, 7]], [2], 1.0, True)]
     options = {**SMALL_ENGINE, "attention_backend": "CUSTOM", "disable_log_stats": False}
     timings = engines.time_vllm(engine_model("llama").config, loads, device.type, **options)
