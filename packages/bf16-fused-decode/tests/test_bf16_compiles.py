@@ -37,6 +37,9 @@ def every_kernel():
             zeros(1, 32, 1, 256), cache, cache, allowed, zeros(32), 0.7, softcap=9.0
         )
     ops.decode_attention(zeros(1, 32, 1, 128), *zeros(2, 1, 8, 1024, 128))
+    for dim, group in ((64, 4), (128, 2), (256, 16)):
+        cache, allowed = zeros(1, 2, 512, dim).expand(128, -1, -1, -1), zeros(128, 512).bool()
+        ops.decode_attention(zeros(128, 2 * group, 1, dim), cache, cache, allowed)
     joint_linear(zeros(1, 1024), zeros(3, 512, 1024), zeros(3, 512), [1, 2, 3])
     joint_linear(zeros(16, 1024), zeros(2, 16384, 1024), [None, None], [1, 1], "silu")
     for rows, splits in ((1, 4), (8, 3), (32, 1), (128, 2)):
@@ -65,7 +68,7 @@ def every_kernel():
 @pytest.mark.parametrize("arch", CARDS)
 def test_compiles_for(arch):
     kernels = compile_without_gpu(every_kernel, arch)
-    assert len({kernel.name for kernel in kernels}) == 18
+    assert len({kernel.name for kernel in kernels}) == 19
     for kernel in kernels:
         if (
             kernel.name == "attend_prompt"

@@ -3,12 +3,21 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bf16_fused_decode import decode_attention, reference
+from bf16_fused_decode import _heuristics, decode_attention, reference
 from bf16_fused_decode._orders.cancelling import cancel_along
+from bf16_fused_decode._runtime.hardware import hardware_for
+from bf16_fused_decode._runtime.operator import forget_plans
 from bf16_fused_decode._softmax_op import Softmax, softmax_op
 from kernel_testing import assert_same_bits, sparse_view
 
-ONE_AND_THREE_LAUNCHES = [200, 1032]
+
+@pytest.fixture(params=["short rows", "many rows", "three launches"])
+def length(request, monkeypatch):
+    """With it, the call takes each of attention's plans in turn."""
+    monkeypatch.setattr(_heuristics, "fills_card", lambda *_: request.param == "many rows")
+    forget_plans()
+    yield 200 if request.param == "short rows" else 1032
+    forget_plans()
 
 
 def make(device, length, rows=2, heads=8, kv_heads=2, dims=(64, 64), dtype=torch.bfloat16):
@@ -35,15 +44,16 @@ def test_lengths(device, assert_like_eager, length, dtype):
     length=st.one_of(st.integers(1, 140), st.integers(500, 700)),
     group=st.sampled_from([1, 7, 20]),
     dims=st.sampled_from([(192, 128), (40, 24)]),
+    many=st.booleans(),
     seed=st.integers(0, 2**31),
 )
-def test_odd_shapes(device, assert_like_eager, length, group, dims, seed):
+def test_odd_shapes(device, assert_like_eager, length, group, dims, many, seed):
     torch.manual_seed(seed)
-    inputs = make(device, length, heads=2 * group, dims=dims)
+    rows = hardware_for(device).multiprocessors // 2 if many else 1
+    inputs = make(device, length, rows, heads=2 * group, dims=dims)
     assert_like_eager(*both(*inputs), known_order=False)
 
 
-@pytest.mark.parametrize("length", ONE_AND_THREE_LAUNCHES)
 @pytest.mark.parametrize("form", ["shared", "by row", "four axes", "additive"])
 def test_masks(device, assert_like_eager, length, form):
     allowed = torch.rand(2, length, device=device) < 0.7
@@ -52,7 +62,6 @@ def test_masks(device, assert_like_eager, length, form):
     assert_like_eager(*both(*make(device, length), masks.get(form, additive[:, None, None])))
 
 
-@pytest.mark.parametrize("length", ONE_AND_THREE_LAUNCHES)
 def test_row_with_nothing_allowed(device, length):
     query, keys, values = make(device, length, heads=2)
     nothing = torch.zeros(length, dtype=torch.bool, device=device)
@@ -61,7 +70,6 @@ def test_row_with_nothing_allowed(device, length):
     assert not decode_attention(query, keys, values, nothing, query.new_zeros(2)).any()
 
 
-@pytest.mark.parametrize("length", ONE_AND_THREE_LAUNCHES)
 @pytest.mark.parametrize("sink_dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("round_shifted_scores", [False, True])
 def test_sinks(device, assert_like_eager, length, sink_dtype, round_shifted_scores):
@@ -70,7 +78,6 @@ def test_sinks(device, assert_like_eager, length, sink_dtype, round_shifted_scor
     assert_like_eager(*results)
 
 
-@pytest.mark.parametrize("length", ONE_AND_THREE_LAUNCHES)
 def test_scales_and_softcap(device, assert_like_eager, length):
     assert_like_eager(*both(*make(device, length), value_scale=0.707, scale=0.3, softcap=5.0))
 
@@ -83,10 +90,10 @@ def test_offsets_past_32_bits(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("extra", ["nothing", "mask", "sink", "sink and rounded shift"])
-@pytest.mark.parametrize("length", [128, 256, 1024])
+@pytest.mark.parametrize(("rows", "length"), [(1, 128), (1, 256), (1, 1024), (32, 256), (32, 768)])
 @pytest.mark.parametrize("axis", [2, 3], ids=["over keys", "over channels"])
-def test_sums_run_in_cublas_order(device, length, extra, axis):
-    query, keys, values = make(device, length, 1, 32, 8, (128, 128))
+def test_sums_run_in_cublas_order(device, rows, length, extra, axis):
+    query, keys, values = make(device, length, rows, 32, 8, (128, 128))
     pair = (keys, values) if axis == 2 else (query.mul_(512), keys.mul_(512))
     cancel_along(axis, *pair)
     allowed = torch.ones(length, dtype=torch.bool, device=device) if extra == "mask" else None

@@ -1,5 +1,7 @@
 """What a call costs follows its text, not its `max_new_tokens` nor the square of its prompt."""
 
+import functools
+
 import pytest
 import torch
 
@@ -48,6 +50,23 @@ def test_buffers_grow_with_the_text(device, monkeypatch, family, sizes, static):
         assert_same_bits(our_keys, cache_of(theirs).layers[1].keys[:, :, : our_keys.shape[2]])
     assert (grown, last_run(model).cache_length) == ([512, 768], 2560)
     assert last_run(model).graphed == (device.type == "cuda")
+
+
+@pytest.mark.usefixtures("_exact_ops")
+@pytest.mark.parametrize(("rows", "precision"), [(1, "ieee"), (1, "tf32"), (3, "tf32")])
+def test_steps_outlast_their_rotary_tables(device, request, rows, precision):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(
+        functools.partial(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+    )
+    matmul.fp32_precision = precision
+    model = accelerate(small_model("gemma3_text", device))
+    tokens = torch.randint(1, 300, (rows, 5), device=device)
+    options = {"max_new_tokens": 70, "position_ids": 9000 + torch.ones_like(tokens).cumsum(1)}
+    ours = generate_with_logits(model, tokens, **options)
+    theirs = generate_eagerly(model, tokens, 256, **options)
+    assert_same_bits(torch.stack(ours.logits), torch.stack(theirs.logits))
+    assert last_run(model).tier == "fused"
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])

@@ -5,7 +5,7 @@ import torch
 
 from bf16_fused_decode import accelerate
 from bf16_fused_decode._guess_op import guess_op
-from bf16_fused_decode._step import decoder
+from bf16_fused_decode._step import decoder, tables
 from bf16_fused_decode._transformers import guessing
 from kernel_testing import assert_same_bits
 
@@ -168,6 +168,7 @@ def test_steps_are_launched_ahead_with_other_processors_too(device, events):
 
 @pytest.mark.usefixtures("_exact_ops")
 def test_wrong_guesses_are_taken_back(device, events, monkeypatch):
+    monkeypatch.setattr(tables, "_STEPS_AHEAD", 3)  # so that some of those steps refill them
     launch_step, run = guessing.Guesser.launch_step, guess_op.run
 
     def spoiled(call):

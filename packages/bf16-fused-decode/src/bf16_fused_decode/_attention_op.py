@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from . import _heuristics, reference
+from ._orders.aten import FIXED_SOFTMAX
 from ._runtime.call import Call, T, Written
 from ._runtime.hardware import Hardware
 from ._runtime.integers import ceil_div, power_of_two_above
@@ -13,11 +14,12 @@ from ._runtime.launch import SCRATCH, Kernel, Launch
 from ._runtime.operator import Operator
 from ._runtime.plan import Plan, Scratch
 from ._runtime.spec import HALF_DTYPES, Spec
-from ._softmax_op import softmax_launch
+from ._softmax_op import eager_order, softmax_launch
 
 Tensor = torch.Tensor
 LARGEST_HEAD = 256
 _ATTEND_SHORT_ROWS = Kernel("._kernels.attention", "attend_short_rows", __package__)
+_ATTEND_MANY_ROWS = Kernel("._kernels.attention", "attend_many_rows", __package__)
 _SCORE_KEYS = Kernel("._kernels.attention", "score_keys", __package__)
 _MIX_VALUES = Kernel("._kernels.attention", "mix_values", __package__)
 
@@ -103,63 +105,61 @@ def _plan(card: Hardware | None, call: Attention[Spec]) -> Plan:
     group = heads // kv_heads
     # An fp32 sink promotes the whole row, so that nothing is rounded.
     round_shifted = call.round_shifted and not (sink and sink.dtype == torch.float32)
-    eager_length = call.eager_length or length
+    eager_length, sink_dtype = call.eager_length or length, sink.dtype if sink else None
+    order = FIXED_SOFTMAX
+    if not call.fixed_order:
+        order = eager_order(eager_length, query.dtype, sink_dtype, round_shifted)
     odd_weights = round_shifted and sink is not None
-    tiling = _heuristics.attention_tiling(
-        card, rows * kv_heads, group, None if odd_weights else eager_length, head_dim, value_dim
-    )
+    key_block, value_block = (max(power_of_two_above(dim), 16) for dim in (head_dim, value_dim))
     variant = _Variant(
-        kv_heads, group, tiling.heads, head_dim, max(power_of_two_above(head_dim), 16), value_dim,
+        kv_heads, group, _heuristics.head_block(group), head_dim, key_block, value_dim,
         allowed is not None and allowed.dtype != torch.bool, torch.finfo(query.dtype).min,
         call.capped, call.scaled_values, round_shifted,
     )  # fmt: skip
-    places = rows * kv_heads * ceil_div(group, tiling.heads)
-    channel_blocks = ceil_div(value_dim, tiling.mix_channels)
+    places = rows * kv_heads * ceil_div(group, variant.head_block)
     scoring = {
         "allowed_stride": allowed.stride(0) if allowed and len(allowed.shape) > 1 else 0,
         "query_strides": (query.stride(0), query.stride(1)),
         "key_strides": tuple(map(keys.stride, range(3))),
     }
-    mixing = {"value_strides": tuple(map(values.stride, range(3))), "CHANNELS": tiling.mix_channels}
+    mixing = {"value_strides": tuple(map(values.stride, range(3)))}
     shared = {"length": length, "V": variant}
 
-    if tiling.single_launch_keys:
+    single = None
+    if order == FIXED_SOFTMAX and not odd_weights:
+        single = _heuristics.single_launch(card, places, eager_length, key_block, value_block)
+    if isinstance(single, _heuristics.ShortRows):
         attend = Launch(
-            _ATTEND_SHORT_ROWS,
-            (places, channel_blocks),
-            **scoring,
-            **mixing,
-            **shared,
-            KEYS=tiling.single_launch_keys,
-            **_heuristics.launch_options(card, tiling.single_launch_warps),
-        )
+            _ATTEND_SHORT_ROWS, (places, ceil_div(value_dim, single.channels)),
+            **scoring, **mixing, **shared, KEYS=single.keys, CHANNELS=single.channels,
+            **_heuristics.launch_options(card, warps=8),
+        )  # fmt: skip
         return Plan([attend])
+    if single:
+        padded_length = ceil_div(length, single.keys) * single.keys
+        attend = Launch(
+            _ATTEND_MANY_ROWS, (places,), **scoring, **mixing, **shared, padded_length=padded_length,
+            KEYS=single.keys, CHANNELS=value_block,
+            **_heuristics.launch_options(card, warps=4, stages=4),
+        )  # fmt: skip
+        return Plan([attend], Scratch(rows * heads * padded_length, query.dtype))
 
+    tiling = _heuristics.three_launches(card, places, variant.head_block, key_block, value_dim)
     tiles = ceil_div(length, tiling.score_keys)
     shared["padded_length"] = padded_length = tiles * tiling.score_keys
     score = Launch(
-        _SCORE_KEYS,
-        (places * tiles,),
-        scores=SCRATCH,
-        **scoring,
-        **shared,
-        KEYS=tiling.score_keys,
+        _SCORE_KEYS, (places * tiles,), scores=SCRATCH, **scoring, **shared, KEYS=tiling.score_keys,
         **_heuristics.launch_options(card, warps=4),
-    )
+    )  # fmt: skip
     softmax = softmax_launch(
-        card, rows, heads, length, eager_length, padded_length, query.dtype,
-        sink.dtype if sink else None, round_shifted, call.fixed_order,
-        scores=SCRATCH, weights=SCRATCH,
+        card, rows, heads, length, eager_length + (sink is not None), padded_length, order,
+        round_shifted, scores=SCRATCH, weights=SCRATCH,
     )  # fmt: skip
     mix = Launch(
-        _MIX_VALUES,
-        (places * channel_blocks,),
-        weights=SCRATCH,
-        **mixing,
-        **shared,
-        KEYS=tiling.mix_keys,
+        _MIX_VALUES, (places * ceil_div(value_dim, tiling.mix_channels),), weights=SCRATCH,
+        **mixing, **shared, KEYS=tiling.mix_keys, CHANNELS=tiling.mix_channels,
         **_heuristics.launch_options(card, tiling.mix_warps, tiling.mix_stages),
-    )
+    )  # fmt: skip
     scratch = Scratch(rows * heads * padded_length, query.dtype)
     return Plan([score, softmax, _mix_with_cublas if odd_weights else mix], scratch)
 

@@ -30,10 +30,16 @@ def norm_warps(size: int) -> int:
     return min(max(power_of_two_above(size) // 512, 1), 8)
 
 
-class AttentionTiling(NamedTuple):
-    heads: int  # of one group, in one dot
-    single_launch_keys: int  # the block that holds the whole row, or 0 for three launches
-    single_launch_warps: int
+class ShortRows(NamedTuple):
+    keys: int  # the block that holds the whole row
+    channels: int
+
+
+class ManyRows(NamedTuple):
+    keys: int
+
+
+class ThreeLaunches(NamedTuple):
     score_keys: int
     mix_keys: int
     mix_channels: int
@@ -41,29 +47,45 @@ class AttentionTiling(NamedTuple):
     mix_stages: int
 
 
-def attention_tiling(
-    card: Hardware, groups: int, group: int, length: int | None, head_dim: int, value_dim: int
-) -> AttentionTiling:
-    """`groups` counts the batch's KV heads. A `length` of None asks for separate launches."""
-    heads = min(power_of_two_above(group), 16)
-    key_block = max(power_of_two_above(head_dim), 16)
-    row_block = max(power_of_two_above(length or 1), 128)
-    programs = groups * ceil_div(group, heads)
-    value_block = max(power_of_two_above(value_dim), 16)
+def head_block(group: int) -> int:
+    """The query heads of one dot. A place is such a block of one row's KV head."""
+    return min(power_of_two_above(group), 16)
+
+
+def fills_card(card: Hardware, places: int) -> bool:
+    return places >= card.multiprocessors
+
+
+def single_launch(
+    card: Hardware, places: int, length: int, key_block: int, value_block: int
+) -> ShortRows | ManyRows | None:
     # A short row is bound by launch latency, so one program does all of it from registers.
-    if length and row_block <= _LONGEST_SHORT_ROW and row_block * key_block <= 256 * 128:
-        return AttentionTiling(heads, row_block, 8, 0, 0, min(64, value_block), 0, 0)
-    if programs * ceil_div(value_dim, 64) >= 2 * card.multiprocessors:
+    row_block = max(power_of_two_above(length), 128)
+    if row_block <= _LONGEST_SHORT_ROW and row_block * key_block <= 256 * 128:
+        return ShortRows(row_block, min(64, value_block))
+    if fills_card(card, places):
+        return ManyRows(64 if max(key_block, value_block) <= 128 else 32)
+    return None
+
+
+def three_launches(
+    card: Hardware, places: int, heads: int, key_block: int, value_dim: int
+) -> ThreeLaunches:
+    programs, value_block = places * ceil_div(value_dim, 64), max(power_of_two_above(value_dim), 16)
+    if programs >= 2 * card.multiprocessors:
         # Many small programs hide each other's waits better than a few deep ones.
-        return AttentionTiling(
-            heads, 0, 0, max(4096 // key_block, 32), 64, min(64, value_block), 2, 4
-        )
+        return ThreeLaunches(max(4096 // key_block, 32), 64, min(64, value_block), 2, 4)
     # The sum over keys is one chain, so only channels can spread it over the card.
-    wide = programs * ceil_div(value_dim, 64) >= card.multiprocessors // 2
-    channels = min(64 if wide else 32, value_block)
+    channels = min(64 if programs >= card.multiprocessors // 2 else 32, value_block)
     # Three steps' values and weights are in flight, in at most half of the shared memory.
     keys = min(power_of_two_below(card.shared_memory // (12 * (channels + heads))), 512)
-    return AttentionTiling(heads, 0, 0, 8192 // key_block, keys, channels, 4, 4)
+    return ThreeLaunches(8192 // key_block, keys, channels, 4, 4)
+
+
+def softmax_tiling(lanes: int, stored: int) -> tuple[int, int]:
+    """The warps, and the keys of a pass. A large block is mostly padding unless the row is long."""
+    warps = 4 if lanes == 32 else 32
+    return warps, 1024 if stored <= 16384 else 256 * warps
 
 
 class LinearTiling(NamedTuple):
@@ -105,7 +127,8 @@ def linear_tiling(
     while 2 * tiling.depth * stage_rows * tiling.stages > card.shared_memory:
         tiling = tiling._replace(depth=tiling.depth // 2)
     short = 2 * outputs * depth <= _SHORT_LAYER_BYTES * processors
-    return FewRowsTiling(*tiling, chunks, 512 if narrow else 256, short)
+    prefetched = 512 if narrow and chunks < 4 else 256  # of each chunk
+    return FewRowsTiling(*tiling, chunks, prefetched, short)
 
 
 def _chunked_tiling(rows: int, chunks: int) -> LinearTiling:

@@ -5,7 +5,7 @@ import dataclasses
 import torch
 
 from . import _heuristics
-from ._orders.aten import FIXED_SOFTMAX, softmax_order
+from ._orders.aten import SoftmaxOrder, softmax_order
 from ._runtime.call import Call, T, Written
 from ._runtime.hardware import Hardware
 from ._runtime.launch import Argument, Kernel, Launch
@@ -16,25 +16,27 @@ from ._runtime.spec import Spec
 _SOFTMAX_ROWS = Kernel("._kernels.softmax", "softmax_rows", __package__)
 
 
+def eager_order(
+    length: int, dtype: torch.dtype, sink_dtype: torch.dtype | None, round_shifted: bool
+) -> SoftmaxOrder:
+    # Asked for an fp32 softmax, ATen widens bf16 first but reads fp16 as it is.
+    widening = dtype == torch.float16 and not round_shifted and sink_dtype != torch.float32
+    element_bytes = 2 if round_shifted or widening else 4
+    return softmax_order(length + (sink_dtype is not None), element_bytes, widening)
+
+
 def softmax_launch(
     card: Hardware,
     rows: int,
     heads: int,
     length: int,
-    eager_length: int,
+    size: int,
     padded_length: int,
-    dtype: torch.dtype,
-    sink_dtype: torch.dtype | None,
+    order: SoftmaxOrder,
     round_shifted: bool,
-    fixed_order: bool = False,
     **sources: Argument,
 ) -> Launch:
-    # Asked for an fp32 softmax, ATen widens bf16 first but reads fp16 as it is.
-    widening = dtype == torch.float16 and not round_shifted and sink_dtype != torch.float32
-    size = eager_length + (sink_dtype is not None)
-    element_bytes = 2 if round_shifted or widening else 4
-    order = FIXED_SOFTMAX if fixed_order else softmax_order(size, element_bytes, widening)
-    warps = 4 if order.lanes == 32 else 32
+    warps, block = _heuristics.softmax_tiling(order.lanes, length)
     return Launch(
         _SOFTMAX_ROWS,
         (rows * heads,),
@@ -47,7 +49,7 @@ def softmax_launch(
         VECTOR=order.vector,
         SCALAR_TAIL=order.scalar_tail,
         ROUND_SHIFTED=round_shifted,
-        BLOCK=256 * warps,
+        BLOCK=block,
         **_heuristics.launch_options(card, warps),
     )
 
@@ -68,9 +70,9 @@ def _plan(card: Hardware | None, call: Softmax[Spec]) -> Plan:
     card = _heuristics.needed(card)
     (rows, heads, padded), dtype = call.scores.shape, call.scores.dtype
     sink_dtype = call.sink.dtype if call.sink else None
-    launch = softmax_launch(
-        card, rows, heads, call.length, call.length, padded, dtype, sink_dtype, call.round_shifted
-    )
+    order = eager_order(call.length, dtype, sink_dtype, call.round_shifted)
+    size = call.length + (call.sink is not None)
+    launch = softmax_launch(card, rows, heads, call.length, size, padded, order, call.round_shifted)
     return Plan([launch])
 
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from .attention import load_rows, scaled_scores
+from .attention_tiles import load_rows, scaled_scores
 from .exact import fold_by_halves, rounded
 from .softmax import MINUS_INFINITY
 

@@ -26,6 +26,17 @@ def exponential(scores: tl.tensor, maximum: tl.tensor, SHIFTED: tl.constexpr) ->
 
 
 @triton.jit
+def _totals(
+    sums: tl.tensor, maximum: tl.tensor, sinks, length: tl.tensor, SHIFTED: tl.constexpr
+) -> tl.tensor:
+    """From the `[heads, 32]` sums of the lanes. A sink comes last in its lane."""
+    if sinks is not None:
+        sink_weights = exponential(sinks, maximum, SHIFTED)[:, None]
+        sums += tl.where(tl.arange(0, 32)[None, :] == length % 32, sink_weights, 0.0)
+    return fold_by_halves(sums)[:, None]
+
+
+@triton.jit
 def softmax_in_registers(
     scores: tl.tensor, sinks, length: tl.tensor, SHIFTED: tl.constexpr
 ) -> tl.tensor:
@@ -38,10 +49,43 @@ def softmax_in_registers(
     weights = exponential(scores, maximum[:, None], SHIFTED)
     by_lane = weights.reshape(HEADS, ROUNDS, 32).permute(0, 2, 1).reshape(HEADS * 32, ROUNDS)
     sums = add_in_order(tl.zeros([HEADS * 32], tl.float32), by_lane).reshape(HEADS, 32)
+    return tl.div_rn(weights, _totals(sums, maximum, sinks, length, SHIFTED))
+
+
+@triton.jit
+def _load_block(rows: tl.tuple, columns: tl.tensor) -> tl.tensor:
+    starts, live, end = rows
+    return tl.load(starts + columns, live & (columns < end), other=MINUS_INFINITY).to(tl.float32)
+
+
+@triton.jit
+def softmax_in_place(
+    starts, live: tl.tensor, sinks, length: tl.tensor, end: tl.tensor, SHIFTED: tl.constexpr
+) -> None:
+    """The same for `live` rows that this program has stored, with -inf from `length` to `end`."""
+    HEADS: tl.constexpr = starts.shape[0]
+    BLOCK: tl.constexpr = 1024 // HEADS
+    UNROLLED: tl.constexpr = min(BLOCK // 32, 8)
+    rows, columns = (starts[:, None], live[:, None], end), tl.arange(0, BLOCK)
+    tl.debug_barrier()
+    maxima = tl.full([HEADS, BLOCK], MINUS_INFINITY, tl.float32)
+    for first in range(0, end, BLOCK):
+        maxima = tl.maximum(maxima, _load_block(rows, first + columns))
+    maximum = tl.where(live, tl.max(maxima, 1), 0.0)
     if sinks is not None:
-        sink_weights = exponential(sinks, maximum, SHIFTED)[:, None]
-        sums += tl.where(tl.arange(0, 32)[None, :] == length % 32, sink_weights, 0.0)
-    return tl.div_rn(weights, fold_by_halves(sums)[:, None])
+        maximum = tl.maximum(maximum, sinks)
+    sums = tl.zeros([HEADS, 32], tl.float32)
+    for first in range(0, end, 32 * UNROLLED):
+        for step in tl.static_range(UNROLLED):
+            scores = _load_block(rows, first + 32 * step + tl.arange(0, 32))
+            sums += exponential(scores, maximum[:, None], SHIFTED)
+    totals = tl.where(live[:, None], _totals(sums, maximum, sinks, length, SHIFTED), 1.0)
+    tl.debug_barrier()
+    for first in range(0, end, BLOCK):
+        weights = exponential(_load_block(rows, first + columns), maximum[:, None], SHIFTED)
+        inside = live[:, None] & (first + columns < end)
+        tl.store(starts[:, None] + first + columns, tl.div_rn(weights, totals), inside)
+    tl.debug_barrier()
 
 
 @triton.jit

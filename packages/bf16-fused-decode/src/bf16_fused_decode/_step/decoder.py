@@ -7,18 +7,13 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from .attending import Pair, Window
+from .attending import Window
 from .ops import EagerOps, Place
 from .recording import Recording
-from .step import Observer, forward_pass, rotary_tables
+from .step import Observer, forward_pass
+from .tables import TablesAhead
 
 Tensor = torch.Tensor
-
-
-def tables_branch(module: Any) -> bool:
-    """Whether this is a rotary module that branches on the host, and so cannot run in a graph."""
-    kind = vars(module).get("rope_type")
-    return kind is not None and any(word in str(kind) for word in ("dynamic", "longrope"))
 
 
 class Decoder:
@@ -34,20 +29,19 @@ class Decoder:
             (n, layer.is_sliding) for n, layer in zip(lengths, cache.layers, strict=True)
         ]
         rows, device = len(cache.layers[0].keys), model.device
-        self._tokens, self._positions = (
-            torch.zeros(rows, 1, dtype=torch.long, device=device) for _ in "tp"
-        )
+        self._tokens = torch.zeros(rows, 1, dtype=torch.long, device=device)
+        # One launch advances them all. The spare column aligns each for the kernels.
+        kinds = list(dict.fromkeys(self._kinds))
+        self._counters = self._tokens.new_zeros(rows + 1 + len(kinds), 2)[:, :1]
+        self._positions, self._since_refill = self._counters[:rows], self._counters[rows]
         # For each kind of layer: its next slot before wrapping, and which slots hold real keys.
-        self._filled = {
-            kind: torch.zeros(1, dtype=torch.long, device=device) for kind in self._kinds
-        }
+        self._filled = {kind: self._counters[rows + 1 + n] for n, kind in enumerate(kinds)}
         self._real = {
             kind: torch.zeros(rows, layer.max_cache_len, dtype=torch.bool, device=device)
             for kind, layer in zip(self._kinds, cache.layers, strict=True)
         }
         self.room, self._shortest = self._room(), min(lengths)
-        self._tables_branch = tables_branch(model.model.rotary_emb)
-        self._tables: list[Pair] = []
+        self._tables = TablesAhead(model, ops.family, rows)
         self._recording: Recording[Tensor] | None = None
         self.graphed = False
         self._first = self._steps = 0
@@ -106,19 +100,18 @@ class Decoder:
     def can_launch_ahead(self, keeps_cache: bool) -> bool:
         """A step that is never asked for leaves a key too many, which in a ring replaces one."""
         room = min(self.room, self._shortest) if keeps_cache else self.room
-        return bool(self._recording) and not self._tables_branch and self.tokens < room
+        return bool(self._recording) and not self._tables.branches and self.tokens < room
 
     def launch_ahead(self, tokens: Tensor) -> None:
         """Start the next step on the side stream, so that the host may sync and prepare meanwhile."""
         if self._recording:
-            self._tokens.copy_(tokens)
+            self._feed(tokens, self._steps)
             self._recording.launch()
 
     def take_back(self) -> None:
         """Forget a step that was launched ahead. The next one writes the same slot."""
         if self.join():
-            for counter in (self._positions, *self._filled.values()):
-                counter -= 1
+            self._counters -= 1
 
     def join(self) -> bool:
         """Order the current stream after a step launched ahead; say whether there was one."""
@@ -129,13 +122,7 @@ class Decoder:
         self._steps += 1
         if self._recording and self._recording.join():
             return self._recording.result
-        self._tokens.copy_(tokens)
-        if self._tables_branch:
-            tables = self._rotary_tables()
-            self._tables = self._tables or tables
-            for buffers, pair in dict(zip(self._tables, tables, strict=True)).items():
-                for buffer, table in zip(buffers, pair, strict=True):
-                    buffer.copy_(table)
+        self._feed(tokens, self._steps - 1)
         if observe:
             return self._run(observe)
         if self._recording is None:
@@ -147,34 +134,36 @@ class Decoder:
         self._recording.join()
         return self._recording.result
 
+    def _feed(self, tokens: Tensor, earlier_steps: int) -> None:
+        self._tokens.copy_(tokens)
+        if earlier_steps % self._tables.steps == 0:
+            self._tables.refill(self._positions)
+            self._since_refill.zero_()
+
     def _run(self, *observer: Observer) -> Tensor:
-        tables = self._tables if self._tables_branch else self._rotary_tables()
+        tables = self._tables.of_step(self._since_refill)
         states = [
             (Place(pair, (layer.keys, layer.values), slot), window)
             for pair, layer, (slot, window) in zip(
                 tables, self._layers, self._places(), strict=True
             )
         ]
-        self._positions += 1
+        self._counters += 1
         embeddings = self._model.model.embed_tokens(self._tokens)
         return forward_pass(self._model, self._ops, embeddings, states, *observer)
 
-    def _rotary_tables(self) -> list[Pair]:
-        return rotary_tables(self._model, self._ops.family, self._layers[0].keys, self._positions)
-
     def _places(self) -> list[tuple[Tensor, Window]]:
-        """For each layer, where the step writes and what it reads."""
-        places = {kind: self._advance(*kind) for kind in self._filled}
+        """For each layer, where the step writes and what it reads once the counters have advanced."""
+        places = {kind: self._place(*kind) for kind in self._filled}
         return [places[kind] for kind in self._kinds]
 
-    def _advance(self, length: int, sliding: bool) -> tuple[Tensor, Window]:
+    def _place(self, length: int, sliding: bool) -> tuple[Tensor, Window]:
         """transformers rolls a full window by one key. Ours is a ring, read in the same order."""
         filled, real = self._filled[length, sliding], self._real[length, sliding]
         slot = filled % length
         real.index_fill_(1, slot, True)
-        filled += 1
         if not sliding or real.shape[1] < length:
             return slot, Window(real, length, filled)
-        rotation = (filled - length).clamp_(min=0) % length
+        rotation = (filled - (length - 1)).clamp_(min=0) % length
         order = (torch.arange(length, device=real.device) + rotation) % length
         return slot, Window(real.index_select(1, order), length, filled, rotation)

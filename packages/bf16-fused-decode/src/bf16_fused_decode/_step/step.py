@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from .attending import Causal, Pair, Recipe, Window
-from .families import Family
 from .ops import EagerOps, Place
 
 Tensor = torch.Tensor
@@ -17,21 +16,6 @@ LayerState = tuple[Place, Window | Causal]
 
 def _ignore(*_: object) -> None:
     """The observer of an ordinary pass."""
-
-
-def rotary_tables(model: Any, family: Family, like: Tensor, positions: Tensor) -> list[Pair]:
-    """Each layer's, from the model's own module. Layers of one kind share theirs."""
-
-    def widened(table: Tensor) -> Tensor:
-        return torch.cat((table, table), -1) if family.half_width_tables else table.contiguous()
-
-    rotary, config, tables = model.model.rotary_emb, model.config, dict[str | None, Pair]()
-    by_kind = isinstance(rotary.rope_type, dict)
-    kinds = config.layer_types if by_kind else [None] * config.num_hidden_layers
-    for kind in dict.fromkeys(kinds):
-        cos, sin = rotary(like, positions, *([kind] if kind else []))
-        tables[kind] = widened(cos), widened(sin)
-    return [tables[kind] for kind in kinds]
 
 
 def forward_pass(

@@ -15,7 +15,8 @@ from .._step.decoder import Decoder
 from .._step.families import Family
 from .._step.ops import Place
 from .._step.prompt_ops import PromptOps
-from .._step.step import LayerState, forward_pass, rotary_tables
+from .._step.step import LayerState, forward_pass
+from .._step.tables import rotary_tables
 from . import caches, compat
 from .attention_hook import attention_through
 from .request import Request, require_room

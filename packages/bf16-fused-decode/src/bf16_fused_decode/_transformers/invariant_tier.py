@@ -13,7 +13,8 @@ from .._runtime.internals import zero_all
 from .._step.attending import Causal
 from .._step.families import Family
 from .._step.ops import Place
-from .._step.step import forward_pass, rotary_tables
+from .._step.step import forward_pass
+from .._step.tables import rotary_tables
 from . import caches, compat
 from .fused_tier import GrowingTier, embedded, empty_states
 from .request import Request, require_room

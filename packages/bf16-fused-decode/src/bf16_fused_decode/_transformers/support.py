@@ -9,8 +9,8 @@ from .._runtime.hardware import hardware_for
 from .._runtime.internals import forward_hooks, own_parameters
 from .._runtime.spec import HALF_DTYPES
 from .._step import lora
-from .._step.decoder import tables_branch
 from .._step.families import family_of
+from .._step.tables import tables_branch
 from . import compat
 from .forwards import own_forward
 from .request import Request

@@ -11,8 +11,8 @@ import torch
 
 from .._orders.cublas import blas_settings
 from .._runtime.internals import forward_hooks
-from .._step.decoder import tables_branch
 from .._step.modules import OWN_ATTRIBUTES, replaced, shallow_copy
+from .._step.tables import tables_branch
 from . import compat
 from .forwards import own_forward
 
