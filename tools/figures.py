@@ -11,12 +11,12 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from recorded import ROOT, best_peer, generate_rows, recorded, rows_of
+from recorded import ROOT, best_peer, engine_loads, generate_rows, job_rows, recorded, rows_of
 
 BLOCK = re.compile(r"(<!-- figures: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 VERSIONS = ("torch", "triton", "transformers", "flashinfer", "vllm")
 JOB_TABLES = {
-    "jobs": ("job", {"ours": "**ours**", "invariant": "invariant"}),
+    "jobs": ("job", {"ours": "**ours**", "invariant": "invariant", "vllm": "vLLM"}),
     "sampling": ("sampling", {"ours": "tokens/s"}),
     "training": ("model", {"ms": "ms", "mb": "peak MB"}),
 }
@@ -131,10 +131,27 @@ def generate_table() -> str:
     )
 
 
+def engine_table() -> str:
+    backends = {"ours": "**ours**", "fa3": "fa3", "triton": "triton"}
+    lines = (
+        [label, *(f"{rows[name]['rate']:.0f} ({rows[name]['wait']:.2f})" for name in backends)]
+        for label, rows in engine_loads().items()
+    )
+    return markdown(["load", *backends.values()], lines)
+
+
+def summary(ratios: list[float]) -> str:
+    return f"{statistics.geometric_mean(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
 def gains(name: str, table: str) -> str:
     """Over the quickest peer of each row."""
-    ratios = [best_peer(row)[0] / row["device_us"]["ours"] for row in rows_of(name, table)]
-    return f"{statistics.geometric_mean(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+    return summary([best_peer(row)[0] / row["device_us"]["ours"] for row in rows_of(name, table)])
+
+
+def engine_gains() -> str:
+    rates = [{name: row["rate"] for name, row in rows.items()} for rows in engine_loads().values()]
+    return summary([load["ours"] / max(load["fa3"], load["triton"]) for load in rates])
 
 
 def sweep_table() -> str:
@@ -152,13 +169,10 @@ def sweep_table() -> str:
 def headlines(name: str) -> list[list[str]]:
     """A work, our speed, and the strongest peer that was timed."""
     if name == "generate":
+        works = {"ours": "`generate`", "invariant": "`generate` with a trainer's bits"}
         return [
-            [
-                f"`generate`, Llama's {row['shape']} shape, batch 1",
-                f"{row['ours'] / row['compiled']:.1f}x ({row['ours']:.0f} tokens/s)",
-                "`torch.compile` with a static cache",
-            ]
-            for row in generate_rows("batch-1")
+            [work, summary([row[mode] / row["vllm"] for row in job_rows()]), "vLLM"]
+            for mode, work in works.items()
         ]
     if name == "mla":
         largest = max(rows_of("mla", "pack"), key=lambda row: row["size"])
@@ -170,6 +184,11 @@ def headlines(name: str) -> list[list[str]]:
         ["Prompts and chunks", gains("prompts", "prefill"), "FlashAttention-3"],
         ["MLA", gains("latent", "dense"), "the best of FlashAttention-3 and FlashMLA"],
         ["Sparse MLA", gains("latent", "sparse"), "FlashMLA"],
+        [
+            "vLLM with our back end",
+            engine_gains(),
+            "the best of its FlashAttention-3 and Triton ones",
+        ],
     ]
 
 
@@ -195,7 +214,10 @@ def block(request: str) -> str:
             columns = {"repeated": "repeated", "new": "new size"}
             return plain_table(recorded("host")["rows"], "call", columns)
         case ["jobs", table]:
-            return plain_table(rows_of("jobs", table), *JOB_TABLES[table])
+            rows = job_rows() if table == "jobs" else rows_of("jobs", table)
+            return plain_table(rows, *JOB_TABLES[table])
+        case ["vllm"]:
+            return engine_table()
         case ["generate"]:
             return generate_table()
         case ["batching"]:

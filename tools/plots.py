@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from recorded import best_peer, generate_rows, rows_of
+from recorded import best_peer, job_rows, rows_of
 
 PEERS = {"fa3": "FlashAttention-3", "xqa": "FlashInfer XQA", "fa2": "FlashInfer fa2"}
 COLOURS = ("#0b62c4", "#777777", "#c0c0c0")
@@ -20,7 +20,10 @@ def plot_headlines(path: Path) -> None:
         }
         for row in rows_of("paged", "decode")
     }
-    models = {f"Llama {row['shape']} shape": row for row in generate_rows("batch-1")}
+    jobs = {
+        row["label"]: {mode: row[mode] / row["vllm"] for mode in ("ours", "invariant", "vllm")}
+        for row in job_rows()
+    }
     panels = [
         (
             left,
@@ -30,9 +33,9 @@ def plot_headlines(path: Path) -> None:
         ),
         (
             right,
-            models,
-            {"ours": "ours", "compiled": "torch.compile", "eager": "eager"},
-            "generate at batch 1, tokens/s",
+            jobs,
+            {"ours": "ours", "invariant": "invariant", "vllm": "vLLM"},
+            "generate, as a multiple of vLLM's rate",
         ),
     ]
     for axes, groups, names, title in panels:

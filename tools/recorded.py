@@ -27,11 +27,24 @@ def _with_flashinfer(row: Any) -> Any:
     return {**row, "device_us": {**row["device_us"], **missing}}
 
 
-def generate_rows(case: str | None = None) -> list[Any]:
+def generate_rows() -> list[Any]:
     """Ours beside the peers, whose compiles take so long that they have a run of their own."""
     peers = {(row["shape"], row["case"]): row for row in recorded("generate-peers")["rows"]}
-    rows = [{**peers[row["shape"], row["case"]], **row} for row in recorded("generate")["rows"]]
-    return [row for row in rows if case in (None, row["case"])]
+    return [{**peers[row["shape"], row["case"]], **row} for row in recorded("generate")["rows"]]
+
+
+def job_rows() -> list[Any]:
+    """Ours beside vLLM's, which needs an environment of its own."""
+    peers = {row["label"]: row for row in rows_of("jobs-vllm", "vllm")}
+    return [{**peers[row["label"]], **row} for row in rows_of("jobs", "jobs")]
+
+
+def engine_loads() -> dict[str, dict[str, Any]]:
+    """For each load in vLLM, the row of each back end."""
+    loads: dict[str, dict[str, Any]] = {}
+    for row in recorded("vllm")["rows"]:
+        loads.setdefault(row["label"], {})[row["backend"]] = row
+    return loads
 
 
 def best_peer(row: Any) -> tuple[float, str]:
