@@ -127,8 +127,15 @@ def linear_tiling(
     while 2 * tiling.depth * stage_rows * tiling.stages > card.shared_memory:
         tiling = tiling._replace(depth=tiling.depth // 2)
     short = 2 * outputs * depth <= _SHORT_LAYER_BYTES * processors
-    prefetched = 512 if narrow and chunks < 4 else 256  # of each chunk
-    return FewRowsTiling(*tiling, chunks, prefetched, short)
+    return FewRowsTiling(*tiling, chunks, _prefetched_depth(narrow, chunks), short)
+
+
+def _prefetched_depth(narrow: bool, chunks: int) -> int:
+    """Of each chunk, so many chunks need less. With less, Triton 3.9 spills."""
+    import triton
+
+    many = chunks >= 4 and not triton.__version__.startswith("3.9.")
+    return 512 if narrow and not many else 256
 
 
 def _chunked_tiling(rows: int, chunks: int) -> LinearTiling:
