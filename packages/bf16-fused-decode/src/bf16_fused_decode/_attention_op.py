@@ -9,7 +9,7 @@ from . import _heuristics, reference
 from ._orders.aten import FIXED_SOFTMAX
 from ._runtime.call import Call, T, Written
 from ._runtime.hardware import Hardware
-from ._runtime.integers import ceil_div, power_of_two_above
+from ._runtime.integers import ceil_div
 from ._runtime.launch import SCRATCH, Kernel, Launch
 from ._runtime.operator import Operator
 from ._runtime.plan import Plan, Scratch
@@ -110,7 +110,7 @@ def _plan(card: Hardware | None, call: Attention[Spec]) -> Plan:
     if not call.fixed_order:
         order = eager_order(eager_length, query.dtype, sink_dtype, round_shifted)
     odd_weights = round_shifted and sink is not None
-    key_block, value_block = (max(power_of_two_above(dim), 16) for dim in (head_dim, value_dim))
+    key_block, value_block = map(_heuristics.channel_block, (head_dim, value_dim))
     variant = _Variant(
         kv_heads, group, _heuristics.head_block(group), head_dim, key_block, value_dim,
         allowed is not None and allowed.dtype != torch.bool, torch.finfo(query.dtype).min,
@@ -139,7 +139,7 @@ def _plan(card: Hardware | None, call: Attention[Spec]) -> Plan:
         padded_length = ceil_div(length, single.keys) * single.keys
         attend = Launch(
             _ATTEND_MANY_ROWS, (places,), **scoring, **mixing, **shared, padded_length=padded_length,
-            KEYS=single.keys, CHANNELS=value_block,
+            KEYS=single.keys, CHANNELS=single.channels,
             **_heuristics.launch_options(card, warps=4, stages=4),
         )  # fmt: skip
         return Plan([attend], Scratch(rows * heads * padded_length, query.dtype))

@@ -36,7 +36,8 @@ class ShortRows(NamedTuple):
 
 
 class ManyRows(NamedTuple):
-    keys: int
+    keys: int  # of one step along the row
+    channels: int
 
 
 class ThreeLaunches(NamedTuple):
@@ -45,6 +46,11 @@ class ThreeLaunches(NamedTuple):
     mix_channels: int
     mix_warps: int
     mix_stages: int
+
+
+def channel_block(head_dim: int) -> int:
+    """A dot takes powers of two from 16."""
+    return max(power_of_two_above(head_dim), 16)
 
 
 def head_block(group: int) -> int:
@@ -64,14 +70,14 @@ def single_launch(
     if row_block <= _LONGEST_SHORT_ROW and row_block * key_block <= 256 * 128:
         return ShortRows(row_block, min(64, value_block))
     if fills_card(card, places):
-        return ManyRows(64 if max(key_block, value_block) <= 128 else 32)
+        return ManyRows(64 if max(key_block, value_block) <= 128 else 32, value_block)
     return None
 
 
 def three_launches(
     card: Hardware, places: int, heads: int, key_block: int, value_dim: int
 ) -> ThreeLaunches:
-    programs, value_block = places * ceil_div(value_dim, 64), max(power_of_two_above(value_dim), 16)
+    programs, value_block = places * ceil_div(value_dim, 64), channel_block(value_dim)
     if programs >= 2 * card.multiprocessors:
         # Many small programs hide each other's waits better than a few deep ones.
         return ThreeLaunches(max(4096 // key_block, 32), 64, min(64, value_block), 2, 4)
@@ -127,15 +133,8 @@ def linear_tiling(
     while 2 * tiling.depth * stage_rows * tiling.stages > card.shared_memory:
         tiling = tiling._replace(depth=tiling.depth // 2)
     short = 2 * outputs * depth <= _SHORT_LAYER_BYTES * processors
-    return FewRowsTiling(*tiling, chunks, _prefetched_depth(narrow, chunks), short)
-
-
-def _prefetched_depth(narrow: bool, chunks: int) -> int:
-    """Of each chunk, so many chunks need less. With less, Triton 3.9 spills."""
-    import triton
-
-    many = chunks >= 4 and not triton.__version__.startswith("3.9.")
-    return 512 if narrow and not many else 256
+    prefetched_depth = 512 if narrow and chunks < 4 else 256  # of each chunk
+    return FewRowsTiling(*tiling, chunks, prefetched_depth, short)
 
 
 def _chunked_tiling(rows: int, chunks: int) -> LinearTiling:

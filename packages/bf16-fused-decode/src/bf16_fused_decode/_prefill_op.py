@@ -10,7 +10,7 @@ from ._attention_op import check_heads
 from ._orders.aten import FIXED_SOFTMAX, softmax_order
 from ._runtime.call import Call, T, Written
 from ._runtime.hardware import Hardware
-from ._runtime.integers import ceil_div, power_of_two_above
+from ._runtime.integers import ceil_div
 from ._runtime.launch import Kernel, Launch
 from ._runtime.operator import Operator
 from ._runtime.plan import Plan
@@ -72,7 +72,7 @@ def _plan(card: Hardware | None, call: Prefill[Spec]) -> Plan:
         call.sink.require_rows((query.dtype, torch.float32), (heads,))
         if not call.fixed_order:
             raise ValueError("got a sink with eager's order; expected the fixed one")
-    key_block, value_block = (max(power_of_two_above(n), 16) for n in (head_dim, values.shape[3]))
+    key_block, value_block = map(_heuristics.channel_block, (head_dim, values.shape[3]))
     widening = query.dtype == torch.float16
     order = (
         FIXED_SOFTMAX

@@ -192,6 +192,8 @@ def linear(
         if bias_1 is not None:
             up += tl.load(bias_1 + existing).to(tl.float32)
         result = gated(result.to(out.dtype.element_ty), up.to(out.dtype.element_ty), ACTIVATION)
-    columns = _of_part(part, 0, width_0, width_0 + width_1) + outputs
+    # Not from `outputs`: Triton 3.9 would hold those through the loop, and spill.
+    first_column = _of_part(part, 0, width_0, width_0 + width_1) + block * OUTPUTS
+    columns = first_column + tl.arange(0, OUTPUTS)[:, None]
     numbers = (first_row + tl.arange(0, ROWS)[None, :]).to(tl.int64)
     tl.store(out + numbers * out_width + columns, result, (outputs < width) & (numbers < rows))
