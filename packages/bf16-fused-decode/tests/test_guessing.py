@@ -72,6 +72,15 @@ def test_what_a_rounding_or_a_tie_could_change_is_in_doubt(device, logits, noise
     assert doubts.item() and 0 <= tokens.item() < 3
 
 
+def test_a_doubtful_guess_keeps_the_last_of_equal_tokens(device):
+    tied = torch.tensor([5, 2100, 4200, 6300], device=device)
+    logits = torch.full((4, 6400), -40.0, device=device).index_fill_(1, tied, 1.0)
+    noise = torch.ones_like(logits).index_fill_(1, tied[2:3], 0.5)
+    noise[torch.arange(4), tied] = 0.1
+    tokens, doubts = guessed(logits, noise, top_p=0.4)
+    assert tokens.tolist() == [4200, 4200, 4200, 6300] and doubts.all()
+
+
 def test_greedy_guesses_take_the_first_maximum_or_the_padding(device):
     logits = torch.randn(3, 4500, device=device)
     logits[0, [7, 9, 4400]], logits[1, 4499] = 9, 9

@@ -13,7 +13,7 @@ from ._runtime.operator import Operator
 from ._runtime.plan import Plan, Scratch
 from ._runtime.spec import Spec
 
-BINS, FIELDS = 8192, 4  # of a row's histogram, and of a block's result
+BINS, EDGES, FIELDS = 8192, 3, 4  # of a row's histogram, of what it tells, and of a block's result
 _COUNT, _EDGES, _RACE, _CHOOSE = (
     Kernel("._kernels.guess", name, __package__)
     for name in ("count_logits", "find_edges", "race_blocks", "choose_winner")
@@ -28,7 +28,7 @@ class Guess(Call[T]):
     doubts: Written[T]
     noise: T | None = None  # exponential; without it, the largest logit wins
     counts: Written[T] | None = None  # [B, BINS] zeros, for `top_k` and `top_p` on values of bf16
-    edges: Written[T] | None = None  # [B, 2], with the counts
+    edges: Written[T] | None = None  # [B, EDGES], with the counts
     running: T | None = None  # the other rows get `padding`
     coldness: float = 1.0  # the temperature's inverse
     top_p: float = 1.0

@@ -7,11 +7,11 @@ admit the tokens down to an edge, which a histogram finds, since bf16 logits tak
 import triton
 import triton.language as tl
 
-from .._guess_op import BINS, FIELDS
+from .._guess_op import BINS, EDGES, FIELDS
 from .._runtime.device.dependent_launch import let_next_start, wait_for_previous
 from .softmax import MINUS_INFINITY
 
-_BINS, _FIELDS = tl.constexpr(BINS), tl.constexpr(FIELDS)
+_BINS, _EDGES, _FIELDS = tl.constexpr(BINS), tl.constexpr(EDGES), tl.constexpr(FIELDS)
 _OCTAVE = tl.constexpr(128)  # values of bf16
 _LEAST = tl.constexpr(105 * 128)  # the bits of 2 ** -22
 
@@ -56,7 +56,7 @@ def count_logits(
 def find_edges(
     counts, edges, coldness: float, top_p: float, top_k: int, DEPENDENT: tl.constexpr
 ) -> None:
-    """A row's last bin whose tokens are all surely admitted, and the last of which any may be.
+    """A row's last bin of surely admitted tokens, its last possible one, and how many between get in.
 
     It leaves the counts zero, for the next guess.
     """
@@ -79,8 +79,11 @@ def find_edges(
     blurred = (found > 0) & (steps == _BINS // 2 - 1)
     blurred |= admitted & (steps == 0) & (through > top_k)
     inner = tl.where(tl.max(blurred.to(tl.int32)) > 0, -1, tl.max(tl.where(certain, bins, -1)))
-    tl.store(edges + 2 * row, inner)
-    tl.store(edges + 2 * row + 1, tl.max(tl.where(possible, bins, 0)))
+    spare = tl.maximum(top_p * total - tl.sum(tl.where(certain, masses, 0.0)), 0.0)
+    seats = tl.ceil(spare / (tl.min(tl.where(possible, each, 1.0)) + 2.0**-30))
+    tl.store(edges + _EDGES * row, inner)
+    tl.store(edges + _EDGES * row + 1, tl.max(tl.where(possible, bins, 0)))
+    tl.store(edges + _EDGES * row + 2, tl.minimum(seats, 2.0**30))
     tl.store(counts + row * _BINS + bins, 0)
 
 
@@ -97,22 +100,23 @@ def race_blocks(
     logits, noise, edges, scratch, coldness: float, vocabulary: int,
     BLOCK: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For each block: its winner's score and place, and the score of its closest rival."""
+    """For each block: its winner's score and place, its closest rival's score, its unsure tokens."""
     let_next_start(DEPENDENT)
     wait_for_previous(DEPENDENT)
-    values = _load_block(logits, vocabulary, float("-inf"), BLOCK)[0]
+    values, live = _load_block(logits, vocabulary, float("-inf"), BLOCK)
     scores = values
     if noise is not None:
         scores = values * coldness - tl.log(_load_block(noise, vocabulary, 1.0, BLOCK)[0])
     scores = tl.where(scores == scores, scores, float("inf"))
+    entry = scratch + (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * _FIELDS
     if edges is not None:
-        edges += 2 * tl.program_id(1)
+        edges, bins = edges + _EDGES * tl.program_id(1), _bin_of(values)
         inner, outer = tl.load(edges), tl.load(edges + 1)
-        scores = tl.where(_bin_of(values) <= outer, scores, MINUS_INFINITY)
+        scores = tl.where(bins <= outer, scores, MINUS_INFINITY)
+        tl.store(entry + 3, tl.sum((live & (inner < bins) & (bins <= outer)).to(tl.int32)))
     best, winner, rival = _first_two(scores)
     if edges is not None:  # a winner that may not be admitted is its own rival
-        rival = tl.where(tl.max(tl.where(winner, _bin_of(values), 0)) > inner, best, rival)
-    entry = scratch + (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * _FIELDS
+        rival = tl.where(tl.max(tl.where(winner, bins, 0)) > inner, best, rival)
     tl.store(entry, best)
     tl.store(entry + 1, tl.max(tl.where(winner, tl.arange(0, BLOCK), 0)))
     tl.store(entry + 2, rival)
@@ -120,7 +124,7 @@ def race_blocks(
 
 @triton.jit(do_not_specialize=["padding"])
 def choose_winner(
-    scratch, noise, running, tokens, doubts, blocks: int, padding: int,
+    scratch, noise, edges, running, tokens, doubts, blocks: int, padding: int,
     BLOCK: tl.constexpr, BLOCKS: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     row, numbers = tl.program_id(0), tl.arange(0, BLOCKS)
@@ -128,12 +132,18 @@ def choose_winner(
     let_next_start(DEPENDENT)
     wait_for_previous(DEPENDENT)
     places, rivals = tl.load(entries + 1, live, other=0), tl.load(entries + 2, live, other=0)
-    best, winner, rival = _first_two(tl.load(entries, live, other=MINUS_INFINITY))
-    token = tl.max(tl.where(winner, numbers * BLOCK + places.to(tl.int32), 0))
+    scores = tl.load(entries, live, other=MINUS_INFINITY)
+    best, winner, rival = _first_two(scores)
     sure = tl.abs(best) < float("inf")
     if noise is not None:
         rival = tl.maximum(rival, tl.max(tl.where(winner, rivals, MINUS_INFINITY)))
         sure &= best > rival + _margin(best)
+    if edges is not None:
+        # Top-p's sort tends to keep the last of equal tokens. This only betters a doubtful guess.
+        unsure, seats = tl.load(entries + 3, live, other=0), tl.load(edges + _EDGES * row + 2)
+        left_out = (rivals == scores) & (tl.sum(unsure) - tl.cumsum(unsure) >= seats)
+        winner = _first_two(tl.where(left_out, MINUS_INFINITY, scores))[1]
+    token = tl.max(tl.where(winner, numbers * BLOCK + places.to(tl.int32), 0))
     if running is not None:
         token = tl.where(tl.load(running + row), token, padding)
     tl.store(tokens + row, token)

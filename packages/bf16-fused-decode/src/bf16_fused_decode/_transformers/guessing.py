@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._guess_op import BINS, Guess, guess_op
+from .._guess_op import BINS, EDGES, Guess, guess_op
 from .._orders.cancelling import seeded_normal
 from .._step.decoder import Decoder
 
@@ -96,7 +96,8 @@ def _call_for(like: Tensor, settings: dict[str, Any]) -> Guess[Tensor]:
     )
     call.coldness, call.top_p = 1 / settings.get("temperature", 1), float(settings.get("top_p", 2))
     if settings.keys() & {"top_k", "top_p"}:
-        call.counts, call.edges = (like.new_zeros(rows, n, dtype=torch.int32) for n in (BINS, 2))
+        call.counts = like.new_zeros(rows, BINS, dtype=torch.int32)
+        call.edges = like.new_zeros(rows, EDGES, dtype=torch.int32)
         call.top_k = min(settings.get("top_k", like.shape[1]), like.shape[1])
     return call
 
