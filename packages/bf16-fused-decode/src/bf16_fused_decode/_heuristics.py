@@ -141,7 +141,9 @@ def _chunked_tiling(rows: int, chunks: int) -> LinearTiling:
     """Few outputs leave the card waiting for long chains, so their chunks advance side by side."""
     row_block = max(power_of_two_above(rows), 8 // chunks)
     if row_block * chunks == 8:
-        return LinearTiling(row_block, 32 // chunks, 256, 2, 6)
+        # Two chunks make few, large programs, which must leave the next kernel room to prefetch.
+        depth, stages = (128, 5) if chunks == 2 else (256, 6)
+        return LinearTiling(row_block, 32 // chunks, depth, 2, stages)
     return LinearTiling(row_block, 64 // chunks, 128, 4, 6 if row_block * chunks <= 32 else 4)
 
 
@@ -151,7 +153,7 @@ def _streaming_tiling(card: Hardware, rows: int, outputs: int, gated: bool) -> L
     if gated:  # these layers are wide, and large blocks read the states fewer times
         return LinearTiling(row_block, 64, 256, 4, 3)
     if outputs <= 16 * card.multiprocessors:
-        return LinearTiling(row_block, 16, 256, 2, 8)
+        return LinearTiling(row_block, 16, 256, 2, 5)
     return LinearTiling(row_block, 32, 256, 2, 6 if outputs <= 32 * card.multiprocessors else 4)
 
 
