@@ -15,6 +15,13 @@ EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples/grpo.py"))
 pytestmark = pytest.mark.usefixtures("_chained_dots")
 
 
+@pytest.fixture(autouse=True)
+def _cpu_by_default():
+    """TRL's data sampler fails under any other default device."""
+    with torch.device("cpu"):
+        yield
+
+
 def word_tokenizer():
     import tokenizers
     import transformers
