@@ -35,7 +35,7 @@ def plot_headlines(path: Path) -> None:
             right,
             jobs,
             {"ours": "ours", "invariant": "invariant", "vllm": "vLLM"},
-            "generate, as a multiple of vLLM's rate",
+            "generate, relative to vLLM",
         ),
     ]
     for axes, groups, names, title in panels:
