@@ -14,7 +14,7 @@ from ._runtime.plan import Plan, Scratch
 from ._runtime.spec import Spec
 
 BINS, EDGES, FIELDS = 8192, 3, 4  # of a row's histogram, of what it tells, and of a block's result
-_COUNT, _EDGES, _RACE, _CHOOSE = (
+_COUNT, _FIND, _RACE, _CHOOSE = (
     Kernel("._kernels.guess", name, __package__)
     for name in ("count_logits", "find_edges", "race_blocks", "choose_winner")
 )
@@ -45,7 +45,7 @@ def _plan(card: Hardware | None, call: Guess[Spec]) -> Plan:
     if call.counts:
         steps += [
             Launch(_COUNT, (blocks, rows), vocabulary=vocabulary, **shared),
-            Launch(_EDGES, (rows,), top_k=call.top_k, **_heuristics.launch_options(card, warps=16)),
+            Launch(_FIND, (rows,), top_k=call.top_k, **_heuristics.launch_options(card, warps=16)),
         ]
     steps += [
         Launch(_RACE, (blocks, rows), vocabulary=vocabulary, **shared),

@@ -153,6 +153,7 @@ def _streaming_tiling(card: Hardware, rows: int, outputs: int, gated: bool) -> L
     if gated:  # these layers are wide, and large blocks read the states fewer times
         return LinearTiling(row_block, 64, 256, 4, 3)
     if outputs <= 16 * card.multiprocessors:
+        # Fewer than that here, to leave the next kernel room to prefetch.
         return LinearTiling(row_block, 16, 256, 2, 5)
     return LinearTiling(row_block, 32, 256, 2, 6 if outputs <= 32 * card.multiprocessors else 4)
 
