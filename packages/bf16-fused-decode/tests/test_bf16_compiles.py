@@ -14,7 +14,7 @@ from bf16_fused_decode._matmul_op import chained_matmul
 from bf16_fused_decode._routing_op import choose_experts, sum_experts
 from bf16_fused_decode._step import attending
 from bf16_fused_decode._transformers import guessing
-from kernel_testing import CARDS, compile_without_gpu
+from kernel_testing import compile_without_gpu
 
 pytestmark = pytest.mark.host
 
@@ -65,7 +65,6 @@ def every_kernel():
         chained_matmul(zeros(rows, weight.shape[1]), weight, zeros(len(weight)), torch.bfloat16)
 
 
-@pytest.mark.parametrize("arch", CARDS)
 def test_compiles_for(arch):
     kernels = compile_without_gpu(every_kernel, arch)
     assert len({kernel.name for kernel in kernels}) == 19

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import mla_fp8_pack as ops
-from kernel_testing import CARDS, compile_without_gpu
+from kernel_testing import compile_without_gpu
 from kernel_testing.inputs.mla import MODELS, make_latents, make_pack_inputs, make_paging
 
 pytestmark = pytest.mark.host
@@ -32,7 +32,6 @@ def every_kernel():
         ops.project_pack_fp8(latent[:tokens], weight, k_pe[:tokens], num_heads=16, nope_dim=128)
 
 
-@pytest.mark.parametrize("arch", CARDS)
 def test_compiles_for(arch):
     kernels = compile_without_gpu(every_kernel, arch)
     assert {kernel.name for kernel in kernels} == {

@@ -15,6 +15,8 @@ from .interpreter import use_interpreter
 _DEVICE = pytest.StashKey[torch.device]()
 # An H100's code paths, with so few multiprocessors that the interpreter stays quick.
 _SMALL_HOPPER = CARDS[90]._replace(multiprocessors=4)
+# The card that we tune for, and the one with software FP8 and the least shared memory.
+_QUICK_ARCHS = (86, 90)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -31,11 +33,15 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="make the kernels' device torch's default, as engines do",
     )
     group.addoption("--seed", type=int, default=0, help="mixed into each test's random seed")
+    group.addoption(
+        "--slow", action="store_true", help="also run the slow tests, as a release does"
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu: needs a CUDA device, and is skipped without one")
     config.addinivalue_line("markers", "host: uses no device; `-m 'not host'` saves GPU time")
+    config.addinivalue_line("markers", "slow: takes long on a CPU, where it needs `--slow`")
     choice = config.getoption("--device")
     if choice == "auto":
         on_gpu = torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1"
@@ -71,6 +77,17 @@ def pytest_report_header(config: pytest.Config) -> str:
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("gpu") and item.config.stash[_DEVICE].type != "cuda":
         pytest.skip("needs a GPU")
+    on_cpu = item.get_closest_marker("host") or item.config.stash[_DEVICE].type == "cpu"
+    if item.get_closest_marker("slow") and on_cpu and not item.config.getoption("--slow"):
+        pytest.skip("needs --slow")
+
+
+@pytest.fixture(
+    params=[pytest.param(n, marks=() if n in _QUICK_ARCHS else pytest.mark.slow) for n in CARDS]
+)
+def arch(request: pytest.FixtureRequest) -> int:
+    """Each architecture to compile for."""
+    return request.param
 
 
 @pytest.fixture(scope="session")
