@@ -59,6 +59,19 @@ def test_compiles_for(arch):
     assert all(("griddepcontrol.wait" in k.ptx) == (arch >= 90) for k in kernels)
     assert "cp.async.cg" in kernels[0].ptx
     assert_few_spills(kernels, arch)
+    assert_exponents_are_rounded(kernels)
+
+
+def assert_exponents_are_rounded(kernels):
+    """A product that fuses with the subtraction of its own rounding breaks on huge scores."""
+    for kernel in kernels:
+        lines = re.findall(r"^\s*([a-z]\w*)\S*\.f32\s+(%\w+), ([^;]+);", kernel.ptx, re.MULTILINE)
+        made = {result: (name, operands.split(", ")) for name, result, operands in lines}
+        for exponent in (operands[0] for name, operands in made.values() if name == "ex2"):
+            name, terms = made.get(exponent, (None, []))
+            sources = [made[term][0] for term in terms if term in made]
+            assert name != "fma", kernel.name
+            assert name not in ("add", "sub") or "mul" not in sources, kernel.name
 
 
 def assert_few_spills(kernels, arch):
@@ -116,6 +129,7 @@ def test_latents_of_many_heads_fit(arch):
     assert len(kernels) == 5
     assert all(kernel.name.startswith("latent_attention") == (arch == 90) for kernel in kernels)
     assert max(kernel.spilled_bytes for kernel in kernels) <= (192 if arch == 90 else 1024)
+    assert_exponents_are_rounded(kernels)
 
 
 def latents_with_no_rope():

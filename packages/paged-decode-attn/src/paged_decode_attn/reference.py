@@ -117,9 +117,12 @@ def paged_decode_attention(
             scores.masked_fill_(hidden | (ahead <= -window) if window else hidden, -torch.inf)
             total = scores.logsumexp(-1)
             saw_nothing = total.isneginf()
+            # Not exp(scores - total): a huge total has rounded away how many keys share it.
+            weights = scores.softmax(-1)
             if sinks is not None:
+                weights = weights * (total - sinks.double()).sigmoid()[..., None]
                 total = torch.logaddexp(total, sinks.double())
-            weights = (scores - total[..., None]).exp().unflatten(1, (kv_heads, -1))
+            weights = weights.unflatten(1, (kv_heads, -1))
             mixed = torch.einsum("thgk,khd->thgd", weights, values).flatten(1, 2)
             result[chunk] = mixed.masked_fill(saw_nothing[..., None], 0)
             lse[chunk] = total.masked_fill(saw_nothing, -torch.inf)
@@ -212,7 +215,7 @@ def merge_states(
     outputs, lses = (x if isinstance(x, Tensor) else torch.stack(list(x)) for x in (outputs, lses))
     lses = lses.masked_fill(lses.isinf(), -torch.inf)
     lse = lses.double().logsumexp(0)
-    shares = (lses.double() - lse).exp()[..., None] * outputs.double()
+    shares = lses.double().softmax(0)[..., None] * outputs.double()
     merged = shares.masked_fill(lses.isneginf()[..., None], 0).sum(0)
     out = merged.to(outputs.dtype) if out is None else out.copy_(merged)
     return out, lse.to(torch.promote_types(outputs.dtype, torch.float32))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..._kernels.softmax import LOG2_E, MINUS_INFINITY, finite_or_zero
+from ..._kernels.softmax import LOG2_E, MINUS_INFINITY, finite_or_zero, in_base_two
 from .pool import cache_scale
 from .rows import Row, token_and_head
 
@@ -136,14 +136,14 @@ def normalised(
         earlier = tl.load(
             output.shared_lse + lse_offsets, live & (row.first_key > 0), MINUS_INFINITY
         )
-        maximum, total, decay, weight = _with_logit(maximum, total, earlier * LOG2_E)
+        maximum, total, decay, weight = _with_logit(maximum, total, in_base_two(earlier))
         pointers, mask = out_pointers(output, index, row, kv_head, queries, live, channels, P)
         before = tl.load(pointers, mask & (row.first_key > 0), other=0).to(tl.float32)
         weighted = weighted * (factor * decay)[:, None] + before * weight[:, None]
         factor = 1.0
     saw_nothing = total == 0
     if P.sinks:
-        sinks = tl.load(output.sinks + heads).to(tl.float32) * LOG2_E
+        sinks = in_base_two(tl.load(output.sinks + heads).to(tl.float32))
         maximum, total, decay, _ = _with_logit(maximum, total, sinks)
         factor = factor * decay
     if P.lse:

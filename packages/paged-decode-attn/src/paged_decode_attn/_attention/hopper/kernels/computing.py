@@ -1,6 +1,6 @@
 """A group of warps that takes half of each task's queries. Its softmax runs beside its own dots."""
 
-from ...._kernels.softmax import MINUS_INFINITY, finite_or_zero
+from ...._kernels.softmax import MINUS_INFINITY, factor_and_shift, finite_or_zero
 from ...kernels.masks import Scoring, keys_all_see, logits_of, masked
 from ...kernels.queries import QuerySource, head_scale, into_fp16_range, scoring_of
 from ...kernels.results import Output, Partials, normalised, out_pointers, store_partials
@@ -81,13 +81,13 @@ def _in_columns(values: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
 @jit
 def _logits(
     scores: gl.tensor,
-    maximum: gl.tensor,
+    top: gl.tensor,
     scoring: Scoring,
     bounds: gl.tuple,
     first: gl.tensor,
     P: gl.constexpr,
 ) -> gl.tuple:
-    """The logits over their scale, that scale, and the new maximum."""
+    """The logits over their scale, that scale, and the new top: the largest of them so far."""
     span, clear_begin, clear_end = bounds
     keys = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
     scale = scoring.scale  # which, without a cap or a bias, can join the subtraction
@@ -97,13 +97,13 @@ def _logits(
         scores = masked(scores, scoring, span, first, keys, 1, P)
     # One chain over a row would wait for each of its own steps.
     largest = gl.convert_layout(gl.max(gl.max(_in_columns(scores, 16), 1), 1), scale.type.layout)
-    return scores, scale, gl.maximum(maximum, largest * scale)
+    return scores, scale, gl.maximum(top, largest)
 
 
 @jit
-def _weights(logits: gl.tensor, scale: gl.tensor, maximum: gl.tensor) -> gl.tensor:
-    factors = gl.broadcast(scale[:, None], logits)[0]
-    shifts = gl.broadcast(-finite_or_zero(maximum)[:, None], logits)[0]
+def _weights(logits: gl.tensor, factor: gl.tensor, shift: gl.tensor) -> gl.tensor:
+    factors = gl.broadcast(factor[:, None], logits)[0]
+    shifts = gl.broadcast(shift[:, None], logits)[0]
     return gl.exp2(gl.fma(logits, factors, shifts))
 
 
@@ -138,8 +138,10 @@ def _attend(
     scores = await_dots(0, deps=[pending])
     release(buffers.key_ring, tile)
     maximum = gl.full([GROUP_QUERIES], MINUS_INFINITY, gl.float32, ROWS)
-    logits, scale, maximum = _logits(scores, maximum, scoring, bounds, first, P)
-    weights = _weights(logits, scale, maximum)
+    logits, scale, top = _logits(scores, maximum, scoring, bounds, first, P)
+    maximum = gl.maximum(maximum, top * scale)
+    factor, shift = factor_and_shift(top, scale)
+    weights = _weights(logits, factor, shift)
     totals = gl.sum(_in_columns(weights, 8), 1)  # threads add theirs together only at the end
     TOTAL_ROWS: gl.constexpr = gl.SliceLayout(1, totals.type.layout)
     operand = gl.convert_layout(weights.to(DTYPE), OPERAND)
@@ -151,14 +153,16 @@ def _attend(
         pending_sums = start_dot(operand, values, sums, is_async=True)
         scores = await_dots(1, deps=[pending_scores])
         release(buffers.key_ring, before + 1)
-        logits, scale, higher = _logits(scores, maximum, scoring, bounds, first, P)
+        logits, scale, top = _logits(scores, top, scoring, bounds, first, P)
+        higher = gl.maximum(maximum, top * scale)  # a bare product could fuse with the subtraction
+        factor, shift = factor_and_shift(top, scale)
         decay, maximum = gl.exp2(maximum - finite_or_zero(higher)), higher
         # This passes at once. Its branch keeps the assembler from moving the maxima past the wait.
         await_full(buffers.value_ring, before)
         sums, decay = await_dots(0, deps=[pending_sums, decay])
         release(buffers.value_ring, before)
         # In one block, the rescaling and the conversion fill the gaps between the exponentials.
-        weights = _weights(logits, scale, maximum)
+        weights = _weights(logits, factor, shift)
         totals *= gl.convert_layout(decay, TOTAL_ROWS)[:, None]
         totals += gl.sum(_in_columns(weights, 8), 1)
         sums *= gl.convert_layout(decay, SUM_ROWS)[:, None]
