@@ -110,3 +110,38 @@ def test_access_outside_the_tensors_raises(device):
     short, whole = torch.zeros(255), torch.zeros(256)
     with pytest.raises(Exception, match=r"a store at .* outside the launch's tensors"):
         elementwise[(1,)](whole, whole, short, "add", 256)
+
+
+@triton.jit
+def arithmetic(first, second, out, OP: tl.constexpr, SIZE: tl.constexpr):
+    rows, columns = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)
+    x, y, scalar = tl.load(first + rows), tl.load(second + columns), tl.load(second)
+    if OP == "sums":
+        result = (x + y) * scalar - 7
+    elif OP == "quotients":
+        result = x // y * 3 + x % y + x // -5
+    elif OP == "tests":
+        result = ((x < y) & (x >= 3) | (x == y) | (x <= scalar) & (y > x)).to(tl.int32)
+    else:
+        result = tl.where(x < y, tl.minimum(x, 9), tl.maximum(scalar, y))
+    tl.store(out + rows * SIZE + columns, result.to(tl.float64))
+
+
+@pytest.mark.parametrize("size", [1, 16])
+@pytest.mark.parametrize("left", [torch.int16, torch.int32, torch.int64])
+@pytest.mark.parametrize("right", [torch.int32, torch.int64])
+def test_integers_wrap_truncate_and_promote(device, size, left, right):
+    x = torch.randint(-(2**15), 2**15, (size, 1), device=device).to(left)
+    y = (torch.randint(-(2**20), 2**20, (size,), device=device) | 1).to(right)
+    y[size // 2 :] = x[size // 2 :, 0] | 1
+    scalar, wide = y[:1], x.to(torch.promote_types(left, right))
+    truncated = wide.div(y, rounding_mode="trunc") * 3 + wide.fmod(y)
+    for op, expected in {
+        "sums": (x + y) * scalar - 7,
+        "quotients": truncated + x.div(-5, rounding_mode="trunc"),
+        "tests": (x < y) & (x >= 3) | (x == y) | (x <= scalar) & (y > x),
+        "choices": torch.where(x < y, x.clamp(max=9), y.maximum(scalar)),
+    }.items():
+        out = torch.empty(size, size, dtype=torch.float64, device=device)
+        arithmetic[(1,)](x, y, out, op, size)
+        assert_same_bits(out, expected.double())

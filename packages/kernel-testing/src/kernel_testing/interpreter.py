@@ -19,12 +19,13 @@ def use_interpreter(checked_modules: str = "") -> None:
     os.environ["TRITON_INTERPRET"] = "1"
     from triton.runtime import interpreter
 
-    from . import _arithmetic, _assembly, _bounds
+    from . import _arithmetic, _assembly, _bounds, _shortcuts
 
     if getattr(interpreter, "computes_like_gpu", False):
         return
     _arithmetic.mend()
     _assembly.mend()
+    _shortcuts.remember_types()
     # Its overflow checks cannot fail without `debug`, yet triple the cost of integer arithmetic.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
@@ -37,6 +38,8 @@ def _mend_calls(interpreter: Any) -> None:
     from triton.language.extra import cuda
     from triton.runtime.jit import JITFunction
 
+    from ._shortcuts import take_shortcuts
+
     patch_language = interpreter._patch_lang
     patch_tensor = interpreter._patch_lang_tensor
 
@@ -45,11 +48,22 @@ def _mend_calls(interpreter: Any) -> None:
         # Newer numpy refuses int() of a one-element array, which breaks run-time loop bounds.
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    def patch_whole_language(_: Any) -> Any:
+    @functools.cache
+    def patches() -> dict[tuple[Any, str], Any]:
         import triton.language as tl
 
         stub = type(patch_language)(patch_language.__code__, {"tl": tl, "core": tl.core})
-        return patch_language(stub)
+        scope = patch_language(stub)
+        take_shortcuts(scope)
+        made = {(owner, name): getattr(owner, name) for owner, name, _ in scope._changes}
+        scope.restore()
+        return made
+
+    def patch_whole_language(_: Any) -> Any:
+        scope = interpreter._LangPatchScope()
+        for (owner, name), patch in patches().items():
+            scope.set_attr(owner, name, patch)
+        return scope
 
     # Triton patches the language again at each call of a helper, which is most of a run's time.
     interpreter._patch_lang = patch_whole_language
