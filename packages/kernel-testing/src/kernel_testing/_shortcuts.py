@@ -53,7 +53,7 @@ def remember_types() -> None:
             make_tensor(self, None, type)
             type.tensor_fields = dict(vars(self))
             if type.is_block():
-                blocks[type.scalar.name, *map(int, type.shape)].update(vars(type))
+                blocks[(type.scalar.name, *map(int, type.shape))].update(vars(type))
         vars(self).update(type.tensor_fields, handle=handle)
 
     def numpy_dtype(type: Any) -> Any:
