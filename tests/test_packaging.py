@@ -85,3 +85,6 @@ def test_clone_without_symlinks_is_refused_with_a_remedy(run, repository, tmp_pa
     assert refused.returncode != 0
     assert "core.symlinks=true" in refused.stdout + refused.stderr
     assert not list(clone.rglob("*.whl"))
+    source, module = clone / "packages" / name / "src", name.replace("-", "_")
+    imported = run("python", "-c", f"import {module}", cwd=source, check=False)
+    assert "core.symlinks=true" in imported.stderr.splitlines()[-1]

@@ -1,6 +1,6 @@
 """MLA's FP8 packing and latent cache."""
 
-from . import reference
+from . import _symlinks, reference  # noqa: F401
 from .latent_cache import gather_latent_cache, write_latent_cache
 from .pack import mla_kv_pack_quantize_fp8, pack_query
 from .project import project_pack_fp8

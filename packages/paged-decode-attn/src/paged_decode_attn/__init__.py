@@ -1,6 +1,6 @@
 """Attention over a paged KV cache, with no plan step."""
 
-from . import flash3, flash_mla, hf, reference
+from . import _symlinks, flash3, flash_mla, hf, reference  # noqa: F401
 from .append import append_kv
 from .attention import paged_decode_attention
 from .fish import fish_decode_kvcache_attn_triton, is_available, load_error
