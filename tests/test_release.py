@@ -4,6 +4,7 @@ import pytest
 
 pytestmark = pytest.mark.host
 PACKAGES = ["bf16-fused-decode", "mla-fp8-pack", "paged-decode-attn"]
+CHANGELOG = "# Changelog\n\n## Unreleased\n\n## 1.2.3\n\n- Old\n"
 
 
 @pytest.fixture
@@ -15,6 +16,7 @@ def release(run, repository):
             for line in project.read_text().splitlines()
         ]
         project.write_text("\n".join(lines) + "\n")
+        (repository / "packages" / name / "CHANGELOG.md").write_text(CHANGELOG)
     run("git", "commit", "--all", "--allow-empty", "-m", "Set the versions", cwd=repository)
     for name in PACKAGES:
         run("git", "tag", f"{name}-v1.2.3", cwd=repository)
@@ -60,17 +62,19 @@ def test_shows_what_changed_and_shared_helpers_count(release, change):
 
 def test_releases_only_the_chosen_package(run, repository, release, change, state):
     change("_runtime/launch.py")
-    before = state()
-    assert (
-        '+__version__ = "1.3.0"' in release("mla-fp8-pack", "--bump", "minor", "--dry-run").stdout
-    )
+    before, shown = state(), release("mla-fp8-pack", "--bump", "minor", "--dry-run").stdout
+    assert '+__version__ = "1.3.0"' in shown and "+- Change _runtime/launch.py" in shown
     assert state() == before
+    changelog, notes = "mla-fp8-pack/CHANGELOG.md", "\n- New\n\n### Upgrade steps\n\n- Do so\n"
+    noted = CHANGELOG.replace("Unreleased\n", f"Unreleased\n{notes}")
+    (repository / "packages" / changelog).write_text(noted)
+    change(changelog, "")
     release("mla-fp8-pack", "--bump", "minor")
     assert (
         run("git", "tag", "--points-at", "HEAD", cwd=repository).stdout == "mla-fp8-pack-v1.3.0\n"
     )
-    changelog = (repository / "packages/mla-fp8-pack/CHANGELOG.md").read_text()
-    assert "## 1.3.0\n\n- Change _runtime/launch.py\n" in changelog
+    kept = noted.replace("Unreleased\n", "Unreleased\n\n## 1.3.0\n")
+    assert (repository / "packages" / changelog).read_text() == kept
     assert sorted(path.name for path in (repository / "dist").iterdir()) == [
         "mla_fp8_pack-1.3.0-py3-none-any.whl",
         "mla_fp8_pack-1.3.0.tar.gz",
@@ -94,3 +98,14 @@ def test_refusals_and_failures_change_nothing(repository, release, change, state
     assert_refused("broken", "mla-fp8-pack", "paged-decode-attn")
     (repository / "notes.txt").touch()
     assert_refused("uncommitted", "mla-fp8-pack")
+
+
+def test_a_slow_test_that_fails_stops_the_release(run, repository, release, change, state):
+    (repository / ".ci").mkdir()
+    (repository / ".ci/run").write_text('echo "CI got $*"; exit 1\n')
+    run("git", "add", ".ci", cwd=repository)
+    change("mla-fp8-pack/README.md")
+    before = state()
+    result = run("python", "tools/release.py", "mla-fp8-pack", cwd=repository, check=False)
+    assert "CI got --slow" in result.stderr
+    assert (result.returncode, state()) == (1, before)

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
+UNRELEASED = "## Unreleased"
 PARTS = ("major", "minor", "patch")
 VERSION = re.compile(r'^__version__ = "(\d+\.\d+\.\d+)"$', re.MULTILINE)
 WHEEL_CHECK = """
@@ -84,11 +85,11 @@ def record(clone: Path, package: Package, version: str) -> None:
     source = version_file(clone, package.name)
     source.write_text(VERSION.sub(f'__version__ = "{version}"', source.read_text(), count=1))
     changelog = clone / "packages" / package.name / "CHANGELOG.md"
-    title, _, older = changelog.read_text().partition("\n")
-    entries = "".join(
-        f"- {change}\n" for change in (package.changes if package.tag else ["First release"])
-    )
-    changelog.write_text(f"{title}\n\n## {version}\n\n{entries}{older}")
+    title, _, sections = changelog.read_text().partition(f"\n{UNRELEASED}\n")
+    notes, heading, older = sections.partition("\n## ")
+    subjects = package.changes if package.tag else ["First release"]
+    entries = notes.strip() or "\n".join(f"- {subject}" for subject in subjects)
+    changelog.write_text(f"{title}\n{UNRELEASED}\n\n## {version}\n\n{entries}\n{heading}{older}")
 
 
 def build_and_check(clone: Path, name: str, version: str, offline: bool) -> None:
@@ -136,6 +137,14 @@ def release(packages: list[Package], part: str, dry_run: bool, offline: bool) ->
             raise SystemExit(f"{package.name} has not changed since {package.tag}")
         if run("git", "tag", "--list", tag):
             raise SystemExit(f"the tag {tag} exists already")
+        if (
+            f"\n{UNRELEASED}\n"
+            not in (ROOT / "packages" / package.name / "CHANGELOG.md").read_text()
+        ):
+            raise SystemExit(f"{package.name}'s changelog has no line `{UNRELEASED}`")
+    if not offline:
+        print("running CI with its slow tests, which takes an hour or more", flush=True)
+        run("bash", ".ci/run", "--slow")
     name, email = run("git", "var", "GIT_COMMITTER_IDENT").split(">")[0].split(" <")
 
     with tempfile.TemporaryDirectory() as folder:
@@ -199,7 +208,9 @@ def main() -> None:
     parser.add_argument("--bump", choices=PARTS, default="patch")
     parser.add_argument("--dry-run", action="store_true", help="do every step, and keep nothing")
     parser.add_argument(
-        "--offline", action="store_true", help="borrow hatchling, torch and Triton from this Python"
+        "--offline",
+        action="store_true",
+        help="borrow hatchling, torch and Triton from this Python, and leave out CI, which installs",
     )
     parser.add_argument(
         "--cells-since", metavar="COMMIT", help="print the cells to test as JSON; '' means all"
