@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from bf16_fused_decode import accelerate, last_run, restore, verify
+from bf16_fused_decode import Run, accelerate, last_run, restore, verify
 from bf16_fused_decode._step import attending
 from bf16_fused_decode._transformers import compat
 from kernel_testing import assert_same_bits
@@ -305,4 +305,4 @@ def test_lora_costs_no_kernel_on_a_real_shape(device, settings):
     model = random_model("llama", device, **{**LLAMA_SHAPES["1B"], "num_hidden_layers": 2})
     accelerate(with_lora(model, **settings))
     assert_promise(model)
-    assert last_run(model) == (256, True, ())
+    assert last_run(model) == Run(256, True, (), "fused")

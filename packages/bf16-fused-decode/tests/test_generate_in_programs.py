@@ -277,24 +277,6 @@ def test_fp16_that_overflows_only_in_eager_attention_runs_untouched(device):
     assert len(streamed) == 4  # the prompt once, and three tokens
 
 
-@pytest.mark.parametrize("first_use", [None, verify, restore])
-def test_a_model_that_the_first_release_pickled_still_works(device, monkeypatch, first_use):
-    model, tokens = small_model("llama", device), words(device)
-    usual = set(vars(model))
-    accelerator = accelerate(model)._fused_decode
-    model._prepare_cache_for_generation = accelerator.prepare_cache
-    with monkeypatch.context() as released:
-        form = object.__new__, (type(accelerator),), {"model": model}
-        released.setattr(type(accelerator), "__reduce__", lambda _: form)
-        stored = pickle.dumps(model)
-    loaded = pickle.loads(stored)
-    assert first_use is None or first_use(loaded)
-    if first_use is not restore:
-        assert_promise(loaded, tokens)
-        assert last_run(loaded).tier == "fused"
-    assert set(vars(restore(loaded))) == usual
-
-
 def test_model_is_freed_at_once_and_generate_alone_still_works(device):
     tokens = words(device)
     model = accelerate(small_model("llama", device))

@@ -106,7 +106,7 @@ def test_peak_memory_is_near_the_untouched_models(device, rows, length, most):
     options = {"max_new_tokens": most, "stopping_criteria": stop_at(length + 8)}
     model.generate(tokens[:, :8], max_new_tokens=2)  # cuBLAS takes its workspace
     ours = peak_bytes(accelerate(model), tokens, **options)
-    assert last_run(model)[1:] == (True, ())
+    assert (last_run(model).graphed, last_run(model).eager_ops) == (True, ())
     assert ours <= 2 * peak_bytes(restore(model), tokens, **options) + 200e6
 
 

@@ -1,13 +1,13 @@
 """Fused decode ops with eager PyTorch's exact bits."""
 
-from . import reference
+from . import _symlinks, reference  # noqa: F401
+from .acceleration import Run, accelerate, last_run, restore
 from .activation import gated_activation
 from .attention import decode_attention
-from .cublas_splits import find_splits
-from .generation import Run, Verdict, accelerate, last_run, restore, verify
-from .linear import linear
+from .linear import find_splits, linear
 from .norm import add_rmsnorm, rmsnorm
 from .rotary import rotary_pair
+from .verification import Verdict, verify
 
 __version__ = "0.1.0"
 __all__ = [

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from ._transformers.compat import cache_keyword
-from .generation import accelerate, last_run, restore, verify
+from .acceleration import accelerate, last_run, restore
+from .verification import verify
 
 
 def _timed(model: Any, **arguments: Any) -> tuple[Any, float]:

@@ -12,7 +12,7 @@ from .._joint_linear import joint_linear
 from .._lora_op import add_updates
 from .._routing_op import choose_experts, sum_experts
 from ..activation import gated_activation
-from ..cublas_splits import find_splits
+from ..linear import find_splits
 from ..norm import Norm, norm_op
 from . import attending, lora
 from .attending import Causal, Pair, Recipe, Window

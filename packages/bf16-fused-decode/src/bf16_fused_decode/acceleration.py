@@ -1,41 +1,36 @@
 """`accelerate` and `restore`. Only the model's `generate` is replaced; its calls run on a twin."""
 
+import dataclasses
 import inspect
 import threading
 import warnings
 import weakref
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from .._invariant import forwards
-from .._runtime.hardware import hardware_for
-from .._runtime.wrappers import unwrapped
-from .._step.modules import OWN_ATTRIBUTES, shallow_copy
-from .._transformers.graphs import Graphs
-from .._transformers.loop import generate_with
-from .._transformers.probation import version_obstacle
-from .._transformers.request import Unserved
-from .._transformers.support import keywords_obstacle, model_obstacle, require_generative
-from .._transformers.twin import fingerprint
-from .._transformers.watchlist import Watchlist
+from ._invariant import forwards
+from ._runtime.hardware import hardware_for
+from ._runtime.wrappers import unwrapped
+from ._step.modules import OWN_ATTRIBUTES, shallow_copy
+from ._transformers.graphs import Graphs
+from ._transformers.loop import generate_with
+from ._transformers.probation import version_obstacle
+from ._transformers.request import Unserved
+from ._transformers.support import keywords_obstacle, model_obstacle, require_generative
+from ._transformers.twin import fingerprint
+from ._transformers.watchlist import Watchlist
 
 Model = TypeVar("Model")
 _, _ATTRIBUTE = OWN_ATTRIBUTES
-_STORED_OVERRIDE = "_prepare_cache_for_generation"
 
 
-class _Run(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """How a call of `generate` ran."""
+
     cache_length: int | None  # of the static cache; None if the call ran as an untouched model's
     graphed: bool
     eager_ops: tuple[str, ...]  # what ran through PyTorch, and why
-
-
-class Run(_Run):
-    """How a call of `generate` ran. `tier` is no item of the tuple, which unpacks into three."""
-
     tier: str | None = None  # "fused" or "own step"; None if the call ran as an untouched model's
-
-    def __repr__(self) -> str:
-        return f"{super().__repr__()[:-1]}, tier={self.tier!r})"
 
 
 def accelerate(model: Model, *, invariant: bool = False) -> Model:
@@ -73,7 +68,6 @@ def restore(model: Model) -> Model:
     target = unwrapped(model)
     if accelerator := vars(target).pop(_ATTRIBUTE, None):
         accelerator.release()
-        accelerator.drop_stored_override()
         forwards.uninstall(target)
         del target.generate
     return model
@@ -112,15 +106,7 @@ class _Accelerator:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         _Accelerator.__init__(self, state["model"])
-        self._copy = state.get("copy", self._copy)  # the model itself is still being filled
-
-    def prepare_cache(self, *arguments: Any, **keywords: Any) -> Any:
-        """A model that the first release pickled has this in place of the method that it calls."""
-        return getattr(type(self._model), _STORED_OVERRIDE)(self._model, *arguments, **keywords)
-
-    def drop_stored_override(self) -> None:
-        if vars(self._model).get(_STORED_OVERRIDE) == self.prepare_cache:
-            delattr(self._model, _STORED_OVERRIDE)
+        self._copy = state["copy"]  # the model itself is still being filled
 
     def release(self) -> None:
         self._graphs = self._fingerprint = self._watchlist = None
@@ -131,7 +117,6 @@ class _Accelerator:
         with self._lock:  # calls from several threads would share the graph's buffers
             if self._running:  # the outer call may be using them
                 return usual(model, *arguments, **keywords)
-            self.drop_stored_override()
             self._running, self._copy = True, shallow_copy(model)
             try:
                 try:
@@ -153,8 +138,7 @@ class _Accelerator:
             if obstacle := version_obstacle(graphs):
                 raise Unserved(obstacle)
             result, tier = generate_with(graphs, keywords)
-        self.last_run = Run(tier.length, tier.graphed, tuple(tier.eager_ops))
-        self.last_run.tier = tier.name
+        self.last_run = Run(tier.length, tier.graphed, tuple(tier.eager_ops), tier.name)
         return result
 
     def _graphs_of(self, model: Any) -> Graphs:

@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._runtime.arguments import integer
-from .._runtime.hardware import hardware_for
-from .._runtime.wrappers import unwrapped
-from .._step.families import Family, family_of
-from .._transformers import caches, compat
-from .._transformers.fused_tier import FusedTier
-from .._transformers.graphs import Graphs, on_card
-from .._transformers.loop import generate_with
-from .._transformers.request import Unserved
-from .._transformers.support import fused_obstacle, model_obstacle, require_generative
-from .._transformers.trial_call import trial_settings
+from ._runtime.arguments import integer
+from ._runtime.hardware import hardware_for
+from ._runtime.wrappers import unwrapped
+from ._step.families import Family, family_of
+from ._transformers import caches, compat
+from ._transformers.fused_tier import FusedTier
+from ._transformers.graphs import Graphs, on_card
+from ._transformers.loop import generate_with
+from ._transformers.request import Unserved
+from ._transformers.support import fused_obstacle, model_obstacle, require_generative
+from ._transformers.trial_call import trial_settings
 
 Tensor = torch.Tensor
 Trace = dict[tuple[Any, str], Tensor]
