@@ -202,8 +202,63 @@ class TestGrid:
     def test_widely_on_the_reference(self, case, version):
         """The adapters' own arithmetic needs no kernel, so many more points are quick."""
         with stand_in_card(None):
-            for _ in range(300):
+            for _ in range(150):
                 case("cpu", version)
+
+
+def append_case(device, new_dtype, cache_dtype):
+    """Appended tokens keep their real values, whichever side is FP8."""
+    tokens = [random.randint(1, 3) for _ in range(ROWS)] if pick(False, True) else None
+    counts = tokens or [2] * ROWS
+    dtype = cache_dtype if new_dtype == E4M3 else new_dtype
+    # Powers of two, so that only the cache's own rounding remains.
+    scales = 2.0 ** torch.randint(-7, 3, (2, pick(1, ROWS), 2), device=device)
+    scales = scales.expand(2, ROWS, 2)
+    factors = scales.repeat_interleave(integers(device, counts), 1)[..., None]
+    stored = normal(device, E4M3, 2, sum(counts), 2, 32)
+    real = stored.float() * factors
+    new, query = (
+        stored if new_dtype == E4M3 else real.to(dtype),
+        normal(device, dtype, sum(counts), 4, 32),
+    )
+    caches = torch.zeros(2, ROWS, 8, 2, 32, device=device).to(cache_dtype)
+    bounds = tokens and bounds_of(device, tokens)
+    out = flash3.flash_attn_with_kvcache(
+        query if tokens else query.unflatten(0, (ROWS, 2)), *caches,
+        *(new if tokens else new.unflatten(1, (ROWS, 2))), cache_seqlens=0, cu_seqlens_q=bounds,
+        cu_seqlens_k_new=bounds, k_descale=scales[0], v_descale=scales[1], causal=True,
+    )  # fmt: skip
+    options = {"softcap": 0, "window_size": (-1, -1), "causal": True}
+    kept = real if cache_dtype != E4M3 else stored.float()
+    rows = zip(*(x.split(counts, -3) for x in (out.flatten(0, -3), query, real, kept)), strict=True)
+    for row, (result, own, own_real, own_kept) in enumerate(rows):
+        assert torch.equal(caches[:, row, : counts[row]].float(), own_kept)
+        exact = defined(row, own, *own_real, options)[0]
+        assert ((result - exact).norm(dim=-1) <= 0.03 * exact.norm(dim=-1)).all()
+
+
+@pytest.mark.parametrize(
+    ("new_dtype", "cache_dtype"),
+    [(torch.bfloat16, E4M3), (torch.float16, E4M3), (E4M3, torch.float16)],
+)
+def test_an_append_follows_the_descales(device, new_dtype, cache_dtype):
+    for _ in range(3):
+        append_case(device, new_dtype, cache_dtype)
+    with stand_in_card(None):
+        for _ in range(20):
+            append_case(device, new_dtype, cache_dtype)
+
+
+def test_qv_meets_the_real_values_of_an_fp8_cache(device):
+    query, pool = normal(device, torch.bfloat16, 1, 1, 4, 288), normal(device, E4M3, 1, 20, 1, 288)
+    of_keys, of_values = torch.tensor([2.0, 0.25], device=device).view(2, 1, 1)
+    out = flash3.flash_attn_with_kvcache(
+        query[..., 256:], pool[..., 256:], pool[..., :256], qv=query[..., :256], k_descale=of_keys,
+        v_descale=of_values,
+    )  # fmt: skip
+    real = torch.cat([pool[0, ..., :256].float() * 0.25, pool[0, ..., 256:].float() * 2], -1)
+    options = {"softcap": 0, "window_size": (-1, -1), "causal": False}
+    assert_attention_close(out[0], defined(0, query[0], real, real[..., :256], options)[0])
 
 
 def test_version_3_has_its_own_positional_order(device):

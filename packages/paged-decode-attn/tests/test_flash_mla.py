@@ -39,11 +39,69 @@ def test_sparse_with_sinks_and_lengths(device):
     torch.testing.assert_close(lse[0], scores.logsumexp(-1).T.float())
 
 
+def test_fp8_queries_with_their_descales(device):
+    inputs = make_latent_inputs([100], device, tokens=1, storage="e4m3")
+    query, cache, _, table, lengths = inputs.tensors
+    query, descales = query.to(cache.dtype), torch.tensor([[3.0], [0.4]], device=device)
+    out, lse = flash_mla_with_kvcache(
+        query, cache, table, lengths, 512, None, descale_q=descales[0], descale_k=descales[1]
+    )
+    keys = cache.double()[table[0]].flatten(0, 2)[:100] * descales[1]
+    scores = query[0].double() * 3 @ keys.T * 576**-0.5
+    assert out.dtype == torch.bfloat16
+    assert_attention_close(out[0], scores.softmax(-1) @ keys[:, :512])
+    torch.testing.assert_close(lse[0], scores.logsumexp(-1).T.float())
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize(("kv_format", "rope"), [("V32", 64), ("V32_NO_ROPE", 0)])
+def test_a_named_format_into_out(device, kv_format, rope, sparse):
+    inputs = make_latent_inputs([64], device, tokens=1, storage="tiled", rope=rope)
+    query, cache, _, table, lengths = inputs.tensors
+    out = query.new_full((1, 1, 16, 512), torch.nan)
+    result, _ = flash_mla_with_kvcache(
+        query, cache, table, lengths, 512, None, is_fp8_kvcache=True, kv_format=kv_format, out=out,
+        indices=random_selection(inputs, 64)[None] if sparse else None, use_legacy=True,
+    )  # fmt: skip
+    keys = decode_tiled(cache)[table[0]].flatten(0, 2).double()
+    scores = query[0].double() @ keys.T * (512 + rope) ** -0.5
+    assert result is out
+    assert_attention_close(out[0], scores.softmax(-1) @ keys[:, :512])
+
+
+@pytest.mark.parametrize(
+    ("row_bytes", "kv_format", "message"),
+    [
+        (528, None, "FlashMLA reads as V41;"),
+        (584, None, "FlashMLA reads as V4;"),
+        (352, None, "FlashMLA reads as V32_NVFP4"),
+        (528, "V41", "kv_format is 'V41'"),
+        (528, "V32", "kv_format is 'V32'"),
+        (656, "V32_NO_ROPE", "kv_format is 'V32_NO_ROPE'"),
+    ],
+)
+def test_a_rows_size_never_chooses_between_formats(device, row_bytes, kv_format, message):
+    query = torch.zeros(1, 1, 16, 512, dtype=torch.bfloat16, device=device)
+    cache, out = query.new_zeros(1, 64, 1, row_bytes).byte(), torch.ones_like(query)
+    with pytest.raises(ValueError, match=message):
+        flash_mla_with_kvcache(
+            query, cache, None, None, 512, None, is_fp8_kvcache=True, kv_format=kv_format, out=out,
+            indices=query.new_zeros(1, 1, 64).int(),
+        )  # fmt: skip
+    assert (out == 1).all()
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"head_dim_v": 256}, "head_dim_v is 256"),
-        ({"is_fp8_kvcache": True}, "k_cache has shape"),
+        ({"is_fp8_kvcache": True}, "rows of 576 bytes"),
+        ({"kv_format": "V32"}, "the cache is flat"),
+        ({"descale_q": torch.ones(1)}, "descale_q"),
+        ({"out": torch.empty(1, 1, 16, 576)}, "out has shape"),
+        ({"attn_sink": torch.empty(1)}, "attn_sink has shape"),
+        ({"enable_batch_invariant": True}, "enable_batch_invariant is not supported"),
+        ({"heads_per_group": 8}, "heads_per_group is not supported"),
         ({"block_table": None}, "expected block_table"),
         ({"extra_k_cache": torch.empty(1)}, "DeepSeek V4"),
         ({"indices": torch.empty(1, 1, 4), "causal": True}, "causal is True"),

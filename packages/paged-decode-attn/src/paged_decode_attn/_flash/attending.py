@@ -11,7 +11,8 @@ from .._runtime.arguments import finite, integer, require_tensor
 from .._runtime.integers import ceil_div
 from .._runtime.spec import FP8_DTYPES
 from ..attention import paged_decode_attention
-from .rows import Rows, in_pieces, require_by_row, token_places
+from .descales import descale, scaled
+from .rows import Rows, in_pieces, require_by_row
 
 Tensor = torch.Tensor
 # These tune FlashAttention's kernels and do not change what is computed.
@@ -60,12 +61,18 @@ def attend(q: Tensor, keys: Tensor, values: Tensor, rows: Rows, given: Options) 
     require_tensor("v_cache", values, 4)
     require_by_row(len(rows.seq_lens), seqused_q=given.seqused_q)
     query, channels, (left, right) = widened(q), values.shape[3], given.sides
+    by_head = len(rows.seq_lens), keys.shape[2]
+    q_scale = descale("q_descale", given.q_descale, by_head, q)
+    k_scale = descale("k_descale", given.k_descale, by_head, keys)
+    v_scale = descale("v_descale", given.v_descale, by_head, values)
     if given.qv is not None:
-        query, keys, values = _with_latent_query(query, widened(given.qv), keys, values)
+        qv = _latent_query(q, given.qv, values, rows, k_scale, v_scale)
+        query, keys, values = _with_latent_query(query, qv, keys, values)
     scale = query.shape[-1] ** -0.5 if given.softmax_scale is None else given.softmax_scale
-    k_scale, v_scale = _descales(q, keys, len(rows.seq_lens), given)
+    if q_scale is not None:
+        k_scale = q_scale if k_scale is None else q_scale * k_scale
     if k_scale is not None and k_scale.dim() == 2:
-        query, k_scale = _scaled_by_row(query, k_scale, rows), None
+        query, k_scale = scaled(query, k_scale, rows.cu_seqlens_q).to(query.dtype), None
     by_row = v_scale is not None and v_scale.dim() == 2
     if not has_head_sizes(keys.shape[3], channels):
         query, keys, values = _padded(query, keys, values)
@@ -87,9 +94,28 @@ def attend(q: Tensor, keys: Tensor, values: Tensor, rows: Rows, given: Options) 
     )  # fmt: skip
     if not direct:
         out = out[..., :channels].reshape(*leading, channels)
-        out = _scaled_by_row(out, v_scale, rows) if by_row and v_scale is not None else out
+        if by_row and v_scale is not None:
+            out = scaled(out, v_scale, rows.cu_seqlens_q).to(out.dtype)
         out = out.contiguous() if given.out is None else given.out.copy_(out)
     return out if lse is None else (out, lse.view(leading).transpose(-1, -2).contiguous())
+
+
+def _latent_query(
+    q: Tensor,
+    qv: Tensor,
+    values: Tensor,
+    rows: Rows,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+) -> Tensor:
+    """The scores take the keys' descale, so `qv` makes up the difference to the values'."""
+    shape = (*q.shape[:-1], values.shape[3])
+    if (qv.shape, qv.dtype) != (shape, q.dtype):
+        raise ValueError(f"qv is a {qv.dtype} {list(qv.shape)}; expected a {q.dtype} {list(shape)}")
+    qv = widened(qv)
+    if k_scale is not None:
+        v_scale = k_scale.reciprocal() if v_scale is None else v_scale / k_scale
+    return qv if v_scale is None else scaled(qv, v_scale, rows.cu_seqlens_q).to(qv.dtype)
 
 
 def _with_latent_query(
@@ -97,8 +123,6 @@ def _with_latent_query(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`qv` meets the values, which so become the keys' first channels."""
     latent = values.shape[3]
-    if qv.shape != (*query.shape[:-1], latent):
-        raise ValueError(f"qv has shape {list(qv.shape)}; expected {[*query.shape[:-1], latent]}")
     one_pool = (
         not torch.compiler.is_compiling()
         and (keys.shape[:3], keys.stride()) == (values.shape[:3], values.stride())
@@ -110,34 +134,6 @@ def _with_latent_query(
     else:
         pool = torch.cat([values, keys], -1)
     return torch.cat([qv, query], -1), pool, pool[..., :latent]
-
-
-def _descales(
-    q: Tensor, keys: Tensor, rows: int, given: Options
-) -> tuple[Tensor | None, Tensor | None]:
-    """Of the scores and of the values: `[Hkv]` where all rows share them. 16-bit tensors have none."""
-    scales = []
-    for name, heads in (("q_descale", q), ("k_descale", keys), ("v_descale", keys)):
-        scale = getattr(given, name)
-        if scale is not None:
-            require_tensor(name, scale)
-            if scale.shape != (rows, keys.shape[2]):
-                raise ValueError(
-                    f"{name} has shape {list(scale.shape)}; expected [{rows}, {keys.shape[2]}]"
-                )
-            scale = scale[0] if rows == 1 or (rows and scale.stride(0) == 0) else scale
-        scales.append(scale if heads.dtype in FP8_DTYPES else None)
-    of_query, of_keys, of_values = scales
-    if of_query is not None:
-        of_keys = of_query if of_keys is None else of_query * of_keys
-    return of_keys, of_values
-
-
-def _scaled_by_row(heads: Tensor, scales: Tensor, rows: Rows) -> Tensor:
-    if heads.numel() == 0 or len(scales) == 0:
-        return heads
-    factors = scales[token_places(heads, rows.cu_seqlens_q)[0]][..., None, None]
-    return (heads.unflatten(-2, (scales.shape[1], -1)) * factors).flatten(-3, -2).to(heads.dtype)
 
 
 def _padded(query: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -7,7 +7,8 @@ import torch
 from .._runtime.arguments import require_tensor
 from .._runtime.fp8_reference import round_to_fp8
 from ..append import append_kv
-from .attending import attend, host_integer, options_from, widened
+from .attending import attend, host_integer, options_from
+from .descales import for_cache
 from .rows import Rows, cached_rows, require_by_row, slots_after, token_places
 
 Tensor = torch.Tensor
@@ -48,6 +49,12 @@ def with_kvcache(
 
     count, bounds = len(rows.seq_lens), cu_seqlens_k_new
     require_tensor("k", k, 4 if bounds is None else 3)
+    require_tensor("v", v, k.dim())
+    if v.shape[:-1] != k.shape[:-1] or k.shape[-2] != k_cache.shape[2]:
+        raise ValueError(
+            f"k has shape {list(k.shape)} and v {list(v.shape)}; "
+            f"expected the same tokens, and {k_cache.shape[2]} heads"
+        )
     require_by_row(count + 1, cu_seqlens_k_new=bounds)
     require_by_row(count, rotary_seqlens=rotary_seqlens)
     if bounds is None and len(k) != count:
@@ -68,7 +75,10 @@ def with_kvcache(
         q = _rotated(q, starts[owners] + numbers * ordered, *tables)
         owners, numbers, _ = token_places(k, bounds)
         k = _rotated(k, starts[owners] + numbers, *tables)
-    append_kv(widened(k), widened(v), k_cache, v_cache, slots_after(rows, k, bounds, k_cache))
+    k, k_scale = for_cache("k_descale", options.k_descale, count, k, bounds, k_cache)
+    v, v_scale = for_cache("v_descale", options.v_descale, count, v, bounds, v_cache)
+    slots = slots_after(rows, k, bounds, k_cache)
+    append_kv(k, v, k_cache, v_cache, slots, k_scale=k_scale, v_scale=v_scale)
     lengths = rows.seq_lens + (k.shape[1] if bounds is None else bounds.diff())
     return attend(q, k_cache, v_cache, rows._replace(seq_lens=lengths), options)
 
