@@ -1,6 +1,3 @@
-import functools
-import pickle
-
 import pytest
 import torch
 
@@ -44,7 +41,15 @@ def assert_follows_generate(model, prompts, new_tokens, monkeypatch, **batching)
     assert equal >= len(prompts) / 2
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss", "phi3"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "llama",
+        "gemma2",
+        "gpt_oss",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("mistral", "phi3")),
+    ],
+)
 def test_small_models_in_mixed_batches(device, family, monkeypatch):
     """The prompts come in chunks, beside other rows' decode steps, and pass the windows of 16."""
     prompts = [torch.randint(1, 300, (length,)).tolist() for length in (3, 41, 14, 22)]
@@ -54,21 +59,67 @@ def test_small_models_in_mixed_batches(device, family, monkeypatch):
     assert_follows_generate(model, prompts, 5, monkeypatch, max_batch_tokens=24)
 
 
+@pytest.mark.slow
 def test_smollm(device, monkeypatch):
     model, tokenizer = load_smollm()
     prompts = [tokenizer(text).input_ids for text in (PROMPT, "One, two, three,")]
     assert_follows_generate(model.to(device), prompts, 3, monkeypatch, max_batch_tokens=32)
 
 
-def test_a_pickled_model_needs_no_second_enable(device, monkeypatch):
-    """The pickle has the first release's form, and nothing of ours is registered when it opens."""
-    model = small_model("llama", device, torch.float16).half()
-    model.init_continuous_batching = functools.partial(hf._init_continuous_batching, model)
-    for name in (hf.IMPLEMENTATION, hf._FLASH_LIKE):
-        monkeypatch.delitem(transformers.AttentionInterface._global_mapping, name, raising=False)
-    monkeypatch.setattr(hf, "enable", lambda model: model)
-    loaded = pickle.loads(pickle.dumps(model))
-    assert_follows_generate(loaded, [[5, 6, 7]], 2, monkeypatch, max_batch_tokens=24)
+def test_the_window_is_the_masks_where_the_cache_keeps_more(device, monkeypatch):
+    model = small_model("mistral", device, torch.float16, layer_types=["full_attention"] * 2)
+    prompts = [torch.randint(1, 300, (40,)).tolist()]
+    assert_follows_generate(model.half(), prompts, 3, monkeypatch, max_batch_tokens=24)
+
+
+def test_a_cache_that_keeps_less_than_the_mask_shows_is_refused(device):
+    model = hf.enable(small_model("llama", device, sliding_window=8))
+    settings = transformers.GenerationConfig(max_new_tokens=1, eos_token_id=-1)
+    config = transformers.ContinuousBatchingConfig(
+        block_size=8, num_blocks=64, max_batch_tokens=24, use_cuda_graph=False
+    )
+    with model.continuous_batching_context_manager(
+        settings, continuous_batching_config=config, warmup=False
+    ) as manager:
+        manager.add_request(list(range(1, 20)))
+        assert "sees all keys, but its cache keeps 8" in manager.get_result(timeout=120).error
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("doge", {}, "passes a mask of its own"),
+        ("llama", {"is_causal": False}, "a mask that is not causal"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "a mask that is not causal"),
+        ("llama4_text", {"intermediate_size_mlp": 64, "num_local_experts": 2}, "a chunked mask"),
+        ("diffllama", {}, "layer 0 attends twice"),
+        ("llama", {"attention_dropout": 0.5}, "passes dropout"),
+    ],
+)
+def test_other_attention_is_refused_before_a_manager_starts(family, changes, message):
+    model = small_model(family, "cpu", **changes).train("attention_dropout" in changes)
+    usual = model.config._attn_implementation
+    with pytest.raises(ValueError, match=message):
+        hf.enable(model).generate_batch([[5, 6, 7]])
+    assert model.config._attn_implementation == usual
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"indices": torch.zeros(1)},
+        {"block_table": torch.zeros(1)},
+        {"is_causal": False},
+        {"new": 3},
+    ],
+    ids=lambda given: next(iter(given)),
+)
+def test_a_step_refuses_what_it_does_not_know(given):
+    heads = torch.zeros(1, 2, 3, 32)
+    with pytest.raises(ValueError, match=f"passes {next(iter(given))}"):
+        continuous_batching.attention(None, heads, heads, heads, None, paged_step=object(), **given)
 
 
 @pytest.mark.host

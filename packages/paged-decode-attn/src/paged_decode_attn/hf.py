@@ -4,6 +4,7 @@ import functools
 from typing import Any, TypeVar
 
 from ._engines.continuous_batching import SteppedModel, attention
+from ._engines.model_attention import SURVEY, survey_attention, survey_mask, windows_of
 from ._runtime.spec import HALF_DTYPES
 from ._runtime.wrappers import unwrapped
 
@@ -24,8 +25,6 @@ def enable(model: Model) -> Model:
         )
     if target.dtype not in HALF_DTYPES:
         raise TypeError(f"model has dtype {target.dtype}; expected torch.bfloat16 or torch.float16")
-    if "chunked_attention" in (getattr(target.config, "layer_types", None) or ()):
-        raise ValueError("model has chunked attention layers; expected full or sliding ones")
     target.init_continuous_batching = functools.partial(_init_continuous_batching, target)
     return model
 
@@ -47,20 +46,23 @@ def _register() -> str:
         )
     name = IMPLEMENTATION if version < (5, 19) else _FLASH_LIKE
     transformers.AttentionInterface.register(name, attention)
+    transformers.AttentionInterface.register(SURVEY, survey_attention)
+    transformers.AttentionMaskInterface.register(SURVEY, survey_mask)
     return name
 
 
 def _init_continuous_batching(model: Any, *arguments: Any, **keywords: Any) -> Any:
-    """Pickled models name this function, and may wake in a process that never called `enable`."""
     name = _register()
     # The model's own setter would look for a FlashAttention of that name.
-    usual, model.config._attn_implementation = model.config._attn_implementation, name
+    usual, model.config._attn_implementation = model.config._attn_implementation, SURVEY
     try:
+        windows = windows_of(model)
+        model.config._attn_implementation = name
         manager = type(model).init_continuous_batching(model, *arguments, **keywords)
     except BaseException:
         model.config._attn_implementation = usual
         raise
     if usual != name:
         manager._original_attn_impl = usual  # which the manager puts back when it stops
-    manager.model = SteppedModel(model, name)
+    manager.model = SteppedModel(model, name, windows)
     return manager

@@ -8,16 +8,15 @@ import torch
 from ..append import append_kv
 from ..attention import paged_decode_attention
 from ..merge import merge_states
+from .model_attention import require_understood
 
 Tensor = torch.Tensor
-# Arguments by which a model would change its attention in a way that the kernel lacks.
-_UNSUPPORTED = ("dropout", "position_bias", "head_mask", "alibi", "attention_chunk_size")
 
 
 class _Layer(NamedTuple):
     group: int
     kind: str
-    window: int | None
+    window: int | None  # of its ring, if it has one
     pools: tuple[Tensor, Tensor] | None  # None if the cache holds latents, which the model expands
 
 
@@ -43,7 +42,8 @@ def _layer_of(cache: Any, index: int) -> _Layer:
 class _Step:
     """One forward pass's lengths. It also stands in for the cache, which would gather all keys."""
 
-    def __init__(self, given: dict[str, Any]) -> None:
+    def __init__(self, given: dict[str, Any], windows: dict[int, int | None]) -> None:
+        self.windows = windows
         self.cache, self.given, self.bounds = given["cache"], given, given["cu_seq_lens_q"]
         self.new_lengths = self.bounds.diff()
         self.updated: tuple[Tensor, Tensor] | None = None
@@ -79,8 +79,8 @@ class _Step:
 class SteppedModel:
     """What a manager calls in place of the model."""
 
-    def __init__(self, model: Any, implementation: str) -> None:
-        vars(self).update(_model=model, _implementation=implementation)
+    def __init__(self, model: Any, implementation: str, windows: dict[int, int | None]) -> None:
+        vars(self).update(_model=model, _implementation=implementation, _windows=windows)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
@@ -93,7 +93,7 @@ class SteppedModel:
             return self._model(**given)
         if "cu_seq_lens_q" not in given:
             return self._model(**given, probes_shapes=True)
-        step = _Step(given)
+        step = _Step(given, self._windows)
         return self._model(**{**given, "cache": step}, paged_step=step)
 
 
@@ -113,18 +113,22 @@ def attention(
         return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3]), None
     if (step := paged_step) is None:
         raise ValueError("the model was called directly while its continuous batching manager runs")
-    for name in _UNSUPPORTED:
-        if isinstance(given.get(name), Tensor) or given.get(name):
-            raise ValueError(f"the model's attention passes {name}, which the kernel lacks")
+    require_understood(attention_mask, given)
     updated, step.updated = step.updated, None
     if updated and not (updated[0] is key and updated[1] is value):
         raise ValueError("the model changes its keys or values between the cache and its attention")
     layer, sinks = _layer_of(step.cache, module.layer_idx), given.get("s_aux")
+    window = step.windows[module.layer_idx]
+    if layer.window and not (window and window <= layer.window):
+        raise ValueError(
+            f"layer {module.layer_idx} sees {window or 'all'} keys, but its cache keeps "
+            f"{layer.window}; the config's sliding_window or layer_types does not fit the model"
+        )
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     bounds, lengths = step.keys_of(layer)
     attend = functools.partial(
         paged_decode_attention, query, cu_seqlens_q=step.bounds, scale=given.get("scaling"),
-        softcap=given.get("softcap"), window=layer.window,
+        softcap=given.get("softcap"), window=window,
     )  # fmt: skip
     if layer.pools is None:
         table = torch.arange(len(key), device=key.device)
