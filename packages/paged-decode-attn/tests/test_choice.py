@@ -1,5 +1,7 @@
 """Which family serves a row, with what tiling, and in how much scratch."""
 
+import functools
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -16,6 +18,7 @@ from paged_decode_attn._attention.schedule import SCRATCH_BYTES
 from paged_decode_attn._runtime.hardware import Hardware
 from paged_decode_attn._runtime.spec import Spec
 
+HAS_GLUON = hopper._has_gluon.__wrapped__
 H100 = Hardware(*CARDS[90])
 SMALL = {"heads": 4, "kv_heads": 2, "head_dim": 32}
 
@@ -67,6 +70,18 @@ def test_rows_go_to_the_family_that_suits_them(monkeypatch):
     assert shares(17, ragged=False, card=Hardware(*CARDS[80])) == [("prompt", 17)]
     monkeypatch.setattr(hopper, "_has_gluon", lambda: False)
     assert shares(17, ragged=True) == [("split", 1), ("prompt", 17)]
+
+
+@pytest.mark.host
+def test_an_unlisted_triton_warns_once_where_it_costs_speed(monkeypatch, recwarn):
+    monkeypatch.setattr(hopper, "_has_gluon", functools.cache(HAS_GLUON))
+    monkeypatch.setattr("triton.__version__", "4.0.0")
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    assert shares(1, ragged=False) == [("split", 1)]
+    assert shares(17, ragged=False, card=Hardware(*CARDS[80])) == [("prompt", 17)]
+    assert not recwarn
+    assert shares(17, ragged=False) == shares(99, ragged=False) == [("prompt", 17)]
+    assert ["with 4.0.0, prompts and MLA take slower" in str(w.message) for w in recwarn] == [True]
 
 
 @pytest.mark.host

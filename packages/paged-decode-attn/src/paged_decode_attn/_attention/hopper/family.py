@@ -1,6 +1,7 @@
 """Rows with many new tokens on Hopper: one group of warps copies, and two keep the tensor cores busy."""
 
 import functools
+import warnings
 
 from ..._checks import LONGEST_ROW
 from ..._runtime.hardware import Hardware
@@ -22,8 +23,17 @@ THREAD_REGISTERS = 168  # three groups of 128 threads have a multiprocessor to t
 def _has_gluon() -> bool:
     import triton
 
-    release = ".".join(triton.__version__.split(".")[:2])
-    return release in KNOWN_TRITON and not triton.knobs.runtime.interpret
+    if triton.knobs.runtime.interpret:
+        return False
+    known = ".".join(triton.__version__.split(".")[:2]) in KNOWN_TRITON
+    if not known:
+        warnings.warn(
+            f"paged_decode_attn's Hopper kernels need Triton {KNOWN_TRITON[0]} to {KNOWN_TRITON[-1]}; "
+            f"with {triton.__version__}, prompts and MLA take slower ones",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return known
 
 
 def runs_gluon(card: Hardware, problem: Problem) -> bool:
