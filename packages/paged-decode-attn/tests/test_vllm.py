@@ -1,14 +1,19 @@
 """The real vLLM on our back end. `tools/run.py engine vllm` installs it and runs these."""
 
+import dataclasses
 import importlib.metadata
 import importlib.util
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from kernel_testing import engines
 from kernel_testing.engines import MOST_ERROR, MOST_FP8_ERROR, engine_environment, engine_model
+from kernel_testing.inputs.paged import assert_attention_close
 from kernel_testing.inputs.pretrained import PROMPT, load_smollm
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
@@ -35,10 +40,12 @@ def test_chunks_and_prefix_hits(device, tmp_path):
     assert report["cached"] >= 48
 
 
+@pytest.mark.slow
 def test_a_planted_off_by_one_fails(device, tmp_path):
     assert serve(engine_model("llama"), tmp_path, device, drops_last_key=True)[0] > MOST_FP8_ERROR
 
 
+@pytest.mark.slow
 def test_smollm(device, tmp_path):
     model, tokenizer = load_smollm()
     rounds = [[tokenizer(PROMPT).input_ids[:12]]]
@@ -57,6 +64,7 @@ def test_smollm(device, tmp_path):
         pytest.param("llama", {"kv_cache_dtype": "fp8"}, ["k_scale"], id="FP8"),
     ],
 )
+@pytest.mark.slow
 def test_options(device, tmp_path, kind, options, seen):
     if kind in ("granite_swa", "gemma4_text"):
         skip_if_old("does not load the model whole")
@@ -67,6 +75,7 @@ def test_options(device, tmp_path, kind, options, seen):
     assert set(seen) <= set(report["seen"])
 
 
+@pytest.mark.slow
 def test_speculative_decoding(device, tmp_path):
     if device.type == "cpu":
         skip_if_old("has a sampler that fails in the interpreter")
@@ -76,6 +85,7 @@ def test_speculative_decoding(device, tmp_path):
 
 
 @pytest.mark.parametrize("context_ranks", [1, 2])
+@pytest.mark.slow
 def test_two_ranks(device, tmp_path, context_ranks):
     if device.type != "cpu":
         pytest.skip("two ranks would need two cards")
@@ -94,15 +104,18 @@ def test_graphs(device, tmp_path, mode):
     assert serve(engine_model("llama"), tmp_path, device, compilation_config=graphs)[0] < MOST_ERROR
 
 
-def test_timing_runs_each_load(device):
+@pytest.mark.slow
+def test_timing_runs_each_load_in_each_engine(device):
     if device.type == "cpu":
         skip_if_old("has a sampler that fails in the interpreter")
     loads = [engines.Load([[5, 6, 7], [8]], [1, 3]), engines.Load([[5, 6, 7]], [2], 1.0, True)]
     options = {**SMALL_ENGINE, "attention_backend": "CUSTOM", "disable_log_stats": False}
-    timings = engines.time_vllm(engine_model("llama").config, loads, device.type, **options)
-    assert [0 < wait < seconds for seconds, wait in timings] == [True, True]
+    config = engine_model("llama").config
+    first, second = engines.time_vllms(config, loads, [options] * 2, loads[:1], device.type)
+    assert [0 < wait < seconds for seconds, wait in first + second] == [True] * 4
 
 
+@pytest.mark.slow
 def test_batch_invariance_is_refused_at_the_start(device, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     with pytest.raises(RuntimeError, match="batch invariance not supported"):
@@ -119,3 +132,106 @@ def test_the_plug_in_loads_nothing_until_it_is_chosen(device, tmp_path):
     environment = engine_environment(tmp_path, device.type)
     printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
     assert printed.splitlines()[-1] == "paged_decode_attn._engines.vllm.Backend []"
+
+
+# From here on, our classes meet vLLM's with no engine running.
+
+
+@pytest.fixture
+def config(monkeypatch):
+    from vllm.config import CUDAGraphMode
+
+    from paged_decode_attn._engines.vllm import backend, latent
+
+    config = SimpleNamespace(
+        model_config=SimpleNamespace(rswa_window=None),
+        scheduler_config=SimpleNamespace(max_num_seqs=1),
+        parallel_config=SimpleNamespace(decode_context_parallel_size=1),
+        compilation_config=SimpleNamespace(cudagraph_mode=CUDAGraphMode.NONE),
+        speculative_config=None,
+    )
+    for module in (backend, latent):
+        monkeypatch.setattr(module, "get_current_vllm_config", lambda: config)
+    return config
+
+
+def make_layer(device):
+    from paged_decode_attn._engines.vllm.backend import PagedImpl
+
+    cache = torch.zeros(2, 1, 16, 64, dtype=torch.bfloat16, device=device)
+    return SimpleNamespace(impl=PagedImpl(2, 32, 0.2, 1, None, None, "auto"), kv_cache=cache)
+
+
+def make_builder(config, device):
+    from paged_decode_attn._engines.vllm.metadata import Builder
+
+    return Builder(None, ["layer"], config, device)
+
+
+def make_step(device, kind=None, **fields):
+    from vllm.v1.attention.backend import CommonAttentionMetadata
+
+    bounds, ones = torch.tensor([0, 1], device=device), torch.ones(1, device=device).int()
+    return (kind or CommonAttentionMetadata)(
+        bounds, bounds.cpu(), ones.clone(), 1, 1, 1, 16, ones[None], ones * 16, **fields
+    )
+
+
+def test_a_cache_goes_when_vllm_lets_go_of_it(config, device):
+    from vllm.v1.worker import utils
+
+    layer, new = make_layer(device), torch.ones(1, 1, 32, dtype=torch.bfloat16, device=device)
+    layer.impl.do_kv_cache_update(layer, new, new, layer.kv_cache, make_step(device).slot_mapping)
+    assert layer.kv_cache[1, 0, 0].all()
+    memory = StorageWeakRef(layer.kv_cache.untyped_storage())
+    if hasattr(utils, "clear_layer_kv_caches"):
+        utils.clear_layer_kv_caches([layer])
+    else:
+        layer.kv_cache = torch.tensor([])
+    assert memory.expired()
+
+
+def test_one_build_serves_every_step_of_a_draft(config, device):
+    layer, builder, step = make_layer(device), make_builder(config, device), make_step(device)
+    layer.kv_cache.normal_()
+    query = torch.randn(1, 2, 32, device=device).bfloat16()
+    metadata = builder.build(0, step)
+    assert builder.supports_draft_decode_metadata_update
+    for length in (2, 3):
+        step.seq_lens += 1
+        builder.update_draft_decode_metadata(metadata)
+        out = layer.impl.forward(
+            layer, query, None, None, layer.kv_cache, metadata, torch.empty_like(query)
+        )
+        keys, values = layer.kv_cache[1, 0, :length].double().chunk(2, -1)
+        assert_attention_close(out, (query.double() @ keys.T * 0.2).softmax(-1) @ values)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"rswa_prefix_lens": torch.ones(1)}, {"mm_req_doc_ranges": {0: [(0, 4)]}}, {"new_mask": 1}],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_a_step_with_another_mask_is_refused(config, device, fields):
+    later = dataclasses.make_dataclass(
+        "Later", [("new_mask", object, None)], bases=(type(make_step(device)),)
+    )
+    builder = make_builder(config, device)
+    assert builder.build(0, make_step(device, later, mm_req_doc_ranges={0: []})).causal
+    with pytest.raises(ValueError, match=f"a step with {next(iter(fields))}"):
+        builder.build(0, make_step(device, later, **fields))
+
+
+def test_a_window_that_keeps_the_prompt_is_refused(config, device):
+    config.model_config.rswa_window = 128
+    with pytest.raises(ValueError, match="a layer with rswa_window"):
+        make_layer(device)
+
+
+@pytest.mark.parametrize("name", ["alibi_slopes", "sliding_window", "logits_soft_cap"])
+def test_mla_refuses_what_its_base_class_would_forget(config, name):
+    from paged_decode_attn._engines.vllm.latent import LatentImpl
+
+    given = {**dict.fromkeys(("alibi_slopes", "sliding_window", "logits_soft_cap")), name: 8}
+    with pytest.raises(ValueError, match=f"a layer with {name}"):
+        LatentImpl(attn_type="decoder", **given)

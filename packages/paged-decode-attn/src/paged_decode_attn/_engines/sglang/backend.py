@@ -15,7 +15,7 @@ from ...append import append_kv
 from ...attention import paged_decode_attention
 from ..steps import Step, WarmUp
 from .metadata import describe
-from .support import require_served
+from .support import require_no_keywords, require_served
 
 Tensor = torch.Tensor
 
@@ -72,7 +72,7 @@ class Backend(AttentionBackend):
         sinks: Tensor | None = None,
         **others: Any,
     ) -> Tensor:
-        _require_plain(layer, others)
+        require_no_keywords(others)
         query, metadata = q.reshape(len(q), layer.tp_q_head_num, -1), self.forward_metadata
         step, slots = metadata.step, forward_batch.out_cache_loc
         if metadata.window_step and self.kv_layers.plays(
@@ -112,7 +112,7 @@ class Backend(AttentionBackend):
 
 def _options_of(layer: Any) -> tuple[int | None, float | None, int]:
     window = layer.sliding_window_size + 1 if layer.sliding_window_size > 0 else None
-    reach = (window or LONGEST_ROW) - 1 if layer.attn_type == AttentionType.ENCODER_ONLY else 0
+    reach = (window or LONGEST_ROW) - 1 if layer.attn_type != AttentionType.DECODER else 0
     return window, layer.logit_cap or None, reach
 
 
@@ -132,11 +132,3 @@ def _own_keys(
     counting = torch.arange(2 * len(key), device=key.device).unfold(0, len(key), 1)
     step = step._replace(block_table=counting, table_rows=starts)  # row n counts up from n
     return step, {"key_cache": key[:, None], "value_cache": value[:, None]}
-
-
-def _require_plain(layer: Any, others: dict[str, Any]) -> None:
-    given = [name for name, value in others.items() if value is not None and value is not False]
-    if layer.xai_temperature_len > 0:
-        given.append("xai_temperature_len")
-    if given:
-        raise ValueError(f"paged_decode_attn does not serve a layer with {', '.join(given)}")

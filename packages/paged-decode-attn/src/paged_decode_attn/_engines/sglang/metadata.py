@@ -6,6 +6,7 @@ import torch
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 
 from ..steps import Step
+from .support import require_plain_masks
 
 Tensor = torch.Tensor
 
@@ -22,6 +23,7 @@ def describe(
     runner: Any, batch: Any, masks: Tensor | None, longest: int | None, decoded: int
 ) -> Metadata:
     """`masks` is where the draft writes its trees. No prompt has more new tokens than `longest`."""
+    require_plain_masks(batch)
     rows, mode, tree = batch.batch_size, batch.forward_mode, None
     # SGLang's table lists slots, which are pages of one token whatever its own page size.
     table, tokens = runner.req_to_token_pool.req_to_token, len(batch.out_cache_loc)
@@ -35,11 +37,11 @@ def describe(
         step = step.with_tokens(bounds[: rows + 1], tokens, longest, decoded)
         if batch.spec_info.topk > 1:  # else the tree is a chain
             tree = masks[: tokens * longest].view(tokens, longest)
-    elif mode.is_extend_without_speculative() and batch.bidir_blocks is None:
+    elif mode.is_extend_without_speculative():
         ends = batch.extend_seq_lens[:rows].cumsum(0, dtype=torch.int32)
         step = step.with_tokens(torch.nn.functional.pad(ends, (1, 0)), tokens, longest, decoded)
     else:
-        raise ValueError(f"paged_decode_attn got a {mode.name} step or bidirectional blocks")
+        raise ValueError(f"paged_decode_attn does not serve a {mode.name} step")
     if not runner.token_to_kv_pool.layer_router.routes_to(IdSpaceKind.SLIDING_WINDOW):
         return Metadata(step, tree)
     recent = _last_keys(step, runner.sliding_window_size + (longest or tokens))

@@ -4,6 +4,7 @@ import functools
 from typing import Any, ClassVar
 
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 from vllm.config import get_current_vllm_config
 from vllm.distributed.parallel_state import get_dcp_group
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
@@ -21,6 +22,7 @@ from .compat import (
     merge_across_ranks,
 )
 from .metadata import Builder, Metadata
+from .support import require_served
 
 Tensor = torch.Tensor
 
@@ -104,21 +106,22 @@ class PagedImpl(AttentionImpl):
         if alibi_slopes is not None:  # layers are built with the model's device as the default
             self.alibi_slopes = torch.tensor(alibi_slopes, dtype=torch.float32)
         config = get_current_vllm_config()
+        require_served(config, attn_type)
         most_rows = config.scheduler_config.max_num_seqs
         self._warm_up = WarmUp(most_rows, decoded_tokens(config), finds_prefixes(config))
-        self._source: Tensor | None = None
+        self._views = WeakTensorKeyDictionary()  # vLLM frees a cache by dropping its own references
 
     def _caches(self, layer: Any, kv_cache: Tensor) -> dict[str, Any]:
         """Views of `[pages, heads, page_size, D + Dv]`, which cost more host time than a launch."""
-        if kv_cache is not self._source:
-            fp8 = FP8_DTYPES.get(self.kv_cache_dtype)
-            pool = (kv_cache.view(fp8) if fp8 else kv_cache).transpose(1, 2)
+        if (views := self._views.get(kv_cache)) is None:
+            # A plain view would hold its base, which may be the key.
+            fp8, pool = FP8_DTYPES.get(self.kv_cache_dtype), kv_cache.detach()
+            pool = (pool.view(fp8) if fp8 else pool).transpose(1, 2)
             keys, values = pool.tensor_split([self.head_size], -1)
-            self._views = {"key_cache": keys, "value_cache": values}
-            self._source = kv_cache
+            views = self._views[kv_cache] = {"key_cache": keys, "value_cache": values}
         if kv_cache.itemsize > 1:
-            return self._views
-        return {**self._views, "k_scale": layer._k_scale, "v_scale": layer._v_scale}
+            return views
+        return {**views, "k_scale": layer._k_scale, "v_scale": layer._v_scale}
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor

@@ -16,6 +16,7 @@ from ..._checks import LATENTS, has_head_sizes
 from ...append import append_kv
 from ...mla import mla_attention
 from .compat import FLAT_CACHE_DTYPES, FP8_DTYPES, decoded_tokens
+from .support import require_served, require_understood
 
 Tensor = torch.Tensor
 
@@ -23,6 +24,22 @@ Tensor = torch.Tensor
 class LatentBuilder(MLACommonMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
     query_len_support = QueryLenSupport.UNIFORM
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        # A rank's share of the keys is worked out in `build`.
+        self.supports_draft_decode_metadata_update = self.dcp_world_size == 1
+
+    def update_draft_decode_metadata(self, metadata: Any) -> None:
+        """A step reads the buffers that the draft has just advanced."""
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+    ) -> Any:
+        require_understood(common_attn_metadata)
+        if not common_attn_metadata.causal:
+            raise ValueError("paged_decode_attn does not serve MLA that is not causal")
+        return super().build(common_prefix_len, common_attn_metadata, fast_build)
 
 
 class LatentBackend(MLACommonBackend):
@@ -56,12 +73,15 @@ class LatentImpl(MLACommonImpl):
     can_return_lse_for_decode = supports_dcp = True
     _warmed: ClassVar[set[object]] = set()
 
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
+    def __init__(self, **given: Any) -> None:
+        config = get_current_vllm_config()
+        # vLLM's base class takes these and forgets them.
+        lacking = ("alibi_slopes", "sliding_window", "logits_soft_cap")
+        require_served(config, given["attn_type"], **{name: given[name] for name in lacking})
+        super().__init__(**given)
         if self.kv_lora_rank not in LATENTS:
             raise ValueError(f"kv_lora_rank is {self.kv_lora_rank}; expected 256 or 512")
         self.supports_quant_query_input = False
-        config = get_current_vllm_config()
         self._most_rows, self._decoded = (
             config.scheduler_config.max_num_seqs,
             decoded_tokens(config),
@@ -77,6 +97,8 @@ class LatentImpl(MLACommonImpl):
         k_scale: Tensor,
         skip_scale: bool = False,
     ) -> None:
+        if skip_scale:
+            raise ValueError("paged_decode_attn does not serve a write with skip_scale")
         if kv_cache.numel() == 0:
             return
         fp8, slots = FP8_DTYPES.get(kv_cache_dtype), slot_mapping.flatten()[: len(kv_c_normed)]

@@ -9,6 +9,7 @@ from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
 
 from ..steps import Step
 from .compat import decoded_tokens
+from .support import require_understood
 
 Tensor = torch.Tensor
 # With less, a second pass costs more than the reads that it saves.
@@ -44,6 +45,10 @@ class Builder(AttentionMetadataBuilder):
         ):
             rows = vllm_config.scheduler_config.max_num_seqs
             self._local_lengths = torch.zeros(rows, dtype=torch.int32, device=device)
+        self.supports_draft_decode_metadata_update = self._local_lengths is None
+
+    def update_draft_decode_metadata(self, metadata: Metadata) -> None:
+        """A step reads the buffers that the draft has just advanced."""
 
     def use_cascade_attention(self, common_prefix_len: int, query_lens: Any, **_: Any) -> bool:
         enough = common_prefix_len >= _LEAST_SHARED_KEYS and len(query_lens) >= _LEAST_SHARING_ROWS
@@ -53,8 +58,7 @@ class Builder(AttentionMetadataBuilder):
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
     ) -> Metadata:
         common, rows = common_attn_metadata, common_attn_metadata.num_reqs
-        if not isinstance(common.causal, bool):
-            raise ValueError("paged_decode_attn got rows that are causal beside some that are not")
+        require_understood(common)
         bounds = common.query_start_loc[: rows + 1]
         step = Step(common.block_table_tensor[:rows], common.seq_lens[:rows])
         if self._local_lengths is not None:
