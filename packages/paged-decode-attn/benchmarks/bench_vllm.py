@@ -8,13 +8,23 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from kernel_testing.bench import environment
-from kernel_testing.engines import Load, time_vllm
+from kernel_testing.engines import Load, Timing, time_vllms
 from kernel_testing.inputs.models import LLAMA_SHAPES, random_config
 
 BACKENDS = {"ours": "CUSTOM", "fa3": "FLASH_ATTN", "triton": "TRITON_ATTN"}
 BATCHES, STEPS, LONGEST = ((1, 32768), (16, 8192), (128, 1024)), 128, 33792
 STREAM = "192 requests that share 4 prefixes"
+OPTIONS = {
+    "max_model_len": LONGEST,
+    "max_num_seqs": 128,
+    "disable_log_stats": False,
+    "kv_cache_memory_bytes": 20 << 30,  # the largest batch needs 18 GiB
+    "gpu_memory_utilization": 0.2,  # with a cache of a given size, only what must be free to start
+}
+ENGINE_BYTES = 42 << 30  # the cache, 15 GiB of weights, activations and graphs
 _draw = random.Random(0)
 
 
@@ -40,19 +50,24 @@ def batch(rows: int, length: int) -> list[Load]:
     ]
 
 
-def measure(backend: str, loads: list[Load]) -> Iterator[dict[str, Any]]:
+def measure(backends: list[str], loads: list[Load]) -> Iterator[tuple[str, list[Timing]]]:
+    """As many engines start side by side as fit the card."""
     config = random_config("llama", **{**LLAMA_SHAPES["8B"], "max_position_embeddings": LONGEST})
-    options: dict[str, Any] = {
-        "max_model_len": LONGEST,
-        "max_num_seqs": 128,
-        "disable_log_stats": False,
-    }
-    _, mixed, *timings = time_vllm(config, loads, attention_backend=backend, **options)
+    warm_up = [stream(16), *(Load([words(256) for _ in range(n)], [4] * n) for n, _ in BATCHES)]
+    at_once = max(torch.cuda.get_device_properties(0).total_memory // ENGINE_BYTES, 1)
+    for first in range(0, len(backends), at_once):
+        names = backends[first : first + at_once]
+        engines = [{**OPTIONS, "attention_backend": BACKENDS[name]} for name in names]
+        yield from zip(names, time_vllms(config, loads, engines, warm_up), strict=True)
+
+
+def rows_of(timings: list[Timing], streamed_tokens: int) -> Iterator[dict[str, Any]]:
+    mixed, *timings = timings
     for place, (rows, length) in enumerate(BATCHES):
         cold, cached, whole = timings[3 * place : 3 * place + 3]
         rate = rows * STEPS / (whole.seconds - cached.seconds)
         yield {"label": f"{rows} x {length}", "rate": rate, "wait": cold.first_token_seconds}
-    rate = sum(loads[1].new_tokens) / mixed.seconds
+    rate = streamed_tokens / mixed.seconds
     yield {"label": STREAM, "rate": rate, "wait": mixed.first_token_seconds}
 
 
@@ -66,10 +81,9 @@ def main() -> None:
         "vllm": importlib.metadata.version("vllm"),
         "rows": [],
     }
-    warm_up = stream(16)
-    loads = [warm_up, stream(192), *(load for size in BATCHES for load in batch(*size))]
-    for name in options.backends:
-        for row in measure(BACKENDS[name], loads):
+    loads = [stream(192), *(load for size in BATCHES for load in batch(*size))]
+    for name, timings in measure(options.backends, loads):
+        for row in rows_of(timings, sum(loads[0].new_tokens)):
             results["rows"].append({"backend": name, **row})
             print(results["rows"][-1], flush=True)
         if options.output:

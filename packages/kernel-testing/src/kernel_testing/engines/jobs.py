@@ -1,5 +1,6 @@
 """Start an engine on a job, on loopback and with no network, and score what it generates."""
 
+import contextlib
 import copy
 import importlib.metadata
 import json
@@ -7,6 +8,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +29,7 @@ _LOOPBACK = {
 }
 _ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "TORCH_COMPILE_DISABLE": "1", "OMP_NUM_THREADS": "1"}
 _SECONDS = 900
+READY = "ready"  # the file by which a process says that it waits for its turn
 
 
 class Job(NamedTuple):
@@ -39,25 +42,59 @@ class Job(NamedTuple):
     drops_last_key: bool = False  # a planted fault, which the judge must find
 
 
+class Engine(contextlib.AbstractContextManager["Engine"]):
+    """An engine's processes, which start at once and end with the block."""
+
+    def __init__(self, name: str, job: Job, folder: Path) -> None:
+        self._name, self._folder = name, folder
+        (folder / "job.json").write_text(json.dumps(job._asdict()))
+        environment = engine_environment(folder, job.device)
+        command = [sys.executable, "-m", f"{__package__}.{name}_process", str(folder)]
+        self._ranks: list[subprocess.Popen[bytes]] = []
+        for rank in range(job.ranks):
+            with self._log(rank).open("w") as log:
+                own = {**environment, "RANK": str(rank), "LOCAL_RANK": str(rank)}
+                self._ranks.append(
+                    subprocess.Popen(
+                        command, env=own, stdin=subprocess.PIPE, stdout=log, stderr=log
+                    )
+                )
+
+    def __exit__(self, *_: object) -> None:
+        for process in self._ranks:
+            process.kill()
+            process.communicate()
+
+    def wait_until_ready(self) -> None:
+        """For a process that calls `wait_for_turn`. Its turn comes with `report`."""
+        deadline = time.monotonic() + _SECONDS
+        while not (self._folder / READY).exists():
+            if self._ranks[0].poll() is not None or time.monotonic() > deadline:
+                raise self._failure(0)
+            time.sleep(0.1)
+
+    def report(self) -> dict[str, Any]:
+        """The first rank's, once all have ended."""
+        for process in self._ranks:
+            if process.stdin:
+                process.stdin.close()
+                process.stdin = None
+        for rank, process in enumerate(self._ranks):
+            if process.wait(_SECONDS):
+                raise self._failure(rank)
+        return json.loads((self._folder / "report.json").read_text())
+
+    def _log(self, rank: int) -> Path:
+        return self._folder / f"rank-{rank}.log"
+
+    def _failure(self, rank: int) -> RuntimeError:
+        return RuntimeError(f"{self._name} failed:\n{self._log(rank).read_text()[-5000:]}")
+
+
 def run_engine(engine: str, job: Job, folder: Path) -> dict[str, Any]:
     """The first rank's report. Its "rows" each hold a prompt, tokens and log-probabilities."""
-    (folder / "job.json").write_text(json.dumps(job._asdict()))
-    environment = engine_environment(folder, job.device)
-    command = [sys.executable, "-m", f"{__package__}.{engine}_process", str(folder)]
-    logs = [folder / f"rank-{rank}.log" for rank in range(job.ranks)]
-    processes = []
-    for rank, log in enumerate(logs):
-        with log.open("w") as stream:
-            own = {**environment, "RANK": str(rank), "LOCAL_RANK": str(rank)}
-            processes.append(subprocess.Popen(command, env=own, stdout=stream, stderr=stream))
-    try:
-        for process, log in zip(processes, logs, strict=True):
-            if process.wait(_SECONDS):
-                raise RuntimeError(f"{engine} failed:\n{log.read_text()[-5000:]}")
-    finally:
-        for process in processes:
-            process.kill()
-    return json.loads((folder / "report.json").read_text())
+    with Engine(engine, job, folder) as running:
+        return running.report()
 
 
 def engine_environment(folder: Path, device: str) -> dict[str, str]:

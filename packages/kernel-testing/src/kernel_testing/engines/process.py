@@ -11,7 +11,7 @@ from typing import Any
 
 from ..compilation import count_compiles
 from ..interpreter import use_interpreter
-from .jobs import Job
+from .jobs import READY, Job
 
 FOLDER, RANK = Path(sys.argv[1]), int(os.environ["RANK"])
 JOB = Job(**json.loads((FOLDER / "job.json").read_text()))
@@ -59,6 +59,12 @@ def compiles() -> Iterator[list[str]]:
     else:
         with count_compiles(package="paged_decode_attn") as names:
             yield names
+
+
+def wait_for_turn() -> None:
+    """Idle until the caller closes our input."""
+    (FOLDER / READY).touch()
+    sys.stdin.read()
 
 
 def finish(**report: Any) -> None:

@@ -1,12 +1,13 @@
 """Time the real vLLM on a model's shape, with its dummy weights."""
 
+import contextlib
 import json
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .jobs import Job, run_engine
+from .jobs import Engine, Job
 
 
 class Load(NamedTuple):
@@ -27,16 +28,37 @@ def time_vllm(
     config: Any, loads: Sequence[Load], device: str = "cuda", **options: Any
 ) -> list[Timing]:
     """The loads run in turn in one engine. `options` are vLLM's, and its own back end is the default."""
+    (timings,) = time_vllms(config, loads, [options], device=device)
+    return timings
+
+
+def time_vllms(
+    config: Any,
+    loads: Sequence[Load],
+    engines: Sequence[dict[str, Any]],
+    warm_up: Sequence[Load] = (),
+    device: str = "cuda",
+) -> Iterator[list[Timing]]:
+    """Each engine's timings, by its options.
+
+    They start and warm up side by side, so all must fit the card. Then they take turns.
+    """
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
-        config.save_pretrained(folder / "model")
-        (folder / "loads.json").write_text(json.dumps(loads))
-        options = {"load_format": "dummy", "attention_backend": None, **options}
-        job = Job(str(folder / "model"), [], 0, device, options)
-        report = run_engine("vllm_timing", job, folder)
-    if report["compiled"]:
-        raise AssertionError(f"{report['compiled']} compiled while vLLM was serving")
-    return [Timing(*fields) for fields in report["timings"]]
+    config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+    with contextlib.ExitStack() as stack:
+        started = []
+        for options in engines:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            config.save_pretrained(folder / "model")
+            (folder / "loads.json").write_text(json.dumps([warm_up, loads]))
+            options = {"load_format": "dummy", "attention_backend": None, **options}
+            job = Job(str(folder / "model"), [], 0, device, options)
+            started.append(stack.enter_context(Engine("vllm_timing", job, folder)))
+        for engine in started:
+            engine.wait_until_ready()
+        for engine in started:
+            report = engine.report()
+            if report["compiled"]:
+                raise AssertionError(f"{report['compiled']} compiled while vLLM was serving")
+            yield [Timing(*fields) for fields in report["timings"]]

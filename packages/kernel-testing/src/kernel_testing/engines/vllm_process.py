@@ -1,14 +1,20 @@
 """One rank of vLLM, on the job in the folder that the command line names."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 from .process import JOB, RANK, RENDEZVOUS, compiles, finish, watch_attention
 
 
 def start() -> Any:
-    from vllm import LLM
+    from vllm import LLM, ModelRegistry
     from vllm.v1.executor import uniproc_executor as executors
 
+    # Else vLLM imports itself again in another process, only to inspect the class.
+    for name in json.loads(Path(JOB.model, "config.json").read_text())["architectures"]:
+        if name in ModelRegistry.models:
+            ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
     for executor in (executors.UniProcExecutor, executors.ExecutorWithExternalLauncher):
         executor._distributed_args = lambda _: (RENDEZVOUS, RANK, RANK)
     options = {"skip_tokenizer_init": True, "dtype": "bfloat16", "attention_backend": "CUSTOM"}

@@ -5,7 +5,7 @@ import statistics
 import time
 from typing import Any
 
-from .process import FOLDER, JOB, compiles, finish, watch_attention
+from .process import FOLDER, JOB, compiles, finish, wait_for_turn, watch_attention
 from .timing import Load, Timing
 from .vllm_process import start
 
@@ -34,8 +34,11 @@ def timed(engine: Any, load: Load) -> Timing:
 def main() -> None:
     if JOB.device == "cpu":
         watch_attention()
-    engine, loads = start(), json.loads((FOLDER / "loads.json").read_text())
+    engine, (warm_up, loads) = start(), json.loads((FOLDER / "loads.json").read_text())
     with compiles() as compiled:
+        for fields in warm_up:
+            timed(engine, Load(*fields))
+        wait_for_turn()
         timings = [timed(engine, Load(*fields)) for fields in loads]
     finish(timings=timings, compiled=compiled)
 
