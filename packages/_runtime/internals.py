@@ -32,6 +32,11 @@ bump_versions = _C._increment_version if _KNOWN_TORCH else torch.autograd.graph.
 # Memory for one stream, at a third of a tensor's cost. Only direct launches can take it.
 allocate_raw: Any = _C._cuda_cudaCachingAllocator_raw_alloc if _KNOWN_CUDA else None
 free_raw: Any = _C._cuda_cudaCachingAllocator_raw_delete if _KNOWN_CUDA else None
+# A graph's own memory, for the versions whose `CUDAGraph` gets in the way of other threads' draws.
+DRIVER_GRAPHS = _KNOWN_CUDA and _release(torch.__version__) in ("2.10", "2.11")
+begin_pool: Any = _C._cuda_beginAllocateCurrentThreadToPool if DRIVER_GRAPHS else None
+end_pool: Any = _C._cuda_endAllocateToPool if DRIVER_GRAPHS else None
+release_pool: Any = _C._cuda_releasePool if DRIVER_GRAPHS else None
 
 
 def layout_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:

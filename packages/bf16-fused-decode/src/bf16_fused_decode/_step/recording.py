@@ -5,11 +5,15 @@ import functools
 import gc
 import threading
 from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
+from .._runtime.internals import DRIVER_GRAPHS
+from .driver_graph import DriverGraph
+
 Result = TypeVar("Result")
+_new_graph: Callable[[], Any] = DriverGraph if DRIVER_GRAPHS else torch.cuda.CUDAGraph
 _capturing = threading.Lock()  # whatever reaches a side stream during a capture would join it
 
 
@@ -34,7 +38,7 @@ class Recording(Generic[Result]):
                 self._record(step)
 
     def _record(self, step: Callable[[], Result]) -> None:
-        self._graph = torch.cuda.CUDAGraph()
+        self._graph = _new_graph()
         torch.clear_autocast_cache()  # a cast weight must be made inside the graph, and stay there
         self._graph.capture_begin(capture_error_mode="thread_local")
         try:
@@ -66,7 +70,7 @@ class Recording(Generic[Result]):
 
 def _leave_capture_mode() -> None:
     """After a capture that CUDA gave up, torch draws no random number until one succeeds."""
-    graph = torch.cuda.CUDAGraph()
+    graph = _new_graph()
     graph.capture_begin(capture_error_mode="thread_local")
     torch.zeros(1, device="cuda")
     graph.capture_end()
