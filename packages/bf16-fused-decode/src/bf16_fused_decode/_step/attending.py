@@ -1,7 +1,9 @@
 """One layer's attention, for a token or a prompt: through the model's own code and our kernels."""
 
+import contextlib
 import dataclasses
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +17,8 @@ Tensor = torch.Tensor
 Pair = tuple[Tensor, Tensor]
 # What eager attention may take at once. A score is held twice in 16 bits and twice in 32.
 EAGER_BYTES, _BYTES_PER_SCORE = 64 << 20, 12
-LEAST_QUERIES = 64  # blocks of so many keep the bits of the whole product
+_LEAST_BYTES_PER_SCORE = 6  # in any model's code
+LEAST_QUERIES = 64  # that repay a kernel or a block
 
 
 class Recipe(NamedTuple):
@@ -94,6 +97,12 @@ def is_small(query: Tensor, length: int) -> bool:
     return query.shape[2] + copies <= affordable_queries(query, length)
 
 
+def square_may_fit(query: Tensor, length: int) -> bool:
+    """If it cannot, even on an empty card, then eager attention has no bits to match."""
+    least = _LEAST_BYTES_PER_SCORE * query.shape[:3].numel() * length
+    return not query.is_cuda or least < torch.cuda.get_device_properties(query.device).total_memory
+
+
 def eager_token(recipe: Recipe, query: Tensor, cache: Pair, window: Window) -> Tensor:
     """`[B, 1, Hq, Dv]`"""
     if window.rotation is not None:
@@ -117,28 +126,30 @@ def fused_token(recipe: Recipe, query: Tensor, cache: Pair, window: Window) -> T
     return out.view(len(out), 1, *out.shape[1::2])
 
 
-def in_blocks(
+def own_attention(
     recipe: Recipe, query: Tensor, cache: Pair, mask_of: Callable[[slice], Tensor]
 ) -> Tensor:
-    """The model's own attention on a few queries at a time. The last block overlaps, to be whole."""
-    tokens = query.shape[2]
-    block = max(affordable_queries(query, cache[0].shape[2]), LEAST_QUERIES)
+    """The model's own, on all queries at once if they fit: cuBLAS's order follows their number."""
+    tokens, length = query.shape[2], cache[0].shape[2]
+    block = max(affordable_queries(query, length), LEAST_QUERIES)
     if tokens <= block:
         return recipe.own(query, *cache, mask_of(slice(None)))
-    block -= block % LEAST_QUERIES
-    parts = []
-    for first in range(0, tokens, block):
-        start = min(first, tokens - block)
-        queries = slice(start, start + block)
-        result = recipe.own(query[:, :, queries], *cache, mask_of(queries))
-        parts.append(result[:, first - start :])
-    return torch.cat(parts, 1)
+    if square_may_fit(query, length):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return recipe.own(query, *cache, mask_of(slice(None)))
+    warnings.warn(
+        f"eager attention runs out of memory on {len(query)} x {tokens} tokens, so this prompt "
+        "goes through it in blocks, whose bits may differ",
+        stacklevel=2,
+    )
+    parts = [slice(first, first + block) for first in range(0, tokens, block)]
+    return torch.cat([recipe.own(query[:, :, part], *cache, mask_of(part)) for part in parts], 1)
 
 
 def eager_prompt(recipe: Recipe, query: Tensor, cache: Pair, causal: Causal) -> Tensor:
     """`[B, T, Hq, Dv]`"""
     whole = _lengthened(cache, causal.length)
-    return in_blocks(recipe, query, whole, lambda queries: causal.mask(queries, query.dtype))
+    return own_attention(recipe, query, whole, lambda queries: causal.mask(queries, query.dtype))
 
 
 def fused_prompt(recipe: Recipe, query: Tensor, cache: Pair, causal: Causal) -> Tensor:

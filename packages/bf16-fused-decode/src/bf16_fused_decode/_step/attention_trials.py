@@ -49,6 +49,36 @@ def same_attention(
     return agree_where(everything) and _same_softmax(recipe, query, length)
 
 
+def same_products(sample: Tensor, query: Tensor, value_dim: int, length: int) -> bool:
+    """Whether cuBLAS sums both of attention's products for `query` as it does for a `sample` of it.
+
+    All heads share their operands and their scores, so this takes one head's square.
+    """
+    normal = seeded_normal(query.dtype, query.device)
+
+    def product(like: Tensor, left: Tensor, right: Tensor, shared: bool) -> Tensor:
+        heads, tokens = like.shape[:2].numel(), like.shape[2]
+        rows = left.repeat(ceil_div(tokens, len(left)), 1)[:tokens]
+        out = rows.new_empty(1 if shared else heads, tokens, right.shape[1])
+        torch.bmm(*(x.expand(heads, -1, -1) for x in (rows, right)), out=out.expand(heads, -1, -1))
+        return out
+
+    def same(depth: int, width: int, is_scores: bool) -> bool:
+        left, right = normal(sample.shape[2], depth), normal(width, depth)
+        cancel_along(1, left, right)
+        right = right.T if is_scores else right.T.contiguous()
+        expected, found = (product(like, left, right, is_scores) for like in (sample, query))
+        repeats, rest = divmod(query.shape[2], len(left))
+        whole = found[:, : repeats * len(left)].unflatten(1, (repeats, -1))
+        last = found[:, repeats * len(left) :]
+        return bool((whole == expected[0]).all() & (last == expected[0, :rest]).all())
+
+    try:
+        return same(query.shape[3], length, True) and same(length, value_dim, False)
+    except torch.OutOfMemoryError:  # then eager attention has no bits to match
+        return True
+
+
 def _same_softmax(recipe: Recipe, like: Tensor, length: int) -> bool:
     normal, sinks = seeded_normal(like.dtype, like.device), recipe.sinks
     heads, padded = like.shape[1], ceil_div(length, 64) * 64

@@ -13,7 +13,7 @@ from ..activation import gated_activation
 from ..norm import Norm, norm_op
 from . import attending, lora
 from .attending import Causal, Pair, Recipe, Window
-from .attention_trials import STATISTIC_TRIALS, same_attention
+from .attention_trials import STATISTIC_TRIALS, same_attention, same_products
 from .families import Family
 from .modules import shallow_copy
 from .ops import (
@@ -244,11 +244,19 @@ class CheckedOps(EagerOps):
         whole = [
             x.new_empty(()).expand(len(like), x.shape[1], reach.length, x.shape[3]) for x in cache
         ]
-        return self._choose(
+        ops = self._choose(
             name,
             (like, *whole, recipe.sinks),
             lambda: same_attention(agree, recipe, like, cache, reach),
             (recipe.source, recipe.scale, recipe.softcap),
+        )
+        sampled = ops is self._fused and like.shape != query.shape
+        if not (sampled and attending.square_may_fit(query, reach.length)):
+            return ops
+        return self._choose(
+            name,
+            (query, *whole),
+            lambda: same_products(like, query, cache[1].shape[3], reach.length),
         )
 
 

@@ -99,7 +99,7 @@ class Substitutes:
             reaches[key] = mask, _window(mask) if past is None else _causal(mask, past, window)
         if (reach := reaches[key][1]) and query.dtype == cache[0].dtype in HALF_DTYPES:
             return self._ops.attend(recipe, query, cache, reach)
-        return attending.in_blocks(recipe, query, cache, lambda queries: mask[:, :, queries])
+        return attending.own_attention(recipe, query, cache, lambda queries: mask[:, :, queries])
 
 
 def _is_norm(module: Any) -> bool:
