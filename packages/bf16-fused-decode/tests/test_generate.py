@@ -12,6 +12,7 @@ import torch
 
 from bf16_fused_decode import accelerate, last_run, restore, verify
 from kernel_testing import assert_same_bits
+from kernel_testing.slow import slow_but
 
 transformers = pytest.importorskip("transformers")
 from kernel_testing.inputs.models import (  # noqa: E402
@@ -102,7 +103,7 @@ def test_experts_are_graphed_unless_they_wait_for_the_host(device, experts):
         assert last_run(model).graphed == (experts == "batched_mm")
 
 
-@pytest.mark.parametrize("family", SMALL_MODELS)
+@pytest.mark.parametrize("family", slow_but(SMALL_MODELS, "qwen3", "gemma2", "phi3", "gpt_oss"))
 def test_fused_step_follows_the_model(device, family):
     model, tokens = accelerate(small_model(family, device)), prompt(device, length=15)
 
@@ -214,6 +215,7 @@ def test_changed_weights_are_followed(device):
     assert_promise(twin, tokens, max_new_tokens=4)
 
 
+@pytest.mark.usefixtures("_exact_ops")
 def test_restore_leaves_no_trace(device):
     model, tokens = small_model("llama", device), prompt(device)
     expected, names = generate_with_logits(model, tokens, max_new_tokens=3), set(vars(model))

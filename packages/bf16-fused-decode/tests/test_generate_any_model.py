@@ -53,7 +53,7 @@ def assert_untouched(model, cause):
 @pytest.mark.parametrize(
     "model_type",
     ["gpt2", "qwen3_5_text", "gemma4_text", "deepseek_v3", "deepseek_v32", "falcon_h1", "mamba2",
-     "inkling_text", "nemotron_h", "mllama"],
+     "nemotron_h", "mllama", pytest.param("inkling_text", marks=pytest.mark.slow)],
 )  # fmt: skip
 def test_other_architectures_chat_past_their_windows(device, model_type):
     model = accelerate(tiny_model(model_type, device))
@@ -63,9 +63,7 @@ def test_other_architectures_chat_past_their_windows(device, model_type):
 
 
 @pytest.mark.parametrize("model_type", ["cohere2", "gemma4_text", "stablelm"])
-def test_long_prompt_of_another_architecture_takes_no_square_of_scores(
-    device, monkeypatch, model_type
-):
+def test_long_prompt_of_another_architecture_may_take_our_kernel(device, monkeypatch, model_type):
     monkeypatch.setattr(attending, "EAGER_BYTES", 0)
     tokens = torch.randint(1, 200, (2, 152), device=device)
     tokens[0, :5] = 0
@@ -287,6 +285,22 @@ def test_lora_active_disabled_and_merged(device, family, settings, tier):
     wrapper.merge_adapter()
     logits()
     assert_ran(model, tier)
+
+
+@pytest.mark.parametrize("cast", [True, False], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("moved", [False, True], ids=["in place", "prepared on the CPU"])
+def test_lora_that_is_prepared_for_swaps(device, cast, moved):
+    model = small_model("llama", "cpu" if moved else device)
+    wrapper = with_lora(model, target_modules="all-linear", autocast_adapter_dtype=cast)
+    from peft.utils.hotswap import prepare_model_for_compiled_hotswap
+
+    prepare_model_for_compiled_hotswap(wrapper, target_rank=32)
+    accelerate(wrapper.to(device).eval())
+    for scaling in (1.37, 0.21):
+        for layer in model.model.layers:
+            layer.mlp.up_proj.scaling["default"].fill_(scaling)
+        assert_promise(model)
+        assert_ran(model, "fused")
 
 
 def test_prompt_tuning_runs_untouched(device):

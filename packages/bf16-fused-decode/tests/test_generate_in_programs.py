@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import random
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 from bf16_fused_decode import accelerate, last_run, restore, verify
+from bf16_fused_decode._runtime import internals
 from bf16_fused_decode._step import decoder
 from kernel_testing import assert_same_bits
 
@@ -259,24 +261,6 @@ def test_embeddings_as_the_prompt(device):
     assert_same_logits(ours, generate_eagerly(model, tokens, 256, max_new_tokens=4))
 
 
-def test_fp16_that_overflows_only_in_eager_attention_runs_untouched(device):
-    model, tokens, streamed = small_model("llama", device, torch.float16), words(device), []
-    for projection in ("q_proj", "k_proj"):
-        getattr(model.model.layers[0].self_attn, projection).weight.data.mul_(150)
-    expected = generate_with_logits(model, tokens, max_new_tokens=3)
-    assert torch.stack(expected.logits).isfinite().all()
-
-    class Streamer:
-        put, end = streamed.append, staticmethod(lambda: None)
-
-    with pytest.warns(UserWarning, match="overflows fp16"):
-        result = generate_with_logits(
-            accelerate(model), tokens, max_new_tokens=3, streamer=Streamer()
-        )
-    assert_same_logits(result, expected)
-    assert len(streamed) == 4  # the prompt once, and three tokens
-
-
 def test_model_is_freed_at_once_and_generate_alone_still_works(device):
     tokens = words(device)
     model = accelerate(small_model("llama", device))
@@ -314,6 +298,31 @@ def test_captures_leak_nothing(device):
         gc.collect()
         in_use.append(torch.cuda.memory_allocated())
     assert in_use[-1] <= in_use[0]
+
+
+@pytest.mark.gpu
+def test_another_thread_draws_its_own_numbers_during_captures(device):
+    if not internals.ENABLED and torch.__version__ < "2.12":
+        pytest.skip("this torch's own graphs take over the default generator")
+    model, prompts = accelerate(small_model("llama", device)), words(device, rows=4)
+    drawn, done = [], threading.Event()
+
+    def draw():
+        while not done.is_set():
+            drawn.append(torch.rand((), device=device).item())
+
+    torch.manual_seed(5)
+    with ThreadPoolExecutor(1) as thread:
+        drawing = thread.submit(draw)
+        try:
+            for rows in range(1, 5):
+                assert_promise(model, prompts[:rows])
+        finally:
+            done.set()
+        drawing.result()
+    torch.manual_seed(5)
+    assert last_run(model).graphed and len(drawn) > 4
+    assert drawn == torch.stack([torch.rand((), device=device) for _ in drawn]).tolist()
 
 
 @pytest.mark.gpu

@@ -12,7 +12,9 @@ trl = pytest.importorskip("trl")
 from kernel_testing.inputs.models import small_model  # noqa: E402
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples/grpo.py"))
-pytestmark = pytest.mark.usefixtures("_chained_dots")
+pytestmark = pytest.mark.usefixtures(
+    "_chained_dots", "_plain_norms_and_rotary", "_plain_linears", "_exact_ops"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +38,10 @@ def word_tokenizer():
 
 
 @pytest.mark.parametrize("invariant", [False, True])
-@pytest.mark.parametrize(("lora", "checkpointing"), [(False, True), (True, False), (True, True)])
+@pytest.mark.parametrize(
+    ("lora", "checkpointing"),
+    [(False, True), (True, False), pytest.param(True, True, marks=pytest.mark.slow)],
+)
 def test_both_modes_engage(device, tmp_path, monkeypatch, invariant, lora, checkpointing):
     import peft
 

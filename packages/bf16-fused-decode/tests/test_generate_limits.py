@@ -1,6 +1,10 @@
 """What `accelerate` cannot do is refused or announced, and `verify` finds what differs."""
 
+import functools
 import itertools
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -33,7 +37,7 @@ def spoil_with_hook(model):
     ("spoil", "cause"),
     [
         (spoil_with_hook, "model.layers.1.mlp has forward hooks"),
-        (lambda model: setattr(model.model.norm, "forward", torch.abs), "use_kernels=False"),
+        (lambda model: setattr(model.model.norm, "forward", torch.abs), "has a replaced forward"),
         (lambda model: model.lm_head.to("meta"), "lm_head is on meta .* several devices"),
         (lambda model: setattr(model.config, "is_encoder_decoder", True), "an encoder and a"),
     ],
@@ -56,7 +60,6 @@ def test_what_cannot_generate_is_refused(device):
         ("llama", {"num_beams": 2}, "beam search"),
         ("llama", {"use_cache": False}, "use_cache"),
         ("llama", {"output_hidden_states": True}, "output_hidden_states"),
-        ("llama", {"cache_implementation": "dynamic"}, "'dynamic'"),
         ("llama", {"prompt_lookup_num_tokens": 2}, "assisted generation"),
         ("llama", {}, "forward hooks"),
         ("phi3", {}, "pass 10 tokens"),
@@ -82,7 +85,7 @@ def test_cpu_model_has_nothing_to_speed_up():
 
 
 def slightly_off(method):
-    return lambda *arguments: method(*arguments) * 1.01
+    return functools.wraps(method)(lambda *arguments: method(*arguments) * 1.01)
 
 
 def assert_equal_to_eager(model):
@@ -206,10 +209,76 @@ def test_verify_of_a_cpu_model_checks_nothing_but_knows_what_is_served():
     with stand_in_card(None):
         verdict = verify(model)
         spoil_with_hook(model)
-        with pytest.raises(ValueError, match="has forward hooks"):
-            verify(model)
+        assert "has forward hooks" in str(verify(model))
     assert not verdict
-    assert str(verdict).startswith("nothing was checked")
+    assert str(verdict) == "nothing was checked: the model is on the CPU"
+
+
+@pytest.mark.usefixtures("_exact_ops")
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"cache_implementation": "hybrid"}, None),
+        ({"cache_implementation": "dynamic"}, None),
+        ({"num_beams": 2}, "beam search"),
+        ({"use_cache": False}, "use_cache"),
+        pytest.param({"cache_implementation": "offloaded"}, "offloaded", marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def test_verify_agrees_with_generate_on_a_checkpoints_settings(device, recwarn, settings, cause):
+    model = accelerate(small_model("gemma3_text", device))
+    model.generation_config.update(**settings)
+    model.generate(torch.ones(1, 3, dtype=torch.long, device=device), max_new_tokens=3)
+    verdict = verify(model, steps=1)
+    assert (last_run(model).tier, bool(verdict)) == ((None, False) if cause else ("fused", True))
+    assert cause is None or cause in str(verdict)
+
+
+@pytest.mark.usefixtures("_exact_ops", "_checked_anywhere")
+@pytest.mark.parametrize(
+    ("dtype", "tier"), [(torch.bfloat16, "fused"), (torch.float32, "own step")]
+)
+def test_a_weight_that_is_nan_is_named_and_not_held_against_the_model(device, dtype, tier):
+    model = accelerate(small_model("llama", device, dtype))
+    weight = model.model.layers[1].mlp.up_proj.weight.data
+    weight[3, 5] = torch.nan
+    with pytest.warns(UserWarning, match=r"layers\.1\.mlp\.up_proj\.weight holds NaN"):
+        model.generate(torch.ones(1, 3, dtype=torch.long, device=device), max_new_tokens=3)
+    assert "holds NaN" in str(verify(model))
+    weight[3, 5] = 0
+    assert_equal_to_eager(model)
+    assert last_run(model).tier == tier
+
+
+WITHOUT_TOOLS = """
+import sys, warnings
+import torch
+from bf16_fused_decode import accelerate, last_run, verify
+from bf16_fused_decode._runtime import hardware
+from kernel_testing.inputs.models import small_model
+
+device, missing = sys.argv[1:]
+model, prompt = small_model("llama", device), torch.ones(1, 3, dtype=torch.long, device=device)
+expected = model.generate(prompt, max_new_tokens=3)
+hardware.stand_in = hardware.Hardware(90, 4, 1 << 17)
+if missing == "Triton":
+    sys.modules.update(dict.fromkeys(["triton", *(n for n in sys.modules if n.startswith("triton."))]))
+with warnings.catch_warnings(record=True) as warned:
+    assert torch.equal(accelerate(model).generate(prompt, max_new_tokens=3), expected)
+assert any(missing in str(warning.message) for warning in warned)
+assert last_run(model).tier is None and missing in str(verify(model))
+"""
+
+
+@pytest.mark.parametrize("missing", ["Triton", pytest.param("C compiler", marks=pytest.mark.gpu)])
+def test_a_machine_that_cannot_compile_runs_untouched(device, tmp_path, missing):
+    variables = {n: x for n, x in os.environ.items() if n not in ("CC", "TRITON_INTERPRET")}
+    variables |= {"PATH": str(tmp_path), "TRITON_CACHE_DIR": str(tmp_path)}
+    variables["PYTHONPATH"] = os.pathsep.join(sys.path)
+    command = [sys.executable, "-c", WITHOUT_TOOLS, device.type, missing]
+    finished = subprocess.run(command, env=variables, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
 
 
 def store_swapped(cache, index, keys, values, tokens, store=compat.set_dynamic_layer):

@@ -1,13 +1,17 @@
 """What a call costs follows its text, not its `max_new_tokens` nor the square of its prompt."""
 
 import functools
+import math
+import random
+import sys
 
 import pytest
 import torch
 
 from bf16_fused_decode import accelerate, last_run, restore
-from bf16_fused_decode._step import attending, decoder
+from bf16_fused_decode._step import attending, checked_ops, decoder
 from bf16_fused_decode._transformers import fused_tier
+from bf16_fused_decode._transformers.caches import rounded_length
 from kernel_testing import assert_same_bits
 
 transformers = pytest.importorskip("transformers")
@@ -30,7 +34,10 @@ def stop_at(length):
 
 @pytest.mark.usefixtures("_exact_ops")
 @pytest.mark.parametrize("static", [False, True])
-@pytest.mark.parametrize(("family", "sizes"), [("llama", {}), ("gemma2", {"sliding_window": 264})])
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [pytest.param("llama", {}, marks=pytest.mark.slow), ("gemma2", {"sliding_window": 264})],
+)
 def test_buffers_grow_with_the_text(device, monkeypatch, family, sizes, static):
     monkeypatch.setattr(fused_tier, "SPARE_BYTES", 0)
     grown, grow = [], decoder.Decoder.grow
@@ -69,6 +76,7 @@ def test_steps_outlast_their_rotary_tables(device, request, rows, precision):
     assert last_run(model).tier == "fused"
 
 
+@pytest.mark.usefixtures("_plain_norms_and_rotary")
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_prefill_kernel_follows_the_model(device, monkeypatch, family):
     monkeypatch.setattr(attending, "EAGER_BYTES", 0)
@@ -138,3 +146,83 @@ def test_prompts_of_any_length_have_equal_logits(device, shape):
         theirs = generate_eagerly(model, tokens, 256, max_new_tokens=2)
         assert_same_bits(torch.stack(ours.logits), torch.stack(theirs.logits))
     assert last_run(model).eager_ops == ()
+
+
+def queries_seen_by_eager_attention(model, monkeypatch, most=math.inf):
+    """It runs out of memory for more than the `most`."""
+    modeling, counts = sys.modules[type(model).__module__], []
+    usual = modeling.eager_attention_forward
+
+    def counting(module, query, *rest, **keywords):
+        if query.shape[2] > most:
+            raise torch.OutOfMemoryError
+        counts.append(query.shape[2])
+        return usual(module, query, *rest, **keywords)
+
+    monkeypatch.setattr(modeling, "eager_attention_forward", counting)
+    monkeypatch.setattr(attending, "EAGER_BYTES", 0)
+    return counts
+
+
+@pytest.mark.usefixtures("_exact_ops")
+@pytest.mark.parametrize("family", ["mistral", "gpt_oss"])
+def test_a_prompt_that_no_kernel_serves_is_cut_only_if_it_does_not_fit(device, monkeypatch, family):
+    model, tokens = (
+        accelerate(small_model(family, device)),
+        torch.randint(1, 300, (2, 151), device=device),
+    )
+    counts = queries_seen_by_eager_attention(model, monkeypatch)
+    (whole,) = generate_with_logits(model, tokens, max_new_tokens=1).logits
+    assert [count for count in counts if count > 1] == [151, 151]
+    queries_seen_by_eager_attention(model, monkeypatch, most=150)
+    with pytest.warns(UserWarning, match="out of memory on 2 x 151 tokens"):
+        (cut,) = generate_with_logits(model, tokens, max_new_tokens=1).logits
+    assert (cut - whole).norm() <= 0.02 * whole.norm()
+
+
+@pytest.mark.usefixtures("_exact_ops", "_checked_anywhere", "_plain_norms_and_rotary")
+def test_a_kernel_that_matches_only_a_sample_of_the_prompt_is_not_trusted(device, monkeypatch):
+    monkeypatch.setattr(checked_ops, "same_attention", lambda *_: True)
+    monkeypatch.setattr(checked_ops, "same_products", lambda *_: False)
+    model, tokens = (
+        accelerate(small_model("llama", device)),
+        torch.randint(1, 300, (1, 99), device=device),
+    )
+    with pytest.warns(UserWarning, match=r"prompt attention of \[1, 4, 99, 32\].*its bits differ"):
+        model.generate(tokens, max_new_tokens=1)
+
+
+# Real windows, heads and head sizes.
+WINDOWED = {
+    "mistral": (4096, 32, 8, 128),
+    "gemma2": (4096, 8, 4, 256),
+    "gemma3_text": (512, 4, 1, 256),
+    "olmo3": (4096, 32, 32, 128),
+    "gpt_oss": (128, 64, 8, 64),
+    "cohere2": (128, 32, 8, 128),
+    "phi3": (2047, 32, 32, 96),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", WINDOWED)
+def test_prompts_of_any_length_past_a_real_window_have_equal_logits(device, family):
+    window, heads, key_heads, dim = WINDOWED[family]
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": key_heads, "head_dim": dim}
+    sizes |= {"hidden_size": heads * dim, "initializer_range": 0.02, "sliding_window": window}
+    if family == "cohere2":
+        sizes["layer_types"] = ["sliding_attention", "full_attention"]
+    if family == "phi3":
+        sizes |= {"max_position_embeddings": 8192, "original_max_position_embeddings": 8192}
+    model = accelerate(small_model(family, device, **sizes))
+    shapes = [(1, 4573), (1, 4576), (1, 2049), (16 if window == 128 else 2, 1001)]
+    shapes += [
+        (random.randint(1, 1 + 1024 // window), window + random.randint(-9, 700)) for _ in range(8)
+    ]
+    for rows, length in shapes:
+        tokens = torch.randint(1, 300, (rows, length), device=device)
+        tokens[1:2, : random.randrange(length)] = 0
+        ours = generate_with_logits(model, tokens, max_new_tokens=3)
+        theirs = generate_eagerly(model, tokens, rounded_length(length + 2), max_new_tokens=3)
+        assert all(map(torch.equal, ours.logits, theirs.logits)), (rows, length)
+        assert last_run(model).graphed

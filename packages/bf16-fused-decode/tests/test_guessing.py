@@ -110,29 +110,9 @@ def test_only_warpers_that_work_as_we_think_are_guessed(device, monkeypatch):
     assert not serves(top_p(0.9))
 
 
-class RunsAtLaunch:
-    """A graph's stand-in, for the interpreter."""
-
-    def __init__(self, step):
-        self._step, self._launched = step, False
-
-    def launch(self):
-        self.result, self._launched = self._step(), True
-
-    def join(self):
-        launched, self._launched = self._launched, False
-        return launched
-
-
 @pytest.fixture
-def events(device, monkeypatch):
+def events(_graphs_anywhere, monkeypatch):
     """The names of the decoder's methods that launch a step ahead or take it back, as they run."""
-    if device.type == "cpu":
-        monkeypatch.setattr(
-            decoder.Decoder,
-            "capture",
-            lambda self: setattr(self, "_recording", RunsAtLaunch(self._run)),
-        )
     names = []
     for method in (decoder.Decoder.launch_ahead, decoder.Decoder.take_back):
         monkeypatch.setattr(

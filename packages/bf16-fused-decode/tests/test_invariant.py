@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 from bf16_fused_decode import accelerate, last_run, restore, verify
 from bf16_fused_decode._invariant.linear import linear
 from bf16_fused_decode._invariant.texts import find_texts
+from bf16_fused_decode._transformers import invariant_tier
 from kernel_testing import assert_close_to_float64, assert_same_bits, stand_in_card
+from kernel_testing.slow import slow_but
 
 transformers = pytest.importorskip("transformers")
 from kernel_testing.inputs.models import (  # noqa: E402
@@ -23,10 +25,17 @@ from kernel_testing.inputs.models import (  # noqa: E402
 )
 
 pytestmark = [
-    pytest.mark.usefixtures("_chained_dots"),
+    pytest.mark.usefixtures("_chained_dots", "_plain_norms_and_rotary"),
     pytest.mark.filterwarnings("error:generate"),
 ]
+PLAIN_LINEARS = pytest.mark.usefixtures("_plain_linears")
 NARROW = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 48}
+
+
+@pytest.fixture(autouse=True)
+def _short_self_check(device, monkeypatch):
+    if device.type == "cpu":
+        monkeypatch.setattr(invariant_tier, "_TRIAL_TOKENS", 4)
 
 
 def invariant(kind, device, **changes):
@@ -50,6 +59,7 @@ def assert_generates_its_forward_pass(model, prompt, steps=3, **options):
 
 
 @pytest.mark.parametrize("kind", SMALL_MODELS)
+@PLAIN_LINEARS
 def test_generate_has_the_bits_of_a_forward_pass(device, kind):
     model, prompt = invariant(kind, device), tokens(device, 2, 19)
     prompt[0, :4] = 0  # this row's steps pass the window's edge
@@ -57,7 +67,99 @@ def test_generate_has_the_bits_of_a_forward_pass(device, kind):
     assert (last_run(model).tier, last_run(model).graphed) == ("fused", device.type == "cuda")
 
 
+@pytest.mark.parametrize(
+    "kind",
+    slow_but(SMALL_MODELS, "qwen3_moe"),
+)
+def test_the_same_with_every_kernel(device, monkeypatch, kind):
+    monkeypatch.undo()
+    monkeypatch.setattr(invariant_tier, "_TRIAL_TOKENS", 4)
+    prompt = tokens(device, 2, 5)
+    prompt[0, :2] = 0
+    assert_generates_its_forward_pass(invariant(kind, device), prompt, steps=2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {"sliding_window": 6}),
+        ("llama", {"attention_chunk_size": 6}),
+        (
+            "smollm3",
+            {"sliding_window": 6, "layer_types": ["sliding_attention"], "no_rope_layers": [1]},
+        ),
+        ("mistral", {"sliding_window": 6, "layer_types": ["full_attention"]}),
+    ],
+    ids=str,
+)
+@PLAIN_LINEARS
+def test_the_window_is_that_of_the_untouched_models_mask(device, kind, changes):
+    model = small_model(kind, device, **NARROW, num_hidden_layers=1, **changes)
+    prompt = tokens(device, 1, 14)
+    expected = model(prompt, use_cache=False).logits
+    found = accelerate(model, invariant=True)(prompt).logits
+    assert (found - expected).norm() < 0.03 * expected.norm()
+    assert_generates_its_forward_pass(model, prompt)
+
+
+@PLAIN_LINEARS
+def test_a_cache_that_drops_what_the_mask_shows_is_refused(device):
+    model = invariant("llama", device, num_hidden_layers=1, sliding_window=6)
+    first = generate_with_logits(model, tokens(device, 1, 9), max_new_tokens=1)
+    cache, text = cache_of(first), first.sequences
+    with pytest.raises(ValueError, match="keeps 6 keys, but the model's mask shows all"):
+        model.generate(text, past_key_values=cache, max_new_tokens=2)
+    with pytest.raises(ValueError, match="keeps 6 keys, but the model's mask shows all"):
+        model(text[:, -1:], past_key_values=cache)
+    assert cache.get_seq_length() == 9
+
+
+@PLAIN_LINEARS
+def test_bounds_keep_packed_texts_apart(device):
+    model, text = invariant("llama", device, num_hidden_layers=1), tokens(device, 2, 7)
+    bounds = text.new_tensor([0, 3, 3, 7, 8, 14], dtype=torch.int32)
+    texts = [part for part in text.flatten().split(bounds.diff().tolist()) if len(part)]
+    expected = torch.cat([model(part[None]).logits[0] for part in texts]).unflatten(0, (2, 7))
+    numbers = torch.repeat_interleave(bounds.diff()).view(2, 7)
+    for packing in (
+        {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": 6, "max_length_k": 6},
+        {"cu_seq_lens_q": bounds, "position_ids": torch.arange(7, device=device)[None]},
+        {"seq_idx": numbers, "is_causal": True},
+    ):
+        assert_same_bits(model(text, **packing).logits, expected)
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"is_causal": False}, "is_causal is False"),
+        ({"softcap": 1.0, "block_sequence_ids": [0]}, "does not know block_sequence_ids, softcap"),
+        ({"cu_seq_lens_q": [0, 3]}, "through each row's ends"),
+        ({"cu_seq_lens_q": [0, 3, 2, 4]}, "to ascend"),
+        ({"cu_seq_lens_q": [0, 4, 9]}, "from 0 to 4"),
+        ({"cu_seq_lens_q": [0, 4], "cu_seq_lens_k": [0, 6]}, "cu_seq_lens_k to equal"),
+        ({"cu_seq_lens_q": [0, 4], "position_ids": [[0, 1, 0, 1]]}, "position_ids that count"),
+        ({"cu_seq_lens_q": [0, 4], "seq_idx": [[0, 0, 1, 1]]}, "mark the same texts"),
+        ({"seq_idx": [0, 0, 1, 1]}, "seq_idx has shape"),
+    ],
+)
+def test_inputs_that_could_change_attention_are_refused_by_name(device, given, cause):
+    model, text = invariant("llama", device), tokens(device, 1, 4)
+    given = {name: text.new_tensor(x) if isinstance(x, list) else x for name, x in given.items()}
+    with pytest.raises(ValueError, match=cause):
+        model(text, **given)
+
+
+@PLAIN_LINEARS
+def test_a_weight_that_is_nan_is_named(device):
+    model = invariant("llama", device, num_hidden_layers=1)
+    model.model.layers[0].mlp.up_proj.weight.data[3, 5] = torch.nan
+    with pytest.raises(ValueError, match=r"layers\.0\.mlp\.up_proj\.weight holds NaN"):
+        model.generate(tokens(device, 1, 2), max_new_tokens=2)
+
+
 @pytest.mark.parametrize("kind", ["qwen2", "mixtral"])
+@PLAIN_LINEARS
 def test_padding_packing_gradients_and_autocast_change_no_bit(device, kind):
     model, long, short = invariant(kind, device), tokens(device, 21), tokens(device, 6)
     with torch.no_grad():
@@ -73,6 +175,7 @@ def test_padding_packing_gradients_and_autocast_change_no_bit(device, kind):
 
 
 @pytest.mark.parametrize("static", [False, True])
+@PLAIN_LINEARS
 def test_a_cache_goes_on_in_generate_and_in_a_forward_pass(device, static):
     model, prompt = invariant("qwen2", device), tokens(device, 2, 15)
     prompt[1, :9] = 0
@@ -103,6 +206,7 @@ def test_more_rows_than_the_fused_linears_take(device, monkeypatch):
 @pytest.mark.parametrize(
     "length", [255, *(pytest.param(n, marks=pytest.mark.gpu) for n in (2047, 9215, 17000))]
 )
+@PLAIN_LINEARS
 def test_lengths_where_eager_changes_its_order(device, kind, length):
     heads = {"num_attention_heads": 1, "num_key_value_heads": 1} if device.type == "cpu" else {}
     prompt = tokens(device, 2, length)
@@ -120,6 +224,38 @@ def test_adapters_that_come_later(device):
     assert verify(model, tokens(device, 1, 3), steps=1)
 
 
+def test_adapters_that_are_swapped_in_place(device):
+    peft = pytest.importorskip("peft")
+    from peft.utils.hotswap import prepare_model_for_compiled_hotswap
+
+    model, config = invariant("llama", device, num_hidden_layers=1), peft.LoraConfig(r=4)
+    config.init_lora_weights = False
+    prepare_model_for_compiled_hotswap(peft.get_peft_model(model, config))
+    for scaling in (1.37, 5.1):
+        model.model.layers[0].self_attn.v_proj.scaling["default"].fill_(scaling)
+        assert_generates_its_forward_pass(model, tokens(device, 1, 3))
+        assert last_run(model).tier == "fused"
+
+
+@PLAIN_LINEARS
+def test_a_processor_that_replaces_a_weight_keeps_the_promise(device):
+    model, prompt = invariant("llama", device, num_hidden_layers=1), tokens(device, 1, 5)
+    head = model.lm_head
+
+    def negate_once(text, scores):
+        if text.shape[1] == 6:
+            head.weight = torch.nn.Parameter(-head.weight)
+        return scores
+
+    with pytest.warns(UserWarning, match="has changed during the call"):
+        result = generate_with_logits(
+            model, prompt, max_new_tokens=4, logits_processor=[negate_once], suppress_tokens=[0]
+        )
+    expected = model(result.sequences[:, :-1], logits_to_keep=2).logits
+    assert_same_bits(torch.stack(result.logits[2:], 1), expected.float())
+
+
+@PLAIN_LINEARS
 def test_verify_finds_a_layer_with_another_order(device):
     model = invariant("llama", device, num_hidden_layers=1)
     assert verify(model, steps=1)
@@ -132,6 +268,7 @@ def test_a_compiled_model_keeps_its_bits(device):
     assert_same_bits(torch.compile(model)(text).logits, model(text).logits)
 
 
+@PLAIN_LINEARS
 def test_restore_and_copies(device):
     untouched, text = small_model("llama", device, **NARROW), tokens(device, 1, 5)
     model = accelerate(copy.deepcopy(untouched), invariant=True)

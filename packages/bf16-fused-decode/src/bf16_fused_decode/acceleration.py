@@ -16,8 +16,6 @@ from ._transformers.loop import generate_with
 from ._transformers.probation import version_obstacle
 from ._transformers.request import Unserved
 from ._transformers.support import keywords_obstacle, model_obstacle, require_generative
-from ._transformers.twin import fingerprint
-from ._transformers.watchlist import Watchlist
 
 Model = TypeVar("Model")
 _, _ATTRIBUTE = OWN_ATTRIBUTES
@@ -87,8 +85,6 @@ class _Accelerator:
         self._lock = threading.RLock()
         self._running = False
         self._graphs: Graphs | None = None
-        self._fingerprint: object = None
-        self._watchlist: Watchlist | None = None
         self.last_run: Run | None = None
 
     @property
@@ -109,7 +105,7 @@ class _Accelerator:
         self._copy = state["copy"]  # the model itself is still being filled
 
     def release(self) -> None:
-        self._graphs = self._fingerprint = self._watchlist = None
+        self._graphs = None
 
     def generate(self, *arguments: Any, **keywords: Any) -> Any:
         model = self._model
@@ -135,23 +131,19 @@ class _Accelerator:
             raise Unserved(obstacle)
         graphs = self._graphs_of(model)
         with graphs.twin.standing_in(model):
-            if obstacle := version_obstacle(graphs):
+            if obstacle := version_obstacle(model, graphs):
                 raise Unserved(obstacle)
-            result, tier = generate_with(graphs, keywords)
+            result, tier = generate_with(model, graphs, keywords)
         self.last_run = Run(tier.length, tier.graphed, tuple(tier.eager_ops), tier.name)
         return result
 
     def _graphs_of(self, model: Any) -> Graphs:
-        if self._graphs and self._watchlist and self._watchlist.unchanged(model):
-            return self._graphs
-        if obstacle := model_obstacle(model):
-            raise Unserved(obstacle)
-        current = fingerprint(model), forwards.is_invariant(model)
-        if self._graphs is None or current != self._fingerprint:
+        if not (self._graphs and self._graphs.are_for(model)):
+            if obstacle := model_obstacle(model):
+                raise Unserved(obstacle)
             self.release()
-            self._graphs, self._fingerprint = Graphs(model), current
+            self._graphs = Graphs(model)
             self._release_with(next(model.parameters()))
-        self._watchlist = Watchlist(model)
         return self._graphs
 
     def _release_with(self, weight: Any) -> None:

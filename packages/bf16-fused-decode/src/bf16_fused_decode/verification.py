@@ -12,14 +12,22 @@ from ._runtime.wrappers import unwrapped
 from ._step.families import Family, family_of
 from ._transformers import caches, compat
 from ._transformers.fused_tier import FusedTier
-from ._transformers.graphs import Graphs, on_card
-from ._transformers.loop import generate_with
-from ._transformers.request import Unserved
-from ._transformers.support import fused_obstacle, model_obstacle, require_generative
+from ._transformers.graphs import Graphs, on_card, require_finite_weights
+from ._transformers.loop import generate_with, read_request
+from ._transformers.probation import version_obstacle
+from ._transformers.request import NOT_FINITE, Unserved
+from ._transformers.support import (
+    fused_obstacle,
+    keywords_obstacle,
+    model_obstacle,
+    require_generative,
+)
+from ._transformers.toolchain import needing_triton
 from ._transformers.trial_call import trial_settings
 
 Tensor = torch.Tensor
 Trace = dict[tuple[Any, str], Tensor]
+_EVERYTHING = "everything: "
 # What lies between the last module that agreed and these modules' inputs.
 _FEEDERS = {"o_proj": "rotary and attention", "down_proj": "gate, up and activation"}
 
@@ -34,7 +42,7 @@ class Verdict(NamedTuple):
 
     def __str__(self) -> str:
         if self.steps == 0:
-            return "nothing was checked: the model is on the CPU; on a GPU it would be served"
+            return f"nothing was checked: {self.eager_ops[0].removeprefix(_EVERYTHING)}"
         lines = [self.first_difference or f"no layer or op differs in {self.steps} steps"]
         return "\n".join(lines + [f"runs eagerly: {op}" for op in self.eager_ops])
 
@@ -44,39 +52,59 @@ def verify(model: Any, input_ids: Tensor | None = None, *, steps: int = 8) -> Ve
     """Compare `steps` greedy steps after `input_ids [B, T]`, by default 16 random tokens.
 
     The verdict is true if every module's result, and the graph's logits, equal the eager model's. An
-    invariant model's logits are compared with its forward pass's. A CPU model gives a false
-    verdict of 0 steps. A model that could not be served raises.
+    invariant model's logits are compared with its forward pass's. A model that is on the CPU, or
+    is not served with its own generation config, gives a false verdict of 0 steps.
     """
     model = unwrapped(model)
     require_generative(model)
     steps = integer("steps", steps, 1)
-    if obstacle := model_obstacle(model):
-        raise ValueError(f"cannot verify this model: {obstacle}")
+    try:
+        with needing_triton():
+            return _verify(model, input_ids, steps)
+    except Unserved as obstacle:
+        return Verdict(0, None, (f"{_EVERYTHING}{obstacle}",))
+
+
+def _verify(model: Any, input_ids: Tensor | None, steps: int) -> Verdict:
+    if obstacle := model_obstacle(model) or keywords_obstacle(model, {}):
+        raise Unserved(obstacle)
     if hardware_for(model.device) is None:
-        return Verdict(0, None, ("everything: the model is on the CPU",))
+        raise Unserved("the model is on the CPU")
     if input_ids is None:
         seeded, vocabulary = (
             torch.Generator().manual_seed(0),
             model.config.get_text_config().vocab_size,
         )
         input_ids = torch.randint(vocabulary, (1, 16), generator=seeded, device="cpu")
-    graphs, family = Graphs(model), family_of(model)
+    graphs, family, input_ids = Graphs(model), family_of(model), input_ids.to(model.device)
+    require_finite_weights(model)
     with graphs.twin.standing_in(model):
+        if obstacle := version_obstacle(model, graphs):
+            raise Unserved(obstacle)
+        _require_served_settings(graphs.twin.model, input_ids, steps)
         if graphs.invariant:
-            return _verify_invariant(model, graphs, input_ids.to(model.device), steps)
+            return _verify_invariant(model, graphs, input_ids, steps)
         if family and not fused_obstacle(model):
             return _verify_fused(graphs.twin.model, family, input_ids, steps)
-        try:
-            return _verify_own_step(graphs, input_ids.to(model.device), steps)
-        except Unserved as obstacle:
-            raise ValueError(f"cannot verify this model: {obstacle}") from None
+        return _verify_own_step(model, graphs, input_ids, steps)
+
+
+def _require_served_settings(twin: Any, input_ids: Tensor, steps: int) -> None:
+    """Let transformers settle the model's generation config, as for any call, and go no further."""
+
+    def loop(model: Any, input_ids: Tensor, generation_config: Any, **inputs: Any) -> None:
+        del inputs["logits_processor"], inputs["stopping_criteria"]
+        read_request(model, input_ids, generation_config, inputs, False)
+
+    given = {"attention_mask": torch.ones_like(input_ids), "max_new_tokens": steps + 1}
+    twin.generate(input_ids, **given, stop_strings=None, custom_generate=loop)
 
 
 def _verify_invariant(model: Any, graphs: Graphs, input_ids: Tensor, steps: int) -> Verdict:
     """The rows are generated together and padded; each then passes alone and whole."""
     padded = [torch.nn.functional.pad(x, (3, 0)) for x in (input_ids, torch.ones_like(input_ids))]
     with trial_settings(graphs.twin.model, steps + 1):
-        result, _ = generate_with(graphs, {"inputs": padded[0], "attention_mask": padded[1]})
+        result, _ = generate_with(model, graphs, {"inputs": padded[0], "attention_mask": padded[1]})
     texts = result.sequences[:, None, 3:-1]
     passes = torch.cat([model(text, logits_to_keep=steps + 1).logits for text in texts])
     return _compared(result.logits, passes.unbind(1), ())
@@ -94,13 +122,15 @@ def _compared(
     return Verdict(len(ours) - 1, None, tuple(eager_ops))
 
 
-def _verify_own_step(graphs: Graphs, input_ids: Tensor, steps: int) -> Verdict:
+def _verify_own_step(model: Any, graphs: Graphs, input_ids: Tensor, steps: int) -> Verdict:
     twin, given = (
         graphs.twin.model,
         {"inputs": input_ids, "attention_mask": torch.ones_like(input_ids)},
     )
     with trial_settings(twin, steps + 1):
-        ours, tier = generate_with(graphs, given)
+        ours, tier = generate_with(model, graphs, given)
+        if tier.length is None:
+            raise Unserved(NOT_FINITE)
         theirs = twin.generate(
             **given, **{compat.cache_name(twin): caches.empty_static(twin, tier.length)}
         )
@@ -113,7 +143,7 @@ def _verify_fused(model: Any, family: Family, input_ids: Tensor, steps: int) -> 
         tier = FusedTier(model, family, rows, caches.rounded_length(length + steps), length + steps)
         decoder, ours, cache = tier.decoder, tier.cache, caches.empty_static(model, tier.length)
         theirs = {compat.cache_keyword(): cache}
-        logits = model(input_ids.to(model.device), logits_to_keep=1, **theirs).logits
+        logits = model(input_ids, logits_to_keep=1, **theirs).logits
         after_prefill.enter_context(compat.decoding(model))
         caches.load(ours, cache, length)
         decoder.start(length, None, torch.full((rows, 1), length, device=model.device))

@@ -11,6 +11,7 @@ import torch
 
 from .cards import CARDS, stand_in_card
 from .interpreter import use_interpreter
+from .slow import slow_but
 
 _DEVICE = pytest.StashKey[torch.device]()
 # An H100's code paths, with so few multiprocessors that the interpreter stays quick.
@@ -82,9 +83,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
         pytest.skip("needs --slow")
 
 
-@pytest.fixture(
-    params=[pytest.param(n, marks=() if n in _QUICK_ARCHS else pytest.mark.slow) for n in CARDS]
-)
+@pytest.fixture(params=slow_but(CARDS, *_QUICK_ARCHS))
 def arch(request: pytest.FixtureRequest) -> int:
     """Each architecture to compile for."""
     return request.param

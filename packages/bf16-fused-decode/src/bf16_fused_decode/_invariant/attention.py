@@ -14,7 +14,8 @@ from .gradients import with_gradient_of
 from .texts import Texts, dropped_slots
 
 Tensor = torch.Tensor
-NAME, TEXTS = "bf16_fused_decode_invariant", "invariant_texts"
+NAME = "bf16_fused_decode_invariant"
+TEXTS, WINDOWS = "invariant_texts", "invariant_windows"  # keywords that reach each layer
 _LEAST_QUERIES = 128  # of a block in the backward pass
 
 
@@ -25,7 +26,7 @@ def attention(
     texts: Texts = keywords[TEXTS]
     sinks, softcap = getattr(module, "sinks", None), keywords.get("softcap")
     recipe = Recipe(_no_eager, float(keywords["scaling"]), softcap, sinks, False, object, True)
-    attend = functools.partial(_attend, recipe, keywords.get("sliding_window"))
+    attend = functools.partial(_attend, recipe, keywords[WINDOWS][module.layer_idx])
     if texts.groups is None or texts.sources is None:
         return attend(query, key[:, :, : texts.slots], value[:, :, : texts.slots]), None
     (rows, heads, tokens, _), dropped = query.shape, dropped_slots(texts, key)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +11,12 @@ import torch
 from .._step.families import family_of
 from .._step.modules import Forward
 from .._transformers import caches, compat
+from .._transformers.hub_kernels import hub_forward, own_functions
+from .._transformers.masks import require_visible_keys, windows_of
 from .._transformers.support import invariance_obstacle
 from . import attention
 from .experts import experts
+from .inputs import packed_texts, require_understood
 from .linear import linear
 from .norm import norm
 from .orders import in_fixed_orders
@@ -33,14 +37,19 @@ def install(model: Any, watched: bool = True) -> None:
     if not is_invariant(model):
         model.model.forward = Forward(_decoder, model.model, model if watched else None)
     for module in model.modules():
-        if "forward" not in vars(module) and (function := _function_for(module, model)):
+        if displaced := hub_forward(module):
+            module.forward = Forward(_function_for(module, model) or _own_code, module)
+            module.forward.displaced = displaced
+        elif "forward" not in vars(module) and (function := _function_for(module, model)):
             module.forward = Forward(function, module)
 
 
 def uninstall(model: Any) -> None:
     for module in model.modules():
-        if isinstance(vars(module).get("forward"), Forward):
+        if isinstance(ours := vars(module).get("forward"), Forward):
             del module.forward
+            if ours.displaced:
+                module.forward = types.MethodType(ours.displaced, module)
 
 
 def _function_for(module: Any, model: Any) -> Callable[..., Any] | None:
@@ -56,6 +65,10 @@ def _function_for(module: Any, model: Any) -> Callable[..., Any] | None:
     return _attention_layer if name.endswith("Attention") else None
 
 
+def _own_code(module: Any, *arguments: Any, **keywords: Any) -> Any:
+    return type(module).forward(module, *arguments, **keywords)
+
+
 def _linear(module: Any, input: Tensor) -> Tensor:
     return linear(input, module.weight, module.bias)
 
@@ -68,16 +81,22 @@ def _decoder(decoder: Any, model: Any, /, *arguments: Any, **keywords: Any) -> A
     AttentionInterface.register(attention.NAME, attention.attention)
     usual = type(decoder).forward
     keywords.update(zip(list(inspect.signature(usual).parameters)[1:], arguments, strict=False))
+    require_understood(keywords)
+    if (windows := windows_of(decoder)) is None:
+        raise ValueError("the invariant mode expects the model's masks to be causal")
     tokens = keywords.get("input_ids")
     like = keywords.get("inputs_embeds") if tokens is None else tokens
     if like is None:
         raise ValueError("got neither input_ids nor inputs_embeds; expected one")
     past = caches.tokens_in(cache) if (cache := compat.given_cache(keywords)) is not None else 0
-    texts = find_texts(like, past, keywords.get("attention_mask"), keywords.get("position_ids"))
+    if past:
+        require_visible_keys(cache, windows, past)
+    mask, positions = keywords.get("attention_mask"), keywords.get("position_ids")
+    texts = find_texts(like, past, mask, positions, packed_texts(like, past, keywords))
     # transformers builds no mask of its own if it gets one with four axes.
     keywords.update(attention_mask=texts.positions[:, None, None], position_ids=texts.positions)
     with torch.autocast(like.device.type, enabled=False):
-        return usual(decoder, **keywords, **{attention.TEXTS: texts})
+        return usual(decoder, **keywords, **{attention.TEXTS: texts, attention.WINDOWS: windows})
 
 
 class _View:
@@ -96,4 +115,5 @@ def _attention_layer(module: Any, *arguments: Any, **keywords: Any) -> Any:
             "an invariant layer was called alone; expected a call of the whole decoder"
         )
     config = _View(module.config, _attn_implementation=attention.NAME)
-    return type(module).forward(_View(module, config=config), *arguments, **keywords)
+    view = _View(module, config=config, **own_functions(module))
+    return type(module).forward(view, *arguments, **keywords)

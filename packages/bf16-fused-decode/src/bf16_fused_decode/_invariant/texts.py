@@ -25,8 +25,17 @@ class Texts(NamedTuple):
     )
 
 
-def find_texts(like: Tensor, past: int, mask: Tensor | None, positions: Tensor | None) -> Texts:
-    """For new tokens `like [B, T, ...]`. A position that does not rise begins a packed text."""
+def find_texts(
+    like: Tensor,
+    past: int,
+    mask: Tensor | None,
+    positions: Tensor | None,
+    packed: Tensor | None = None,
+) -> Texts:
+    """For new tokens `like [B, T, ...]`.
+
+    A packed text begins where `packed [B, T]` changes or, without it, where a position does not rise.
+    """
     rows, slots = len(like), past + like.shape[1]
     if mask is not None and getattr(mask, "shape", None) != (rows, slots):
         raise ValueError(f"the invariant mode expects an attention_mask of shape [{rows}, {slots}]")
@@ -36,10 +45,13 @@ def find_texts(like: Tensor, past: int, mask: Tensor | None, positions: Tensor |
     # From here on, a tensor has an entry for each real token.
     owners, columns = real.nonzero(as_tuple=True)
     is_new, begins = columns >= past, owners.diff(prepend=owners[:1] - 1) > 0
+    if packed is not None:
+        numbers = packed[owners, columns]
+        begins |= numbers.diff(prepend=numbers[:1]) != 0
     given = None
     if positions is not None:
         given = positions.cpu().expand(rows, -1)[owners[is_new], columns[is_new] - past]
-        if past == 0:
+        if past == 0 and packed is None:
             begins |= given.diff(prepend=given[:1]) <= 0
     firsts, texts = begins.nonzero()[:, 0], begins.cumsum(0) - 1
     places = torch.arange(len(owners), device="cpu") - firsts[texts]

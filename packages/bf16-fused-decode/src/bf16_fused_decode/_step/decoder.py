@@ -74,8 +74,14 @@ class Decoder:
         if self._model.device.type == "cuda":
             self._recording, self.graphed = Recording(self._run, self._model.device), True
 
-    def start(self, tokens: int, attention_mask: Tensor | None, positions: Tensor) -> None:
-        """Go on from the cache's first `tokens`. `positions [B, 1]` are the next token's."""
+    def start(
+        self, tokens: int, attention_mask: Tensor | None, positions: Tensor, changing: bool = False
+    ) -> None:
+        """Go on from the cache's first `tokens`. `positions [B, 1]` are the next token's.
+
+        If the model's tensors may be `changing` between steps, nothing is computed ahead from them.
+        """
+        self._refill_period = 1 if changing else self._tables.steps
         self._first, self._steps = tokens, 0
         self._positions.copy_(positions)
         for kind, real in self._real.items():
@@ -136,7 +142,7 @@ class Decoder:
 
     def _feed(self, tokens: Tensor, earlier_steps: int) -> None:
         self._tokens.copy_(tokens)
-        if earlier_steps % self._tables.steps == 0:
+        if earlier_steps % self._refill_period == 0:
             self._tables.refill(self._positions)
             self._since_refill.zero_()
 

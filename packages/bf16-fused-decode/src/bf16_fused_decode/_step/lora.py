@@ -58,7 +58,9 @@ def updates_meanwhile(
 
 def update_of(module: Any, name: str, states: Tensor, linear: Linear) -> Update:
     down, up = module.lora_A[name].weight, module.lora_B[name]
-    return linear(linear(states.to(down.dtype), down), up.weight, up.bias), module.scaling[name]
+    product = linear(linear(states.to(down.dtype), down), up.weight, up.bias)
+    scaling = module.scaling[name]  # a tensor if adapters are swapped in place
+    return (product * scaling, 1.0) if isinstance(scaling, Tensor) else (product, scaling)
 
 
 def _forked(

@@ -17,6 +17,7 @@ class Forward:
     def __init__(self, function: Callable[..., Any], *modules: Any) -> None:
         # A compiler would fuse away the roundings between our ops.
         self._plain, self._function = function, torch.compiler.disable(function)
+        self.displaced: Callable[..., Any] | None = None  # the module's `forward` before this one
         self._references = [None if module is None else weakref.ref(module) for module in modules]
 
     def _modules(self) -> list[Any]:
@@ -26,7 +27,7 @@ class Forward:
         return self._function(*self._modules(), *arguments, **keywords)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Forward, (self._plain, *self._modules())
+        return Forward, (self._plain, *self._modules()), {"displaced": self.displaced}
 
 
 def shallow_copy(module: Any) -> Any:

@@ -52,13 +52,17 @@ def holds_only(cache: Any, tokens: int) -> bool:
     return all(int(layer.get_seq_length()) == tokens for layer in used)
 
 
-def cache_obstacle(model: Any, cache: Any, rows: int, usual: Any) -> str | None:
-    """`usual` is the model's static cache, as long as `cache` if that is static."""
+def kind_obstacle(cache: Any) -> str | None:
     from transformers import DynamicCache, StaticCache
 
-    if type(cache) not in (StaticCache, DynamicCache) or cache.offloading:
-        kind = type(cache).__name__
-        return f"the cache is a {kind}, not a static or dynamic one on the model's device"
+    if type(cache) not in (StaticCache, DynamicCache):
+        return f"the cache is a {type(cache).__name__}, not a static or dynamic one"
+    return "the cache is offloaded" if cache.offloading else None
+
+
+def cache_obstacle(model: Any, cache: Any, rows: int, usual: Any) -> str | None:
+    """`usual` is the model's static cache, as long as `cache` if that is static."""
+    from transformers import StaticCache
 
     def traits(layer: Any) -> tuple[object, ...]:
         length = getattr(layer, "max_cache_len", None) if type(cache) is StaticCache else None

@@ -4,10 +4,13 @@ import inspect
 from typing import Any
 
 from .._step.modules import Forward
+from .hub_kernels import hub_forward
 
 
 def own_forward(module: Any) -> tuple[bool, Any]:
     """Whether a decode step runs the class's `forward` or ours, and under which `torch.autocast`, if any."""
+    if hub_forward(module):  # which our steps leave out
+        return True, None
     function, autocast = vars(module).get("forward", type(module).forward), None
     while (function := getattr(function, "__func__", function)) is not type(module).forward:
         if isinstance(function, Forward):

@@ -19,6 +19,7 @@ from .._step.step import LayerState, forward_pass
 from .._step.tables import rotary_tables
 from . import caches, compat
 from .attention_hook import attention_through
+from .masks import windows_of
 from .request import Request, require_room
 
 Tensor = torch.Tensor
@@ -63,6 +64,7 @@ class FusedTier(GrowingTier):
         self._lengths = [layer.max_cache_len for layer in layers]
         super().__init__(twin, max(self._lengths), states)
         self._ops = checked_ops.CheckedOps(twin, family)
+        self._windows = windows_of(twin.model, static_cache=True) or []
         if not all(layer.is_sliding for layer in layers):
             self._room = length
         # The kernels give a longer cache's bits only where they alone do the sums.
@@ -137,21 +139,21 @@ class FusedTier(GrowingTier):
             tables = rotary_tables(twin, self._ops.family, embeddings, positions[:, part])
             states = self._prompt_states(tables, real[:, : past + part.stop], past + start)
             logits = forward_pass(twin, PromptOps(twin, self._ops), embeddings, states, kept=kept)
-        self.decoder.start(tokens, real, positions[:, -1:] + 1)
+        self.decoder.start(tokens, real, positions[:, -1:] + 1, request.may_change_model)
         return logits
 
     def _prompt_states(self, tables: list[Pair], real: Tensor, past: int) -> Iterator[LayerState]:
         """A window that overflows attends to its latest keys and the new ones, and keeps the last."""
         tokens, reaches = real.shape[1], dict[object, tuple[Tensor, Causal]]()
-        for pair, layer, length in zip(tables, self.cache.layers, self._lengths, strict=True):
+        layers = zip(tables, self.cache.layers, self._lengths, self._windows, strict=True)
+        for pair, layer, length, window in layers:
             stored, overflows = (layer.keys, layer.values), tokens > length
             old, end = min(past, length - 1), min(past, length)
-            if (kind := (length, layer.is_sliding)) not in reaches:
-                window = self._twin.config.sliding_window if layer.is_sliding else length
+            if (kind := (length, window)) not in reaches:
                 seen = old + tokens - past if overflows else length
                 reaches[kind] = (
                     real.new_full([1], old),
-                    Causal(real[:, past - old :], old, window, seen),
+                    Causal(real[:, past - old :], old, window or length, seen),
                 )
             keys, values = (
                 pad(x[:, :, end - old : end], (0, 0, 0, tokens - past)) if overflows else x

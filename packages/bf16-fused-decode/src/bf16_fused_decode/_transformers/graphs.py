@@ -16,9 +16,17 @@ from .invariant_tier import InvariantTier
 from .own_tier import OwnTier
 from .request import Request, Tier, Unserved
 from .substitutes import Substitutes
-from .support import fused_call_obstacle, fused_obstacle, own_step_obstacle
+from .support import (
+    fused_call_obstacle,
+    fused_obstacle,
+    model_obstacle,
+    own_step_obstacle,
+    weights_obstacle,
+)
+from .toolchain import needing_triton
 from .trial_call import try_static_cache
-from .twin import Twin
+from .twin import Twin, fingerprint
+from .watchlist import Watchlist
 
 _KEPT_TIERS = 2  # each holds a whole KV cache
 
@@ -33,6 +41,18 @@ class Graphs:
         self._kept: dict[object, Tier] = {}
         self._refusals: dict[object, str] = {}
         self._released: torch.cuda.Event | None = None
+        self._fingerprint, self._watchlist = fingerprint(model), Watchlist(model)
+
+    def are_for(self, model: Any) -> bool:
+        """Whether the model can be served, and is as it was but for its tensors' values."""
+        if self._watchlist.unchanged(model):
+            return True
+        if model_obstacle(model) or forwards.is_invariant(model) != self.invariant:
+            return False
+        if fingerprint(model) != self._fingerprint:
+            return False
+        self._watchlist = Watchlist(model)
+        return True
 
     @contextlib.contextmanager
     def using(self, request: Request) -> Iterator[tuple[Tier, torch.Tensor]]:
@@ -45,7 +65,9 @@ class Graphs:
             if self._released:
                 self._released.wait()
             try:
-                yield self._prefilled(request)
+                with needing_triton():
+                    prefilled = self._prefilled(request)
+                yield prefilled
             finally:
                 if device.type == "cuda":
                     self._released = torch.cuda.current_stream().record_event()
@@ -74,11 +96,12 @@ class Graphs:
         if family and fused:
             tier = self._tier(key, lambda: FusedTier(model, family, rows, length, tokens))
             if not tier.exact:
+                del self._kept[key], tier
+                require_finite_weights(model)
                 self._not_fused = "a whole fused step differs from the model's"
                 warnings.warn(
                     f"{self._not_fused}, so its own step runs; see verify()", stacklevel=2
                 )
-                del self._kept[key], tier
                 return self._prefilled(request)
             logits = tier.prefill(request)
             if tier.surprises:
@@ -101,7 +124,10 @@ class Graphs:
     @functools.cached_property
     def _trial(self) -> tuple[str | None, bool]:
         obstacle = own_step_obstacle(self.twin.model)
-        return (obstacle, False) if obstacle else try_static_cache(self.twin.model)
+        result = (obstacle, False) if obstacle else try_static_cache(self.twin.model)
+        if result[0]:
+            require_finite_weights(self.twin.model)
+        return result
 
     def _tier(self, key: object, make: Callable[[], Tier]) -> Any:
         if key not in self._kept:
@@ -110,6 +136,12 @@ class Graphs:
             self._kept[key] = make()
         self._kept[key] = self._kept.pop(key)
         return self._kept[key]
+
+
+def require_finite_weights(model: Any) -> None:
+    """Before a failed self-check is remembered, since the weights may be mended in place."""
+    if obstacle := weights_obstacle(model):
+        raise Unserved(obstacle)
 
 
 def on_card(device: torch.device) -> contextlib.AbstractContextManager[object]:

@@ -17,7 +17,9 @@ from .._step.step import forward_pass
 from .._step.tables import rotary_tables
 from . import caches, compat
 from .fused_tier import GrowingTier, embedded, empty_states
+from .masks import require_visible_keys, windows_of
 from .request import Request, require_room
+from .support import weights_obstacle
 
 Tensor = torch.Tensor
 _TRIAL_TOKENS = 40  # more than a softmax has lanes
@@ -27,9 +29,9 @@ class InvariantTier(GrowingTier):
     def __init__(self, twin: Any, family: Family, rows: int, length: int, tokens: int) -> None:
         """Capture the graph, and compare a whole step with the forward pass."""
         self.eager_ops: list[str] = []
-        states, layers = empty_states(twin, rows), caches.empty_static(twin, length).layers
+        states = empty_states(twin, rows)
         super().__init__(twin, caches.rounded_length(length), states)
-        self._windows = [twin.config.sliding_window if x.is_sliding else None for x in layers]
+        self._windows = windows_of(twin.model) or []
         self._ops = InvariantOps(twin, family)
         stored = min(self._keys_for(tokens), self.length)
         with torch.inference_mode(False), torch.no_grad():
@@ -48,7 +50,8 @@ class InvariantTier(GrowingTier):
         self.decoder.capture()
         theirs = twin(text, logits_to_keep=1, use_cache=False).logits
         if not torch.equal(self.decoder.step(text[:, -1:]), theirs):
-            raise ValueError("the model cannot be invariant: a step differs from its forward pass")
+            cause = weights_obstacle(twin) or "a step differs from its forward pass"
+            raise ValueError(f"the model cannot be invariant: {cause}")
 
     def prefill(self, request: Request) -> Tensor:
         """It may fill the request's cache, and never raises `Unserved`."""
@@ -70,11 +73,12 @@ class InvariantTier(GrowingTier):
         if texts.slots > self.decoder.room:
             self.decoder.grow(self._keys_for(texts.slots))
         if request.past:
+            require_visible_keys(cache, self._windows, texts.slots)
             given = {"attention_mask": mask, "position_ids": positions}
             logits = self._texts_that_go_on(cache, texts, real, inputs_embeds=embeddings, **given)
         else:
             logits = self._new_texts(embeddings, real)
-        self.decoder.start(texts.slots, None, counts)
+        self.decoder.start(texts.slots, None, counts, request.may_change_model)
         self._real, self._cached = real, texts.slots if request.past else 0
         return logits
 

@@ -6,6 +6,7 @@ laid out like those that it was captured with.
 
 import contextlib
 import math
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,10 +15,11 @@ import torch
 from .._step import checked_ops
 from .._step.recording import Recording
 from . import caches, compat
+from .foreign_code import QUANTISERS, foreign_module
 from .rehearsal import Constants, Watch, leaves, mapped, tensors_in, without_syncs
-from .request import Request, Unserved, require_room
+from .request import NOT_FINITE, Request, Unserved, require_room
 from .substitutes import Substitutes
-from .support import has_foreign_code
+from .support import weights_obstacle
 from .twin import attributes, described
 from .windows import counting_on_device
 
@@ -45,7 +47,8 @@ class OwnTier:
         self._room = length if longer == length + 1 else math.inf
         with torch.inference_mode(False):
             self._count = torch.zeros((), dtype=torch.long, device=twin.device)
-        self._constants, self._foreign = Constants(), has_foreign_code(twin)
+        self._constants, self._foreign = Constants(), foreign_module(twin)
+        self._users_module = foreign_module(twin, QUANTISERS)
         self._graph: _Graph | None = None
         self._replays = self.refused_for_good = False
         self._launched: Any = None
@@ -81,6 +84,13 @@ class OwnTier:
                 self._cache = fresh
             self._inputs[request.cache_name] = self._cache
             self._replays = min(request.steps, self._room - self._tokens) >= _REHEARSED
+            if self._replays and request.may_change_model and self._users_module:
+                self._replays = False
+                warnings.warn(
+                    f"the steps run outside a graph: {self._users_module} may read what your "
+                    "processor, criterion or streamer changes",
+                    stacklevel=2,
+                )
             if self._replays:
                 self.refused_for_good = True
                 with compat.decoding(self._twin):
@@ -173,6 +183,9 @@ class OwnTier:
         self._graph = _Graph(
             layouts[0], inputs, recording, watch.addresses, self._state(watch.addresses)
         )
+        if any(logits.isnan().any() for logits in expected):
+            self.refused_for_good = False  # another prompt may not overflow
+            raise Unserved(weights_obstacle(self._twin) or NOT_FINITE)
         if not self._replays_as(texts, expected):
             raise Unserved("a replay of the model's step differs from the step")
 

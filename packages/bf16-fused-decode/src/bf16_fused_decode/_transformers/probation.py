@@ -1,24 +1,26 @@
 """A version of transformers that we have not tested must first show that the promise holds."""
 
 import weakref
+from typing import Any
 
 import torch
 
 from . import caches, compat
 from .graphs import Graphs
 from .loop import generate_with
+from .request import NOT_FINITE, Unserved
 from .trial_call import trial_settings
 
 _verdicts: "weakref.WeakKeyDictionary[Graphs, str | None]" = weakref.WeakKeyDictionary()
 
 
-def version_obstacle(graphs: Graphs) -> str | None:
+def version_obstacle(model: Any, graphs: Graphs) -> str | None:
     if compat.version() <= compat.NEWEST_TESTED or graphs.invariant:  # which has its own trial
         return None
     if graphs not in _verdicts:
         try:
             with trial_settings(graphs.twin.model, 3):
-                cause = None if _agrees(graphs) else "its logits differ"
+                cause = None if _agrees(model, graphs) else "its logits differ"
         except (AttributeError, ImportError, KeyError, TypeError) as change:  # of an interface
             cause = f"{type(change).__name__}: {change}"
         version = "{}.{}".format(*compat.version())
@@ -26,7 +28,7 @@ def version_obstacle(graphs: Graphs) -> str | None:
     return _verdicts[graphs]
 
 
-def _agrees(graphs: Graphs) -> bool:
+def _agrees(model: Any, graphs: Graphs) -> bool:
     """Two turns of a padded batch, through our loop and through transformers' own."""
     twin = graphs.twin.model
     keyword = compat.cache_name(twin)
@@ -34,7 +36,9 @@ def _agrees(graphs: Graphs) -> bool:
     mask, our_cache, their_cache = (text != 0).long(), None, None
     for _ in range(2):
         given = {"inputs": text, "attention_mask": mask}
-        ours, tier = generate_with(graphs, {**given, keyword: our_cache})
+        ours, tier = generate_with(model, graphs, {**given, keyword: our_cache})
+        if tier.length is None:
+            raise Unserved(NOT_FINITE)
         if their_cache is None:
             their_cache = caches.empty_static(twin, tier.length)
         theirs = twin.generate(**given, **{keyword: their_cache})

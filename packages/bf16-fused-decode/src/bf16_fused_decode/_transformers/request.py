@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 Tensor = torch.Tensor
+NOT_FINITE = "logits are not finite, as when eager attention overflows fp16"
 
 
 class Unserved(Exception):
@@ -19,6 +20,7 @@ class Request(NamedTuple):
     cache: Any  # the caller's, or the one that transformers made for the call
     past: int  # tokens in that cache
     fed: int  # tokens of the prefill
+    may_change_model: bool  # between steps, as the caller's own code runs there
 
     @property
     def steps(self) -> int:
@@ -29,8 +31,12 @@ class Request(NamedTuple):
 class Tier(Protocol):
     """Serves one batch size and cache length, for one call at a time."""
 
-    name: str
-    length: int  # of the static cache whose bits it gives
+    @property
+    def name(self) -> str | None: ...
+
+    @property
+    def length(self) -> int | None:
+        """Of the static cache whose bits it gives."""
 
     @property
     def graphed(self) -> bool: ...

@@ -12,14 +12,15 @@ from .._step import lora
 from .._step.families import family_of
 from .._step.tables import tables_branch
 from . import compat
+from .foreign_code import foreign_module
 from .forwards import own_forward
+from .masks import windows_kept, windows_of
 from .request import Request
 
 _USUAL_MODULES = ("torch.nn.modules.", "transformers.models.", "transformers.activations")
-_KNOWN_CODE = ("torch.", "transformers.", "peft.")
 # transformers' own: one collects hidden states in calls that ask for them, one serves checkpointing.
 _HARMLESS_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
-_REPLACED = "has a replaced forward; if transformers chose it, load with use_kernels=False"
+_REPLACED = "has a replaced forward"
 _RANDOM = "is in training mode with dropout; call model.eval()"
 _KNOWN_INPUTS = {
     *("attention_mask", "position_ids", "inputs_embeds", "use_cache"),
@@ -71,7 +72,17 @@ def _module_obstacle(module: Any, device: torch.device, is_root: bool) -> str | 
 def fused_obstacle(model: Any) -> str | None:
     if family_of(model) and (torch.is_autocast_enabled(model.device.type) or own_forward(model)[1]):
         return "autocast is on"
-    return _structure_obstacle(model)
+    if obstacle := _structure_obstacle(model):
+        return obstacle
+    if name := foreign_module(model):
+        return f"{name} runs code that is not transformers'"
+    from transformers import DynamicCache
+
+    if windows_of(model.model, static_cache=True) != windows_kept(
+        DynamicCache(config=model.config)
+    ):
+        return "the model's masks are not the windows of its cache"
+    return None
 
 
 def invariance_obstacle(model: Any) -> str | None:
@@ -140,8 +151,12 @@ def own_step_obstacle(model: Any) -> str | None:
     return None
 
 
-def has_foreign_code(model: Any) -> bool:
-    return not all(type(module).__module__.startswith(_KNOWN_CODE) for module in model.modules())
+def weights_obstacle(model: Any) -> str | None:
+    """For when a self-check has failed, since NaN equals nothing. It reads every weight."""
+    for name, weight in model.named_parameters():
+        if weight.dtype in (*HALF_DTYPES, torch.float32) and not weight.isfinite().all():
+            return f"{name} holds NaN or infinity"
+    return None
 
 
 def setting(model: Any, keywords: dict[str, Any], name: str) -> Any:
@@ -167,8 +182,8 @@ def keywords_obstacle(model: Any, keywords: dict[str, Any]) -> str | None:
     for name in ("custom_generate", "synced_gpus", "token_healing"):
         if setting(model, keywords, name):
             return f"{name} is not supported"
-    if (kind := setting(model, keywords, "cache_implementation")) not in (None, "static"):
-        return f"cache_implementation is {kind!r}, not 'static'"
+    if keywords.get("cache_implementation") == "paged":  # which never reaches a loop
+        return "continuous batching is not supported"
     return None
 
 

@@ -15,6 +15,8 @@ from .._step.modules import OWN_ATTRIBUTES, replaced, shallow_copy
 from .._step.tables import tables_branch
 from . import compat
 from .forwards import own_forward
+from .hub_kernels import own_functions
+from .rehearsal import tensors_in
 
 Tensor = torch.Tensor
 _PLAIN_TYPES = {bool, int, float, str, type(None), types.FunctionType, types.BuiltinFunctionType}
@@ -37,28 +39,45 @@ class Twin:
                 ]
             )
         ]
+        self._lent: list[tuple[dict[str, Any], dict[str, Any], str, Any]] = []
 
     @contextlib.contextmanager
     def standing_in(self, model: Any) -> Iterator[None]:
         """For one call, which finds and leaves what models note on themselves between calls."""
         twin, (_, autocast) = self.model, own_forward(model)
         forward = autocast and types.MethodType(autocast(type(twin).forward), twin)
-        pairs = [(model.get_submodule(path), copied, names) for path, copied, names in self._loose]
         twin.generation_config = model.generation_config
         compat.copy_remembered(model, twin)
-        for module, copied, names in pairs:
-            vars(copied).update({name: vars(module).get(name) for name in names})
-        with replaced("forward", {twin: forward} if forward else {}):
-            yield
-        compat.copy_remembered(twin, model)
-        for module, copied, names in pairs:
-            vars(module).update({name: vars(copied).get(name) for name in names})
+        for path, copied, names in self._loose:
+            own = vars(model.get_submodule(path))
+            self._lent += [(own, vars(copied), name, own.get(name)) for name in names]
+            vars(copied).update({name: own.get(name) for name in names})
+        try:
+            with replaced("forward", {twin: forward} if forward else {}):
+                yield
+            self.hand_back(model)
+        finally:
+            self._lent = []  # which would keep the model alive
+
+    def hand_back(self, model: Any) -> None:
+        """Give the model what the twin has noted on itself in this call."""
+        compat.copy_remembered(self.model, model)
+        for own, copied, name, before in self._lent:
+            if copied.get(name) is not before:
+                own[name] = copied.get(name)
+        self._lent = []
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether a loose tensor of the model was replaced during this call."""
+        return any(own.get(name) is not before for own, _, name, before in self._lent)
 
 
 def _twin_of(module: Any, twins: dict[int, Any]) -> Any:
     """`twins` holds those of modules and configs, by their originals' ids."""
     if id(module) not in twins:
         twin = twins[id(module)] = shallow_copy(module)
+        vars(twin).update(own_functions(module))
         if compat.has_attention(vars(module).get("config")):
             twin.config = copy.deepcopy(module.config, twins)
             compat.use_attention(twin.config, "eager")
@@ -106,7 +125,13 @@ def fingerprint(model: Any) -> list[object]:
                 # `Twin.standing_in` passes loose tensors on.
                 if not (value is None or type(value) is Tensor or compat.changes_no_step(name)):
                     parts += name, described(value, None)
-    return parts
+    return [*parts, host_numbers(model, tensors_in(list(map(attributes, modules))))]
+
+
+def host_numbers(model: Any, tensors: list[Tensor]) -> list[object]:
+    """A scalar on the CPU is passed to kernels by value, so a graph keeps that value."""
+    on_cpu = model.device.type == "cpu"
+    return [] if on_cpu else [x.item() for x in tensors if x.dim() == 0 and x.is_cpu]
 
 
 def surroundings(model: Any, classes: set[Any]) -> list[object]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .twin import attributes, surroundings
+from .twin import attributes, host_numbers, surroundings
 
 
 class Watchlist:
@@ -41,5 +41,6 @@ class Watchlist:
             list(map(len, self._views)),
             classes,
             [(t.data_ptr(), t.shape, t.stride(), t.dtype) for t in self._tensors],
+            host_numbers(model, self._tensors),
             surroundings(model, set(classes)),
         ]
