@@ -36,8 +36,10 @@ def test_examples_run(page, device):
     names = {}
     with stand_in_card(None), torch.no_grad():
         for example in EXAMPLE.findall(page.read_text()):
+            assert re.search(r"^assert|\.assert_close\(", example, re.MULTILINE), (
+                "it checks nothing"
+            )
             exec(compile(example, name_of(page), "exec"), names)
-    assert len(names) > 1
 
 
 @pytest.mark.host

@@ -171,7 +171,11 @@ def headlines(name: str) -> list[list[str]]:
     if name == "generate":
         works = {"ours": "`generate`", "invariant": "`generate` with a trainer's bits"}
         return [
-            [work, summary([row[mode] / row["vllm"] for row in job_rows()]), "vLLM"]
+            [
+                f"{work}, even batches",
+                summary([row[mode] / row["vllm"] for row in job_rows()]),
+                "vLLM",
+            ]
             for mode, work in works.items()
         ]
     if name == "mla":
