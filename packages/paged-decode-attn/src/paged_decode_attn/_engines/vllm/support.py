@@ -30,7 +30,7 @@ def require_served(config: Any, attn_type: str, **options: object) -> None:
 def require_understood(step: Any) -> None:
     if not isinstance(step.causal, bool):
         raise ValueError("paged_decode_attn got rows that are causal beside some that are not")
-    for name in _other_fields(type(step)):
+    for name in _other_fields(step.__class__):
         value = getattr(step, name)
         if any(value.values()) if isinstance(value, dict) else _is_set(value):
             raise ValueError(f"paged_decode_attn does not serve a step with {name}")
