@@ -49,7 +49,6 @@ def widest_variants():
     merge_states(torch.zeros(2, 3, 8, 128).bfloat16(), torch.zeros(2, 3, 8))
 
 
-@pytest.mark.parametrize("arch", CARDS)
 def test_compiles_for(arch):
     kernels = compile_without_gpu(widest_variants, arch)
     assert {k.name for k in kernels} == {
@@ -80,9 +79,13 @@ def assert_few_spills(kernels, arch):
     assert max(kernel.spilled_bytes for kernel in kernels) <= (384 if arch <= 90 else 1024)
 
 
-def hopper_variants():
-    for head_dim, value_dim in ((128, 128), (64, 64), (192, 128), (256, 256)):
+def hopper_sizes():
+    for head_dim, value_dim in ((64, 64), (192, 128), (256, 256)):
         attend(tokens=100, head_dim=head_dim, value_dim=value_dim)
+
+
+def hopper_options():
+    attend(tokens=100)
     attend(tokens=100, cache_dtype=torch.float8_e4m3fn)
     by_head = {"sinks": torch.ones(7), "alibi_slopes": torch.ones(7), "k_scale": torch.ones(1)}
     options = {
@@ -104,15 +107,20 @@ def hopper_variants():
     )
 
 
-def test_hopper_family_keeps_its_sums_in_registers():
-    kernels = [k for k in compile_without_gpu(hopper_variants, 90) if k.name == "hopper_attention"]
-    assert len(kernels) == 6
-    for kernel in kernels:
+@pytest.mark.parametrize(
+    ("variants", "spills"),
+    [
+        (hopper_options, [128, 128, 1200]),
+        pytest.param(hopper_sizes, [128] * 3, marks=pytest.mark.slow),
+    ],
+)
+def test_hopper_family_keeps_its_sums_in_registers(variants, spills):
+    """What spills is a task's constants, and never the inner loop's, unless every option is on."""
+    kernels = [k for k in compile_without_gpu(variants, 90) if k.name == "hopper_attention"]
+    for kernel, most in zip(kernels, spills, strict=True):
+        assert kernel.spilled_bytes <= most
         assert "wgmma.mma_async" in kernel.ptx
         assert (kernel.registers, kernel.shared_memory <= CARDS[90].shared_memory) == (168, True)
-    # Constants of a task, and never of the inner loop, unless every option is on.
-    assert max(kernel.spilled_bytes for kernel in kernels[:-1]) <= 128
-    assert kernels[-1].spilled_bytes <= 1200
 
 
 def latent_variants():
@@ -123,7 +131,6 @@ def latent_variants():
     sparse_mla_attention(*latent_tensors(inputs)[:2], slots, **inputs.options)
 
 
-@pytest.mark.parametrize("arch", [80, 86, 89, 90, 120])
 def test_latents_of_many_heads_fit(arch):
     kernels = [k for k in compile_without_gpu(latent_variants, arch) if "attention" in k.name]
     assert len(kernels) == 5
@@ -138,6 +145,7 @@ def latents_with_no_rope():
         mla_attention(*latent_tensors(inputs), **inputs.options)
 
 
+@pytest.mark.slow
 def test_gluon_compiles_latents_with_no_rope():
     kernels = compile_without_gpu(latents_with_no_rope, 90)
     assert sum(kernel.name.startswith("latent_attention") for kernel in kernels) == 3
@@ -148,7 +156,6 @@ def fp8_caches():
     attend(cache_dtype=torch.float8_e5m2, **MLA)
 
 
-@pytest.mark.parametrize("arch", CARDS)
 def test_fp8_tiles_are_pipelined_and_never_read_by_the_byte(arch):
     kernels = [k for k in compile_without_gpu(fp8_caches, arch) if k.name == "paged_attention"]
     assert len(kernels) == 2

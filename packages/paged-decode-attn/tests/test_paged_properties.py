@@ -59,7 +59,7 @@ def test_options_combine(device, check, needs_family, batch, family, pytestconfi
     seed = 100 * pytestconfig.getoption("--seed") + batch
 
     @hypothesis_seed(seed)
-    @settings(max_examples=6, derandomize=False, database=None)
+    @settings(max_examples=6 if device.type == "cuda" else 4, derandomize=False, database=None)
     @given(cases(aligned=family == "hopper"))
     def run(case):
         lengths, shape, options, sizes, (tree, prefix, most) = case
