@@ -50,7 +50,14 @@ def install(group: str | None) -> Path:
 
 def python_arguments(task: str, rest: list[str]) -> list[str]:
     if task == "test":
-        return ["-m", "pytest", "--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal", *rest]
+        return [
+            "-m",
+            "pytest",
+            "--numprocesses=auto",
+            "--maxprocesses=8",
+            "--dist=worksteal",
+            *rest,
+        ]
     if task == "engine":
         tests = f"packages/paged-decode-attn/tests/test_{engine_name(rest[0] if rest else '')}.py"
         return python_arguments("test", [tests, *rest[1:]])
