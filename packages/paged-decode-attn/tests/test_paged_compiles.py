@@ -1,5 +1,6 @@
 """The kernels compile and fit shared memory on every supported card. No GPU is needed."""
 
+import collections
 import random
 import re
 
@@ -65,7 +66,9 @@ def assert_exponents_are_rounded(kernels):
     """A product that fuses with the subtraction of its own rounding breaks on huge scores."""
     for kernel in kernels:
         lines = re.findall(r"^\s*([a-z]\w*)\S*\.f32\s+(%\w+), ([^;]+);", kernel.ptx, re.MULTILINE)
-        made = {result: (name, operands.split(", ")) for name, result, operands in lines}
+        # A register that two branches write fuses with nothing.
+        writers = collections.Counter(result for _, result, _ in lines)
+        made = {out: (name, terms.split(", ")) for name, out, terms in lines if writers[out] == 1}
         for exponent in (operands[0] for name, operands in made.values() if name == "ex2"):
             name, terms = made.get(exponent, (None, []))
             sources = [made[term][0] for term in terms if term in made]
