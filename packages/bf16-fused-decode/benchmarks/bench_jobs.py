@@ -13,7 +13,7 @@ import torch
 from bench_generate import seconds, timed
 from bf16_fused_decode import accelerate, last_run, restore
 from kernel_testing.bench import argument_parser, environment
-from kernel_testing.engines import Load, time_vllm
+from kernel_testing.engines import Load, Trial, time_vllms
 from kernel_testing.inputs.models import REAL_SHAPES, random_config, random_model
 
 Row = dict[str, Any]
@@ -49,6 +49,8 @@ SAMPLING: dict[str, dict[str, Any]] = {
     "top-p 0.9": {**PLAIN_SAMPLING, "top_p": 0.9},
     "all three": {"do_sample": True, "temperature": 0.7, "top_k": 50, "top_p": 0.9},
 }
+# The largest job needs 10.5 GiB. With a cache of a given size, the share is only what must be free.
+SHARED_CARD = {"kv_cache_memory_bytes": 12 << 30, "gpu_memory_utilization": 0.1}
 TRAINED_SHAPE, TRAINED_TOKENS = "Qwen3-1.7B", (8, 2048)
 
 
@@ -77,18 +79,22 @@ def jobs() -> Iterator[Row]:
 
 
 def in_vllm() -> Iterator[Row]:
-    """The same jobs in the installed vLLM, with its defaults."""
+    """The same jobs in the installed vLLM, with an engine for each shape."""
     model_of.cache_clear()
     torch.cuda.empty_cache()
-    for shape, group in itertools.groupby(JOBS, lambda job: job.shape):
-        (kind, sizes), own = REAL_SHAPES[shape], list(group)
-        longest = max(job.prompt + job.new_tokens for job in own)
-        config = random_config(kind, **{**sizes, "max_position_embeddings": longest})
-        loads = [[load_of(job)] * (1 + job.repeats) for job in own]
-        timings = iter(time_vllm(config, list(itertools.chain(*loads))))
-        for job in own:
-            _, *times = (next(timings).seconds for _ in range(1 + job.repeats))
-            yield {"label": str(job), "vllm": job.rows * job.new_tokens / statistics.median(times)}
+    groups = [list(group) for _, group in itertools.groupby(JOBS, lambda job: job.shape)]
+    timings = itertools.chain(*time_vllms([trial_of(group) for group in groups]))
+    for job in JOBS:
+        usual = statistics.median(next(timings).seconds for _ in range(job.repeats))
+        yield {"label": str(job), "vllm": job.rows * job.new_tokens / usual}
+
+
+def trial_of(jobs: list[Job]) -> Trial:
+    kind, sizes = REAL_SHAPES[jobs[0].shape]
+    longest = max(job.prompt + job.new_tokens for job in jobs)
+    config = random_config(kind, **{**sizes, "max_position_embeddings": longest})
+    loads = [load_of(job) for job in jobs for _ in range(job.repeats)]
+    return Trial(config, loads, SHARED_CARD, warm_up=[load_of(job) for job in jobs])
 
 
 def load_of(job: Job) -> Load:

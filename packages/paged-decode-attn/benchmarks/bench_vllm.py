@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from kernel_testing.bench import environment
-from kernel_testing.engines import Load, Timing, time_vllms
+from kernel_testing.engines import Load, Timing, Trial, time_vllms
 from kernel_testing.inputs.models import LLAMA_SHAPES, random_config
 
 BACKENDS = {"ours": "CUSTOM", "fa3": "FLASH_ATTN", "triton": "TRITON_ATTN"}
@@ -58,7 +58,8 @@ def measure(backends: list[str], loads: list[Load]) -> Iterator[tuple[str, list[
     for first in range(0, len(backends), at_once):
         names = backends[first : first + at_once]
         engines = [{**OPTIONS, "attention_backend": BACKENDS[name]} for name in names]
-        yield from zip(names, time_vllms(config, loads, engines, warm_up), strict=True)
+        trials = [Trial(config, loads, options, warm_up) for options in engines]
+        yield from zip(names, time_vllms(trials), strict=True)
 
 
 def rows_of(timings: list[Timing], streamed_tokens: int) -> Iterator[dict[str, Any]]:

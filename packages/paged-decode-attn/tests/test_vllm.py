@@ -110,8 +110,8 @@ def test_timing_runs_each_load_in_each_engine(device):
         skip_if_old("has a sampler that fails in the interpreter")
     loads = [engines.Load([[5, 6, 7], [8]], [1, 3]), engines.Load([[5, 6, 7]], [2], 1.0, True)]
     options = {**SMALL_ENGINE, "attention_backend": "CUSTOM", "disable_log_stats": False}
-    config = engine_model("llama").config
-    first, second = engines.time_vllms(config, loads, [options] * 2, loads[:1], device.type)
+    trial = engines.Trial(engine_model("llama").config, loads, options, loads[:1])
+    first, second = engines.time_vllms([trial] * 2, device.type)
     assert [0 < wait < seconds for seconds, wait in first + second] == [True] * 4
 
 

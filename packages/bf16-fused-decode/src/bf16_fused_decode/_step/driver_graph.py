@@ -21,7 +21,7 @@ class DriverGraph:
     """The methods of `torch.cuda.CUDAGraph` that we use, for a step that draws no random number."""
 
     def capture_begin(self, capture_error_mode: str) -> None:
-        self._pool: tuple[int, Any] = torch.cuda.current_device(), torch.cuda.graph_pool_handle()
+        self._pool: Any = torch.cuda.current_device(), torch.cuda.graph_pool_handle()
         _call("cuStreamBeginCapture_v2", _stream(), _THREAD_LOCAL)
         internals.begin_pool(*self._pool)
         weakref.finalize(self, internals.release_pool, *self._pool).atexit = False

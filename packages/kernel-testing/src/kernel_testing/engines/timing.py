@@ -24,32 +24,31 @@ class Timing(NamedTuple):
     first_token_seconds: float | None  # a request's mean, with `disable_log_stats=False`
 
 
+class Trial(NamedTuple):
+    """An engine, and the loads that it serves in turn."""
+
+    config: Any
+    loads: Sequence[Load]
+    options: dict[str, Any]  # vLLM's, whose own back end is the default
+    warm_up: Sequence[Load] = ()
+
+
 def time_vllm(
     config: Any, loads: Sequence[Load], device: str = "cuda", **options: Any
 ) -> list[Timing]:
-    """The loads run in turn in one engine. `options` are vLLM's, and its own back end is the default."""
-    (timings,) = time_vllms(config, loads, [options], device=device)
+    (timings,) = time_vllms([Trial(config, loads, options)], device)
     return timings
 
 
-def time_vllms(
-    config: Any,
-    loads: Sequence[Load],
-    engines: Sequence[dict[str, Any]],
-    warm_up: Sequence[Load] = (),
-    device: str = "cuda",
-) -> Iterator[list[Timing]]:
-    """Each engine's timings, by its options.
-
-    They start and warm up side by side, so all must fit the card. Then they take turns.
-    """
+def time_vllms(trials: Sequence[Trial], device: str = "cuda") -> Iterator[list[Timing]]:
+    """The engines start and warm up side by side, so all must fit the card. Then they take turns."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-    config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
     with contextlib.ExitStack() as stack:
         started = []
-        for options in engines:
+        for config, loads, options, warm_up in trials:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
             config.save_pretrained(folder / "model")
             (folder / "loads.json").write_text(json.dumps([warm_up, loads]))
             options = {"load_format": "dummy", "attention_backend": None, **options}
