@@ -7,7 +7,6 @@ then raises. Swapping that generator's state would still leave a moment in which
 import ctypes
 import functools
 import weakref
-from typing import Any
 
 import torch
 
@@ -21,10 +20,10 @@ class DriverGraph:
     """The methods of `torch.cuda.CUDAGraph` that we use, for a step that draws no random number."""
 
     def capture_begin(self, capture_error_mode: str) -> None:
-        self._pool: Any = torch.cuda.current_device(), torch.cuda.graph_pool_handle()
+        device, pool = self._pool = torch.cuda.current_device(), torch.cuda.graph_pool_handle()
         _call("cuStreamBeginCapture_v2", _stream(), _THREAD_LOCAL)
-        internals.begin_pool(*self._pool)
-        weakref.finalize(self, internals.release_pool, *self._pool).atexit = False
+        internals.begin_pool(device, pool)
+        weakref.finalize(self, internals.release_pool, device, pool).atexit = False
 
     def capture_end(self) -> None:
         graph, self._executable = ctypes.c_void_p(), ctypes.c_void_p()
