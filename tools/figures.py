@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from recorded import ROOT, best_peer, engine_loads, generate_rows, job_rows, recorded, rows_of
+from recorded import ROOT, best_peer, generate_rows, job_rows, recorded, rows_of
 
 BLOCK = re.compile(r"(<!-- figures: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 VERSIONS = ("torch", "triton", "transformers", "flashinfer", "vllm")
@@ -131,15 +131,6 @@ def generate_table() -> str:
     )
 
 
-def engine_table() -> str:
-    backends = {"ours": "**ours**", "fa3": "fa3", "triton": "triton"}
-    lines = (
-        [label, *(f"{rows[name]['rate']:.0f} ({rows[name]['wait']:.2f})" for name in backends)]
-        for label, rows in engine_loads().items()
-    )
-    return markdown(["load", *backends.values()], lines)
-
-
 def summary(ratios: list[float]) -> str:
     return f"{statistics.geometric_mean(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
@@ -147,11 +138,6 @@ def summary(ratios: list[float]) -> str:
 def gains(name: str, table: str) -> str:
     """Over the quickest peer of each row."""
     return summary([best_peer(row)[0] / row["device_us"]["ours"] for row in rows_of(name, table)])
-
-
-def engine_gains() -> str:
-    rates = [{name: row["rate"] for name, row in rows.items()} for rows in engine_loads().values()]
-    return summary([load["ours"] / max(load["fa3"], load["triton"]) for load in rates])
 
 
 def sweep_table() -> str:
@@ -188,11 +174,6 @@ def headlines(name: str) -> list[list[str]]:
         ["Prompts and chunks", gains("prompts", "prefill"), "FlashAttention-3"],
         ["MLA", gains("latent", "dense"), "the best of FlashAttention-3 and FlashMLA"],
         ["Sparse MLA", gains("latent", "sparse"), "FlashMLA"],
-        [
-            "vLLM with our back end",
-            engine_gains(),
-            "the best of its FlashAttention-3 and Triton ones",
-        ],
     ]
 
 
@@ -220,8 +201,6 @@ def block(request: str) -> str:
         case ["jobs", table]:
             rows = job_rows() if table == "jobs" else rows_of("jobs", table)
             return plain_table(rows, *JOB_TABLES[table])
-        case ["vllm"]:
-            return engine_table()
         case ["generate"]:
             return generate_table()
         case ["batching"]:
