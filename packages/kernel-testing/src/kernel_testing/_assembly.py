@@ -17,6 +17,8 @@ def mend() -> None:
     def run(builder: Any, text: str, constraints: str, values: Any, *rest: Any) -> Any:
         if "prefetch" in text:
             result = values[-1]  # unused, but of the right shape
+        elif text == "mov.b32 $0, $1;":
+            result = values[0]
         elif found := _WIDEN_BYTE.search(text):
             encoded = (values[0].data >> (8 if found[2] == "high" else 0)).astype(np.uint8)
             dtype = tl.float8e5 if found[1] == "e5m2" else tl.float8e4nv

@@ -62,6 +62,7 @@ def sparse_mla_attention(
     validate: bool = False,
     out: Tensor | None = None,
     slot_counts: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Any:
     """`mla_attention` in which each token, of decode or of prefill, lists the keys that it sees.
 
@@ -78,6 +79,7 @@ def sparse_mla_attention(
         validate: Sync, and raise for a bad slot in place of giving NaN.
         out: Receives the output, `[tokens, H, latent]`.
         slot_counts: `[tokens]`; only so many of a token's slots count, and cost time.
+        batch_invariant: Make a token's bits depend only on its query and its list of keys.
     """
     call = _call(query, cache, slots, slot_counts, scale, layout, cache_scale, out)
     require_tensor("query", call.query, 3)
@@ -85,7 +87,7 @@ def sparse_mla_attention(
     call.sparse = True
     return _run(
         call, k_scale=cache_scale, v_scale=cache_scale, sinks=sinks, return_lse=return_lse,
-        validate=validate,
+        validate=validate, batch_invariant=batch_invariant,
     )  # fmt: skip
 
 

@@ -165,6 +165,7 @@ def sparse_mla_attention(
     validate: bool = False,
     out: Tensor | None = None,
     slot_counts: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Any:
     if validate:
         validate_selection(cache, slots, slot_counts)

@@ -46,15 +46,19 @@ def agenda_plan(
         queries, tiles = queries * rows, tiles * rows
     # Prompts that fill the card even themselves out, as their first tiles are short.
     whole = not problem.ragged and tiles * heads.kv_heads >= workers and longest <= 2 * tokens
-    most_pieces = 1 if whole or problem.batch_invariant else ceil_div(longest, LEAST_PIECE_KEYS)
+    most_pieces = 1 if whole else ceil_div(longest, LEAST_PIECE_KEYS)
 
     capacity = tiles + 3 * MOST_WAVES * ceil_div(workers, heads.kv_heads) + 1
     segments = ceil_div(rows, schedule.SEGMENT_ROWS) or 1
     listed = POISON_WORDS + HEADER_WORDS + capacity * TASK_WORDS
     # A join takes two states or more.
-    state_words = heads.kv_heads * schedule.partial_words(problem) + TASK_WORDS // 2
-    room = max(schedule.SCRATCH_BYTES // 4 - listed - segments - 64, 0) // state_words
+    row_state_words = heads.kv_heads * schedule.partial_words(problem) + TASK_WORDS // 2
+    if problem.batch_invariant:  # any state may be a segment's, with a task of its own
+        row_state_words += TASK_WORDS
+    room = max(schedule.SCRATCH_BYTES // 4 - listed - segments - 64, 0) // row_state_words
     row_partials = min(room, 2 * queries * most_pieces) if most_pieces > 1 else 0
+    if problem.batch_invariant:
+        capacity, listed = capacity + row_partials, listed + row_partials * TASK_WORDS
     costs_start = schedule.aligned(listed + row_partials // 2 * TASK_WORDS)
     partials = {
         "capacity": capacity,
@@ -75,7 +79,6 @@ def agenda_plan(
             num_warps=8, num_stages=1,
         )
     )  # fmt: skip
-    # The compiler may fuse differently in each variant, and a row may meet several.
     common.update(
         output_arguments(call), **partials, P=problem, enable_fp_fusion=not problem.batch_invariant
     )
@@ -95,5 +98,6 @@ def agenda_plan(
         steps.append(
             Launch(_JOIN, (joins,), **batch, **common, fills=fills, num_warps=4, num_stages=1)
         )
-    words = partials["partials_start"] + partials["partials"] * schedule.partial_words(problem)
+    words = partials["partials_start"]
+    words += schedule.state_words(problem, work, partials["partials"], programs)
     return Plan(steps, Scratch(words, torch.float32))

@@ -38,10 +38,10 @@ def choose(
     for family in [FAMILIES[name]] if name else FAMILIES.values():
         most = family.serves(card, problem) if name else family.suits(card, problem)
         if fewest <= most and (problem.ragged or tokens <= most):
-            mixed = problem.ragged and reached >= fewest and not problem.batch_invariant
+            mixed = problem.ragged and reached >= fewest
             if mixed and family.overlaps(problem):
                 chosen, fewest = [], 1
-            sized = known is not None and known <= most and not problem.batch_invariant
+            sized = known is not None and known <= most
             tiling = family.tiling(card, problem, tokens * problem.heads.group if sized else None)
             work = describe_work(card, problem, family, tiling._replace(**changes))
             limit = most if family.has_agenda else min(most, tokens)

@@ -21,13 +21,15 @@ class _Block(NamedTuple):
 
 
 # Programs are few and small, so that all of them can wait beside the attention kernel's.
-_INVARIANT = _Block(16, 1, 128, 1)
 _MANY_QUERIES = _Block(4, 4, 128, 1)
 _FEW_PIECES = _Block(8, 1, 128, 1)
 _SOME_PIECES = _Block(32, 1, 32, 1)
 _MANY_PIECES = _Block(256, 1, 16, 4)
 # Nothing fits beside a kernel that fills the multiprocessors, and MLA's states are many megabytes.
 _BULKY = [_Block(4, 4, 512, 4), _Block(16, 1, 512, 4), _Block(64, 1, 128, 4), _Block(128, 1, 64, 4)]
+# A fold from the left keeps all of a channel's pieces in one thread, and a worker leaves several.
+_FOLDS = [_FEW_PIECES, _Block(16, 1, 64, 1), _SOME_PIECES]
+_BULKY_FOLDS = [_Block(4, 4, 512, 4), _Block(8, 1, 512, 4), _Block(32, 1, 128, 4)]
 
 
 def combine_launch(
@@ -40,11 +42,11 @@ def combine_launch(
     channels = min(block.channels, heads.value_block)
     usual_tokens = ceil_div(tokens, rows) if problem.ragged else tokens
     queries = min(min(usual_tokens, shared["most_tokens"]) * heads.group, work.tiling.queries)
-    by_row = problem.batch_invariant or rows <= workers
+    by_row = rows <= workers
     grid = (
         ceil_div(queries, block.queries) * heads.value_block // channels,
         heads.kv_heads * schedule.query_tiles,
-        (shared["end_row"] - shared["first_row"] or 1) if by_row else workers,
+        rows if by_row else workers,
     )
     return Launch(
         _COMBINE, grid, **shared, workers=workers, fills=fills, P=problem, W=work,
@@ -55,9 +57,11 @@ def combine_launch(
 
 
 def _block(problem: Problem, work: Work, usual_pieces: int) -> _Block:
+    bulky = problem.heads.values_in_keys and work.tiling.queries >= 64
     if problem.batch_invariant:
-        return _INVARIANT
-    if problem.heads.values_in_keys and work.tiling.queries >= 64:
+        blocks = _BULKY_FOLDS if bulky else _FOLDS
+        return next((block for block in blocks if 2 * usual_pieces <= block.pieces), blocks[-1])
+    if bulky:
         return next((block for block in _BULKY if usual_pieces <= block.pieces + 2), _BULKY[-1])
     if usual_pieces < 4 and work.tiling.queries > 8:
         return _MANY_QUERIES

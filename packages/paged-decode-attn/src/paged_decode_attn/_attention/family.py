@@ -39,8 +39,8 @@ class Work(NamedTuple):
     tiling: Tiling
     has_agenda: bool  # else workers take equal runs of the rows' keys
     run: int  # keys of a tile that always share a page
-    invariant_pieces: int  # the most that a batch-invariant row of one token is cut into
     dependent_launch: bool
+    fold_words: int = 0  # of scratch for each program, after the pieces' states
 
 
 class Family(Protocol):

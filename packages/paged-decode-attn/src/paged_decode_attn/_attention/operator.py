@@ -18,6 +18,7 @@ from .._runtime.spec import Spec
 from . import preludes
 from .call import Attention, check, tokens_of
 from .choice import choose
+from .order import in_one_order
 from .problem import describe
 
 
@@ -34,6 +35,8 @@ def _plan(card: Hardware | None, call: Attention[Spec]) -> Plan:
         prelude = preludes.in_two_passes if preludes.can_share(call) else preludes.without_sharing
         return Plan([*steps, _after(prelude)])
     problem, scratch = describe(card, call), None
+    if problem.batch_invariant:
+        problem = in_one_order(card, problem)
     for family, work, share in choose(card, problem, call):
         part = family.plan(card, problem, work, share, call)
         steps += part.steps

@@ -18,6 +18,16 @@ class Heads(NamedTuple):
     value_block: int
 
 
+class Order(NamedTuple):
+    """How a batch-invariant call sums."""
+
+    keys: int  # of a tile
+    parts: int  # 2 if a score sums the even channels of the main block before its odd ones
+    totals: int  # a query's running sums of weights, which meet at a segment's end
+    segment_keys: int  # of the shortest segments ...
+    short_segments: int  # ... of which there are so many
+
+
 class Problem(NamedTuple):
     heads: Heads
     key_format: CacheFormat
@@ -40,6 +50,7 @@ class Problem(NamedTuple):
     has_lengths: bool = True
     rope_apart: bool = False
     aligned: bool = False  # all rows of queries and caches start at multiples of 16 bytes
+    order: Order | None = None  # if batch-invariant
 
 
 def describe(card: Hardware, call: Attention[Spec]) -> Problem:
@@ -79,7 +90,7 @@ def rows_alone(problem: Problem) -> Problem:
         heads=Heads(problem.heads.kv_heads, problem.heads.group, False, 0, 0, 0),
         key_format=pages,
         value_format=pages,
-        **dict.fromkeys(("softcap", "alibi", "sinks", "lse", "batch_invariant"), False),
+        **dict.fromkeys(("softcap", "alibi", "sinks", "lse"), False),
         **dict.fromkeys(("shared_lse", "rope_apart", "aligned"), False),
     )
 

@@ -7,14 +7,14 @@ import torch
 from .._runtime.hardware import Hardware
 from .._runtime.integers import ceil_div
 from .._runtime.launch import Kernel, Launch
-from .._runtime.plan import Plan, Scratch, Step
+from .._runtime.plan import Plan, Scratch
 from .._runtime.spec import Spec
 from .arguments import batch_arguments, output_arguments, source_arguments
 from .call import Attention, rows_of
 from .combine import combine_launch
 from .family import Share, Work
 from .problem import Problem
-from .schedule import SEGMENT_ROWS, aligned, partial_words, segment_sums, split_schedule
+from .schedule import SEGMENT_ROWS, segment_sums, split_schedule, state_words
 
 USUAL_MOST_TOKENS = 8  # of a row that is split; speculation seldom has more
 _RESTART_KEYS = 128  # what a program could read while it starts a row
@@ -36,33 +36,25 @@ def runs_plan(
 ) -> Plan:
     rows, kv_heads, tiling = rows_of(call), problem.heads.kv_heads, work.tiling
     schedule = split_schedule(card, problem, work, share, call)
-    query_tiles, workers, rows_per_launch, partials, block_partials = schedule
+    query_tiles, workers, partials, block_partials = schedule
     grid = (kv_heads, workers, query_tiles) if problem.ragged else (kv_heads * query_tiles, workers)
-    costs_start, batch = (
-        aligned(partials * partial_words(problem)),
-        batch_arguments(call, share),
-    )
+    costs_start = state_words(problem, work, partials, kv_heads * query_tiles * workers)
+    batch = batch_arguments(call, share)
     # Starting a row drains the pipeline. With few rows, counting that only spoils the spread.
-    if rows > workers // 2 and not problem.batch_invariant:
+    if rows > workers // 2:
         batch["restart_cost"] = _RESTART_KEYS // tiling.keys
-    steps: list[Step] = []
+    shared = {**batch, **output_arguments(call), "costs_start": costs_start}
+    shared.update(partials=partials, block_partials=block_partials)
     must_fill = problem.ragged and (share.fewest == 1 or share.broken_beyond)
-    for launch in range(ceil_div(rows, rows_per_launch) or 1):
-        first = launch * rows_per_launch
-        batch.update(first_row=first, end_row=min(first + rows_per_launch, rows))
-        steps += segment_sums(problem, work, batch, query_tiles, costs_start)
-        shared = {**batch, **output_arguments(call), "costs_start": costs_start}
-        shared.update(partials=partials, block_partials=block_partials)
-        steps.append(
-            Launch(
-                attention, grid, **shared, **source_arguments(call), P=problem, W=work,
-                num_warps=tiling.warps, num_stages=tiling.stages, **options,
-                launch_pdl=work.dependent_launch,
-                # The compiler may fuse differently in each variant, and a row may meet several.
-                enable_fp_fusion=not problem.batch_invariant,
-            )
-        )  # fmt: skip
-        fills = 1 + share.broken_beyond if must_fill and launch == 0 else 0
-        steps.append(combine_launch(problem, work, schedule, shared, fills))
-    words = costs_start + ceil_div(rows_per_launch, SEGMENT_ROWS) * query_tiles
+    fills = 1 + share.broken_beyond if must_fill else 0
+    steps = [
+        *segment_sums(problem, work, batch, query_tiles, costs_start),
+        Launch(
+            attention, grid, **shared, **source_arguments(call), P=problem, W=work,
+            num_warps=tiling.warps, num_stages=tiling.stages, **options,
+            launch_pdl=work.dependent_launch, enable_fp_fusion=not problem.batch_invariant,
+        ),
+        combine_launch(problem, work, schedule, shared, fills),
+    ]  # fmt: skip
+    words = costs_start + (ceil_div(rows, SEGMENT_ROWS) or 1) * query_tiles
     return Plan(steps, Scratch(words, torch.float32))

@@ -16,16 +16,13 @@ from .family import Family, Share, Tiling, Work
 from .problem import Problem, rows_alone
 
 SCRATCH_BYTES = 60_000_000
-INVARIANT_PIECE_KEYS = 512  # long enough to hide the start of a piece's pipeline
 SEGMENT_ROWS = 256  # the most whose lengths one program reads
-_LARGEST_GRID_AXIS = 65535
 _SUM_SEGMENTS = Kernel(".kernels.schedule", "sum_segments", __package__)
 
 
 class SplitSchedule(NamedTuple):
     query_tiles: int
     workers: int  # programs for each KV head and query tile
-    rows_per_launch: int
     partials: int  # results of pieces, one for each query
     block_partials: int
 
@@ -40,12 +37,12 @@ def aligned(words: int) -> int:
 
 
 def describe_work(card: Hardware, problem: Problem, family: Family, tiling: Tiling) -> Work:
-    run = 1 if problem.sparse else math.gcd(problem.key_format.page_size, tiling.keys)
+    anywhere = problem.sparse or (problem.batch_invariant and problem.first_keys)  # a tile starts
+    run = 1 if anywhere else math.gcd(problem.key_format.page_size, tiling.keys)
     return Work(
         tiling=tiling,
         has_agenda=family.has_agenda,
         run=run if 8 * run >= tiling.keys else 1,  # more than 8 page lookups a tile go by key
-        invariant_pieces=_workers(card, problem, tiling, problem.heads.group),
         dependent_launch=card.dependent_launch,
     )
 
@@ -67,6 +64,10 @@ def partial_words(problem: Problem) -> int:
     return problem.value_format.channels + 2
 
 
+def state_words(problem: Problem, work: Work, partials: int, programs: int) -> int:
+    return aligned(partials * partial_words(problem)) + programs * work.fold_words
+
+
 def most_partials(problem: Problem) -> int:
     return SCRATCH_BYTES // (4 * partial_words(problem))
 
@@ -75,26 +76,22 @@ def split_schedule(
     card: Hardware, problem: Problem, work: Work, share: Share, call: Attention[Spec]
 ) -> SplitSchedule:
     heads, tile, most_tokens = problem.heads, work.tiling.queries, share.most
-    rows, longest = rows_of(call) or 1, longest_row(call)
-    most_queries = most_tokens * heads.group
+    rows, most_queries = rows_of(call) or 1, most_tokens * heads.group
     query_tiles = ceil_div(most_queries, tile)
     # Most rows of a ragged batch have one token, which leaves the later query tiles idle.
     workers = _workers(card, problem, work.tiling, heads.group if problem.ragged else most_queries)
 
-    if problem.batch_invariant:
-        # A row of T tokens has at most ceil(invariant_pieces / T) pieces, of T * group partials.
-        by_length = max(ceil_div(longest, INVARIANT_PIECE_KEYS), 1) * most_tokens
-        block_partials = min(work.invariant_pieces + most_tokens - 1, by_length) * heads.group
-        row_partials = heads.kv_heads * block_partials
-        launches = ceil_div(rows, max(most_partials(problem) // row_partials, 1))
-        rows = min(ceil_div(rows, launches), _LARGEST_GRID_AXIS)
-        return SplitSchedule(query_tiles, workers, rows, rows * row_partials, block_partials)
     block_partials = min(most_queries, tile)
-    worker_partials = 2 * heads.kv_heads * query_tiles * block_partials
-    workers = min(workers, most_partials(problem) // worker_partials or 1)
+    slot_partials = heads.kv_heads * query_tiles * block_partials
+    most_slots = most_partials(problem) // slot_partials
+    workers = min(workers, most_slots // 2 or 1)
     if heads.values_in_keys:
         workers = _in_step_with(rows, workers)
-    return SplitSchedule(query_tiles, workers, rows, workers * worker_partials, block_partials)
+    slots = 2 * workers
+    if problem.order:  # a row's share of the slots follows its keys, and it may need one a segment
+        segments = longest_row(call) // problem.order.segment_keys + 2
+        slots = max(min(most_slots, 2 * rows * segments), 1)
+    return SplitSchedule(query_tiles, workers, slots * slot_partials, block_partials)
 
 
 def _in_step_with(rows: int, workers: int) -> int:

@@ -40,14 +40,22 @@ def runs_gluon(card: Hardware, problem: Problem) -> bool:
     return card.arch == 90 and problem.aligned and _has_gluon()
 
 
+def fits_hopper(problem: Problem) -> bool:
+    return max(problem.key_format.channels, problem.heads.value_block) <= 256
+
+
+def hopper_keys(problem: Problem) -> int:
+    """A thread holds 128 sums of the widest head, which leaves registers for 64 keys."""
+    heads = in_whole_lines(problem).heads
+    return 128 if heads.main_block + heads.value_block <= 256 else 64
+
+
 class HopperFamily:
     name, has_agenda = "hopper", True
 
     def serves(self, card: Hardware, problem: Problem) -> int:
-        heads = problem.heads
-        fits = max(problem.key_format.channels, heads.value_block) <= 256
         whole = not (problem.sparse or problem.rope_apart)
-        return LONGEST_ROW if fits and whole and runs_gluon(card, problem) else 0
+        return LONGEST_ROW if fits_hopper(problem) and whole and runs_gluon(card, problem) else 0
 
     suits = serves
 
@@ -56,18 +64,23 @@ class HopperFamily:
         return problem.key_format.element.bytes == 2
 
     def tiling(self, card: Hardware, problem: Problem, queries: int | None) -> Tiling:
-        """A thread holds 128 sums of the widest head, which leaves registers for 64 keys."""
-        heads = in_whole_lines(problem).heads
-        keys = 128 if heads.main_block + heads.value_block <= 256 else 64
+        heads, order = in_whole_lines(problem).heads, problem.order
+        keys, parts = (order.keys, order.parts) if order else (hopper_keys(problem), 1)
         stage_bytes = 2 * keys * (heads.main_block + heads.tail_block + heads.value_block)
-        return Tiling(128, keys, 4, 3 if stage_bytes <= 48 << 10 else 2, 1, False, 0, 1)
+        return Tiling(128, keys, 4, 3 if stage_bytes <= 48 << 10 else 2, 1, False, 0, parts)
 
     def plan(
         self, card: Hardware, problem: Problem, work: Work, share: Share, call: Attention[Spec]
     ) -> Plan:
-        # Each key has its own address, so a tile may start anywhere.
-        work, problem = work._replace(run=1), in_whole_lines(problem)
+        problem, work = for_gluon(problem, work)
         return agenda_plan(card, problem, work, share, call, _ATTENTION, maxnreg=THREAD_REGISTERS)
+
+
+def for_gluon(problem: Problem, work: Work) -> tuple[Problem, Work]:
+    """Each key has its own address, so a tile may start anywhere."""
+    problem = in_whole_lines(problem)
+    fold_words = work.tiling.queries * problem.heads.value_block * problem.batch_invariant
+    return problem, work._replace(run=1, fold_words=fold_words)
 
 
 def in_whole_lines(problem: Problem) -> Problem:
@@ -78,6 +91,9 @@ def in_whole_lines(problem: Problem) -> Problem:
     elif main == tail:
         main, tail = 2 * main, 0
     value = max(heads.value_block, LINE_CHANNELS)
+    shared = heads.values_in_keys and main == value
     return problem._replace(
-        heads=heads._replace(main_block=main, tail_block=tail, value_block=value)
+        heads=heads._replace(
+            values_in_keys=shared, main_block=main, tail_block=tail, value_block=value
+        )
     )

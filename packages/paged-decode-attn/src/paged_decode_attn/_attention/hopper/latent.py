@@ -11,18 +11,21 @@ from ..family import Share, Tiling, Work
 from ..problem import Problem
 from ..runs import USUAL_MOST_TOKENS, runs_plan, tokens_in_tiles
 from ..schedule import most_partials
-from .family import THREAD_REGISTERS, in_whole_lines, runs_gluon
+from .family import THREAD_REGISTERS, for_gluon, runs_gluon
 
 _IN_RUNS = Kernel(".kernels.latent.attention", "latent_attention_in_runs", __package__)
 _FROM_AGENDA = Kernel(".kernels.latent.attention", "latent_attention_from_agenda", __package__)
 # The queries and two stages of keys fill the shared memory, and the sums two groups' registers.
-_TILING = Tiling(64, 64, 4, 2, 1, False, 0, 1)
+LATENT_TILING = Tiling(64, 64, 4, 2, 1, False, 0, 1)
+
+
+def has_latents(problem: Problem) -> bool:
+    heads = problem.heads
+    return heads.values_in_keys and heads.kv_heads == 1 and heads.main_block in LATENTS
 
 
 def serves_latents(card: Hardware, problem: Problem) -> bool:
-    heads = problem.heads
-    latent = heads.values_in_keys and heads.kv_heads == 1 and heads.main_block in LATENTS
-    return latent and runs_gluon(card, problem)
+    return has_latents(problem) and runs_gluon(card, problem)
 
 
 class LatentSplit:
@@ -34,20 +37,20 @@ class LatentSplit:
 
     def suits(self, card: Hardware, problem: Problem) -> int:
         """An idle query tile takes a whole multiprocessor, so none is launched on a guess."""
-        known = not (problem.ragged or problem.batch_invariant)
-        tokens = tokens_in_tiles(problem, USUAL_MOST_TOKENS if known else 1, _TILING.queries)
+        usual = 1 if problem.ragged else USUAL_MOST_TOKENS
+        tokens = tokens_in_tiles(problem, usual, LATENT_TILING.queries)
         return min(tokens, self.serves(card, problem))
 
     def overlaps(self, problem: Problem) -> bool:
         return True
 
     def tiling(self, card: Hardware, problem: Problem, queries: int | None) -> Tiling:
-        return _TILING
+        return LATENT_TILING
 
     def plan(
         self, card: Hardware, problem: Problem, work: Work, share: Share, call: Attention[Spec]
     ) -> Plan:
-        work, problem = work._replace(run=1), in_whole_lines(problem)
+        problem, work = for_gluon(problem, work)
         return runs_plan(card, problem, work, share, call, _IN_RUNS, maxnreg=THREAD_REGISTERS)
 
 
@@ -63,10 +66,10 @@ class LatentPrompt:
         return False
 
     def tiling(self, card: Hardware, problem: Problem, queries: int | None) -> Tiling:
-        return _TILING
+        return LATENT_TILING
 
     def plan(
         self, card: Hardware, problem: Problem, work: Work, share: Share, call: Attention[Spec]
     ) -> Plan:
-        work, problem = work._replace(run=1), in_whole_lines(problem)
+        problem, work = for_gluon(problem, work)
         return agenda_plan(card, problem, work, share, call, _FROM_AGENDA, maxnreg=THREAD_REGISTERS)

@@ -8,8 +8,9 @@ from ..._runtime.device.dependent_launch import let_next_start, wait_for_previou
 from .. import agenda as layout
 from . import tasks
 from .masks import Span, keys_seen
-from .results import Output, Partials, empty_state, finish, partial_pointers
-from .rows import BATCH_INTEGERS, BATCH_TENSORS, Batch, queries_served, read_row
+from .order import last_segment, piece_of, segment_at
+from .results import Output, Partials, empty_state, finish, folded_partials, partial_pointers
+from .rows import BATCH_INTEGERS, BATCH_TENSORS, Batch, Row, queries_served, read_row
 from .schedule import divide_up, key_tiles, part_of, scan_places, summed_costs
 from .tasks import Agenda, Task, agenda_in, partial_index, read_task, write_tasks
 from .unserved import fill_unserved
@@ -54,6 +55,16 @@ def _wide_piece(
     ends += wave / 2 * tl.maximum(1 - in_waves * wave / tl.maximum(load, 1.0), 0.0)
     ends = tl.maximum(ends, tl.max(times, 1)) + tl.where(sizes < most, _JOIN / KEYS, 0.0)
     return tl.max(tl.where(waves == tl.argmin(ends, 0), sizes, 0))
+
+
+@triton.jit
+def _pieces_at_segments(
+    row: Row, span: Span, size: tl.tensor, P: tl.constexpr, W: tl.constexpr
+) -> tl.tensor:
+    """How many a batch-invariant span has, if the first takes the segments in `size` key tiles."""
+    reached = span.first + tl.minimum(size, key_tiles(span, W)) * W.tiling.keys
+    kept = tl.maximum(segment_at(row, reached, P) - 1, segment_at(row, span.first, P))
+    return tl.where(size < key_tiles(span, W), last_segment(row, span, P) + 1 - kept, 1)
 
 
 @triton.jit
@@ -105,11 +116,17 @@ def _write_list(
             first_query, places = number * _JOINED, agenda.capacity + places
             span = Span(pieces, pieces, pieces)
         else:
-            # A causal row's last tiles are its longest, so they come first.
-            tile = divide_up(queries, W.tiling.queries) - 1 - number // pieces
-            span, piece = keys_seen(batch, row, tile, P, W), number % pieces
-            size, first_query = divide_up(key_tiles(span, W), pieces), tile * W.tiling.queries
-            span = part_of(span, piece * size, (piece + 1) * size, W)
+            # The longest come first: a causal row's last tiles, and of segments the last too.
+            tiles = divide_up(queries, W.tiling.queries)
+            if P.batch_invariant:
+                tile, piece = tiles - 1 - number % tiles, (pieces - number // tiles) % pieces
+                span, first_query = keys_seen(batch, row, tile, P, W), tile * W.tiling.queries
+                span = piece_of(row, span, last_segment(row, span, P) + 1 - pieces, piece, P)
+            else:
+                tile = tiles - 1 - number // pieces
+                span, piece = keys_seen(batch, row, tile, P, W), number % pieces
+                size, first_query = divide_up(key_tiles(span, W), pieces), tile * W.tiling.queries
+                span = part_of(span, piece * size, (piece + 1) * size, W)
             partial = tl.where(pieces > 1, partial + piece * queries, -1 - first_query)
             live &= places.to(tl.uint32) < agenda.capacity.to(tl.uint32)
             places = tl.where(kind == tasks.WIDE, places, agenda.capacity - 1 - places)
@@ -166,7 +183,8 @@ def write_agenda(
             )
             room = (own.to(tl.int64) * row_partials // total).to(tl.int32)
         own_workers = tl.maximum(share * workers / P.heads.kv_heads, 1e-6)
-        last = key_tiles(keys_seen(batch, row, tl.maximum(tiles - 1, 0), P, W), W)
+        last_span = keys_seen(batch, row, tl.maximum(tiles - 1, 0), P, W)
+        last = key_tiles(last_span, W)
         first = key_tiles(keys_seen(batch, row, tiles * 0, P, W), W)
         longest, mean = tl.where(tiles > 0, tl.maximum(first, last), 0), (first + last) / 2
         wide_tiles = tl.where(narrow, 0, tiles).to(tl.float32)
@@ -176,7 +194,17 @@ def write_agenda(
             (tl.sum(tiles * mean) / (_NARROW_WAVES * own_workers)).to(tl.int32),
             _LEAST_KEYS // W.tiling.keys,
         )
-        pieces = tl.maximum(divide_up(longest, tl.where(narrow, fine, size)), 1)
+        if P.batch_invariant:
+            # Each later segment leaves a state, so the first pieces take all that their waves allow.
+            waves = tl.ceil(tl.sum(tl.where(longest > size, wide_tiles, 0.0)) / own_workers - 1e-4)
+            even = tl.sum(tiles * mean) / (own_workers * tl.maximum(waves, 1.0))
+            sizes = tl.where(narrow, fine, tl.maximum(size, even.to(tl.int32)))
+            pieces = tl.where(tiles > 0, _pieces_at_segments(row, last_span, sizes, P, W), 1)
+            wanted = tl.sum(tl.where(pieces > 1, pieces.to(tl.float32) * queries, 0.0))
+            granted = tl.minimum(room / tl.maximum(wanted, 1.0), 1.0)
+            pieces = tl.maximum((pieces * granted).to(tl.int32), 1)
+        else:
+            pieces = tl.maximum(divide_up(longest, tl.where(narrow, fine, size)), 1)
         states = tl.where(
             pieces > 1, tl.minimum(pieces.to(tl.int64) * queries, row_partials + 1), 0
         ).to(tl.int32)
@@ -198,10 +226,10 @@ def _joined(
     pieces: tl.tensor,
     live: tl.tensor,
     channels: tl.tensor,
+    AT_ONCE: tl.constexpr,
     P: tl.constexpr,
 ) -> tl.tuple:
     """A warp takes a query, with several of its pieces in flight, so warps need exchange nothing."""
-    AT_ONCE: tl.constexpr = 2048 // max(channels.shape[0], 256)
     sums, maximum, total = empty_state(_JOINED, channels.shape[0])
     maximum, total = maximum[:, None], total[:, None]
     for first in range(0, pieces, AT_ONCE):
@@ -245,6 +273,7 @@ def join_tasks(
 ) -> None:  # fmt: skip
     """The attention kernel lets this one start only after its own wait, so the agenda is final."""
     CHANNELS: tl.constexpr = P.heads.value_block
+    AT_ONCE: tl.constexpr = 2048 // max(CHANNELS, 256)
     let_next_start(W.dependent_launch)
     output = Output(
         out, lse, shared_lse, sinks, v_scale, v_factor, out_row_stride, out_token_stride,
@@ -274,7 +303,9 @@ def join_tasks(
         count, pieces = row.tokens * P.heads.group, join.span.end
         first = partial_index(join, kv_head, queries, P)
         wait_for_previous(W.dependent_launch)
-        state = _joined(
-            buffer, first, count * P.heads.kv_heads, pieces, queries < count, channels, P
-        )
-        finish(output, state, join.row_index, row, kv_head, queries, queries < count, channels, P)
+        step, live = count * P.heads.kv_heads, queries < count
+        if P.batch_invariant:
+            state = folded_partials(buffer, first, step, pieces, live, channels, AT_ONCE, P)
+        else:
+            state = _joined(buffer, first, step, pieces, live, channels, AT_ONCE, P)
+        finish(output, state, join.row_index, row, kv_head, queries, live, channels, P)

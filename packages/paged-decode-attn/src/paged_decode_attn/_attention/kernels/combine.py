@@ -4,12 +4,13 @@ import triton
 import triton.language as tl
 
 from ..._runtime.device.dependent_launch import let_next_start, wait_for_previous
-from .results import Output, Partials, add_partials, empty_state, finish
+from .masks import keys_seen
+from .results import Output, Partials, add_partials, empty_state, finish, folded_partials
 from .rows import BATCH_INTEGERS, BATCH_TENSORS, Batch, read_row
 from .schedule import (
+    cut_at_segments,
     divide_up,
     find_work,
-    invariant_piece_tiles,
     queries_in_tile,
     row_cost,
     scan_places,
@@ -23,34 +24,32 @@ def _find_split_row(
     batch: Batch,
     sums,
     workers: tl.tensor,
+    slots: tl.tensor,
     P: tl.constexpr,
     W: tl.constexpr,
     BY_ROW: tl.constexpr,
 ) -> tl.tuple:
     """This program's row: (index, row, queries, pieces, origin).
 
-    The origin is the worker with the first piece or, if batch-invariant, the row's block.
+    The origin is the worker with the first piece or, if batch-invariant, that piece's slot.
     """
     target, query_tile = tl.program_id(2), tl.program_id(1) // P.heads.kv_heads
-    if P.batch_invariant:
-        index = batch.first_row + target
-    else:
-        # With more rows than workers, take the row in which the next worker starts.
-        goal = target if BY_ROW else target + 1
-        share, _, index, row_start = find_work(
-            batch, sums, scan_places(), goal, workers, query_tile, P, W, ".cg", BY_ROW
-        )
+    # With more rows than workers, take the row in which the next worker starts.
+    goal = target if BY_ROW else target + 1
+    share, total, index, row_start = find_work(
+        batch, sums, scan_places(), goal, workers, query_tile, P, W, ".cg", BY_ROW
+    )
     row = read_row(batch, index, P, ".cg")
     cost = row_cost(batch, row, query_tile, P, W)
     queries = queries_in_tile(batch, row, query_tile, P, W)
+    worker = row_start // share
     if P.batch_invariant:
-        origin = target
-        pieces = divide_up(cost, invariant_piece_tiles(cost, row, W))
+        span, line = keys_seen(batch, row, query_tile, P, W), (row_start, cost, share, total)
+        _, pieces, origin = cut_at_segments(row, span, line, slots, P, W)
     else:
-        origin = row_start // share
-        pieces = divide_up(row_start + cost, share) - origin
-        if not BY_ROW:
-            pieces = tl.where((origin == target) & (index < batch.end_row), pieces, 0)
+        pieces, origin = divide_up(row_start + cost, share) - worker, worker
+    if not BY_ROW:
+        pieces = tl.where((worker == target) & (index < batch.end_row), pieces, 0)
     return index, row, tl.where(pieces > 1, queries, 0), pieces, origin
 
 
@@ -93,7 +92,8 @@ def combine_pieces(
             programs = tl.num_programs(0) * lanes * tl.num_programs(2)
             fill_unserved(batch, output, program, programs, fills - 1, P)
     sums = (scratch + costs_start).to(tl.pointer_type(tl.int32))
-    index, row, queries, pieces, origin = _find_split_row(batch, sums, workers, P, W, BY_ROW)
+    slots = partials // (lanes * block_partials)
+    index, row, queries, pieces, origin = _find_split_row(batch, sums, workers, slots, P, W, BY_ROW)
     channels = tl.program_id(0) % BLOCKS * CHANNELS + tl.arange(0, CHANNELS)
     kv_head, first_query = lane % P.heads.kv_heads, lane // P.heads.kv_heads * W.tiling.queries
     # Idle programs leave at once. One stays, so that this kernel never ends before attention does.
@@ -103,18 +103,22 @@ def combine_pieces(
     step = tl.num_programs(0) // BLOCKS * QUERIES
     for start in range(tl.program_id(0) // BLOCKS * QUERIES, queries, step):
         in_tile, state = start + tl.arange(0, QUERIES), empty_state(QUERIES, CHANNELS)
-        for first in range(0, pieces, PIECES):
-            piece = first + tl.arange(0, PIECES)[:, None]
-            if P.batch_invariant:
-                block = (origin * P.heads.kv_heads + kv_head) * block_partials
-                block += piece * row.tokens * P.heads.group + first_query
-            else:
-                block = worker_partials(origin + piece, piece == 0, lane, lanes, block_partials)
-            live = (piece < pieces) & (in_tile < queries)
+        if P.batch_invariant:
+            first = (origin * lanes + lane) * block_partials + in_tile
             wait_for_previous(W.dependent_launch)
-            state = add_partials(
-                state, Partials(scratch, partials), block + in_tile, live, channels, P
-            )
+            state = folded_partials(
+                Partials(scratch, partials), first, lanes * block_partials, pieces,
+                in_tile < queries, channels, PIECES, P,
+            )  # fmt: skip
+        else:
+            for first in range(0, pieces, PIECES):
+                piece = first + tl.arange(0, PIECES)[:, None]
+                block = worker_partials(origin + piece, piece == 0, lane, lanes, block_partials)
+                live = (piece < pieces) & (in_tile < queries)
+                wait_for_previous(W.dependent_launch)
+                state = add_partials(
+                    state, Partials(scratch, partials), block + in_tile, live, channels, P
+                )
         finish(
             output,
             state,

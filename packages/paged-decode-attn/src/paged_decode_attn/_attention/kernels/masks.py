@@ -14,7 +14,7 @@ _TREE_BITS = tl.constexpr(64)
 class Span(NamedTuple):
     """Keys of one row."""
 
-    first: tl.tensor  # where the tiles start: `begin`, rounded down to a run
+    first: tl.tensor  # where the tiles start: `begin`, rounded down to a run or to a fixed tile
     begin: tl.tensor
     end: tl.tensor
 
@@ -57,7 +57,12 @@ def keys_seen(
     if P.window:
         begin = tl.maximum(first_position(row, P) + first_token + 1 - batch.window, begin)
     end = tl.maximum(begin, end)
-    return Span(tl.where(begin < end, begin & -W.run, end), begin, end)
+    if P.batch_invariant:
+        first = row.first_key + ((begin - row.first_key) & -W.tiling.keys)
+        span = Span(tl.where(begin < end, first, end), begin, end)
+    else:
+        span = Span(tl.where(begin < end, begin & -W.run, end), begin, end)
+    return span
 
 
 @triton.jit

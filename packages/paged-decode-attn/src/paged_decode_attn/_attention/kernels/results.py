@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from ..._kernels.softmax import LOG2_E, MINUS_INFINITY, finite_or_zero, in_base_two
+from .order import decayed_sum, fold_statistics
 from .pool import cache_scale
 from .rows import Row, token_and_head
 
@@ -85,6 +86,37 @@ def add_partials(
 
 
 @triton.jit
+def folded_partials(
+    partials: Partials,
+    index: tl.tensor,
+    step: tl.tensor,
+    pieces: tl.tensor,
+    live: tl.tensor,
+    channels: tl.tensor,
+    AT_ONCE: tl.constexpr,
+    P: tl.constexpr,
+) -> tl.tuple:
+    """The fold of each query's states, which lie `step` apart from its `index` on."""
+    sums, maximum, total = empty_state(index.shape[0], channels.shape[0])
+    # As columns, the statistics are loaded by each thread that needs them.
+    state = sums, maximum[:, None], total[:, None]
+    for first in range(0, pieces, AT_ONCE):
+        states = ()
+        for piece in tl.static_range(AT_ONCE):
+            statistics, values = partial_pointers(
+                partials, index[:, None] + (first + piece) * step, P
+            )
+            exists = live[:, None] & (first + piece < pieces)
+            sums = tl.load(values + channels, exists & (channels < P.value_format.channels), 0)
+            highest = tl.load(statistics, exists, MINUS_INFINITY)
+            states += ((sums, highest, tl.load(statistics + 1, exists, 0)),)
+        for piece in tl.static_range(AT_ONCE):
+            maxima, totals, decay, weight = fold_statistics(state, states[piece])
+            state = decayed_sum(state[0], decay, states[piece][0] * weight), maxima, totals
+    return state[0], tl.max(state[1], 1), tl.sum(state[2], 1)
+
+
+@triton.jit
 def _with_logit(maximum: tl.tensor, total: tl.tensor, logit: tl.tensor) -> tl.tuple:
     """The new maximum and total, the old terms' decay, and the new one's weight."""
     shift = finite_or_zero(tl.maximum(maximum, logit))
@@ -125,6 +157,8 @@ def normalised(
 ) -> tl.tensor:
     """The result, with the shared keys and the sinks. This stores its LSE. No key gives 0 and -inf."""
     weighted, maximum, total = state
+    if P.batch_invariant:  # a masked key may have changed the sign of a zero
+        weighted += 0.0
     tokens, heads = token_and_head(queries, kv_head, P)
     tokens = (row.first_token + tokens).to(tl.int64)
     if not P.ragged:

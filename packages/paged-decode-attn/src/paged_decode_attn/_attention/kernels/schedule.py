@@ -8,12 +8,12 @@ import triton.language as tl
 
 from ..._runtime.device.dependent_launch import let_next_start, wait_for_previous
 from ..agenda import HEADER_WORDS
-from ..schedule import INVARIANT_PIECE_KEYS, SEGMENT_ROWS
+from ..schedule import SEGMENT_ROWS
 from .masks import Span, keys_seen
+from .order import last_segment, segment_at
 from .rows import BATCH_INTEGERS, BATCH_TENSORS, Batch, Row, queries_served, read_row
 from .tasks import agenda_in
 
-_INVARIANT_PIECE_KEYS = tl.constexpr(INVARIANT_PIECE_KEYS)
 FEW_ROWS = tl.constexpr(32)  # one warp scans these with no barrier
 SEGMENT = tl.constexpr(SEGMENT_ROWS)
 _HEADER_WORDS = tl.constexpr(HEADER_WORDS)
@@ -69,10 +69,27 @@ def worker_partials(
 
 
 @triton.jit
-def invariant_piece_tiles(cost: tl.tensor, row: Row, W: tl.constexpr) -> tl.tensor:
-    """The size of a batch-invariant row's pieces, which nothing but the row decides."""
-    most_pieces = divide_up(cost * 0 + W.invariant_pieces, tl.maximum(row.tokens, 1))
-    return tl.maximum(divide_up(cost, most_pieces), _INVARIANT_PIECE_KEYS // W.tiling.keys)
+def cut_at_segments(
+    row: Row,
+    span: Span,
+    line: tl.tuple,
+    slots: tl.tensor,
+    P: tl.constexpr,
+    W: tl.constexpr,
+) -> tl.tuple:
+    """The last segment of a batch-invariant row's first piece, its pieces, and their first slot.
+
+    `line` has the row's start and cost, a worker's share, and the total. The worker in whose run the
+    row starts folds the segments that start there too, and those for whose states there is no slot.
+    """
+    row_start, cost, share, total = line
+    in_run = tl.minimum(divide_up(row_start + 1, share) * share - row_start, cost)
+    grain, last = divide_up(total, slots), last_segment(row, span, P)
+    slot = divide_up(row_start, grain)
+    room = divide_up(row_start + cost, grain) - slot
+    reached = segment_at(row, span.first + (in_run - 1) * W.tiling.keys, P)
+    kept = tl.minimum(tl.maximum(reached, last + 1 - room), last)
+    return kept, last + 1 - kept, slot
 
 
 @triton.jit

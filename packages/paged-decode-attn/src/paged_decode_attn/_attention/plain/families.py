@@ -33,10 +33,10 @@ class SplitFamily:
 
     def suits(self, card: Hardware, problem: Problem) -> int:
         """Eight, or more where their query tiles have room."""
-        known, group = not (problem.ragged or problem.batch_invariant), problem.heads.group
-        tile = self.tiling(card, problem, WIDEST_QUERIES if known else None).queries
+        tile = self.tiling(card, problem, None if problem.ragged else WIDEST_QUERIES).queries
         if serves_latents(card, problem):  # which is quicker than a second query tile
-            return 0 if problem.key_format.tiled else min(tile, 16) // group
+            slow = problem.key_format.tiled or problem.batch_invariant
+            return 0 if slow else min(tile, 16) // problem.heads.group
         return tokens_in_tiles(problem, USUAL_MOST_TOKENS, tile)
 
     def overlaps(self, problem: Problem) -> bool:

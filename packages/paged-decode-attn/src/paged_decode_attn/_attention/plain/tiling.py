@@ -3,22 +3,45 @@
 from ..._runtime.hardware import Hardware
 from ..._runtime.integers import power_of_two_above, power_of_two_below
 from ..family import Tiling
-from ..problem import Problem
+from ..problem import Order, Problem
 
 WIDEST_QUERIES = 64
 _USUAL_TOKENS = 4  # a decode row seldom has more, even with speculation
 
 
-def tiling_for(card: Hardware, problem: Problem, queries: int) -> Tiling:
-    """For rows of `queries`, their tokens times the group."""
-    heads, element_bytes = problem.heads, problem.key_format.element.bytes
-    fp8, tiled = element_bytes == 1, problem.key_format.tiled
-    # Shared memory for one key and its value.
+def _key_bytes(problem: Problem) -> int:
+    """Shared memory for one key and its value. A tiled row is widened before its dots."""
+    heads, stored = problem.heads, problem.key_format
     channels = (
         heads.main_block + heads.tail_block + (0 if heads.values_in_keys else heads.value_block)
     )
-    key_bytes = channels * (2 if tiled else element_bytes)  # a tiled row is widened before its dots
+    return channels * (2 if stored.tiled else stored.element.bytes)
 
+
+def tiling_for(card: Hardware, problem: Problem, queries: int) -> Tiling:
+    """For rows of `queries`, their tokens times the group."""
+    if problem.order:
+        return _ordered_tiling(card, problem, problem.order, queries)
+    return _free_tiling(card, problem, queries)
+
+
+def _ordered_tiling(card: Hardware, problem: Problem, order: Order, queries: int) -> Tiling:
+    """A program holds its sums twice, so its tile of queries is narrower."""
+    tiling = _free_tiling(card, problem, min(queries, WIDEST_QUERIES // 2))
+    if card.arch == 100:  # its two kinds of tensor core are not known to round alike
+        tiling = tiling._replace(queries=max(tiling.queries, 16), keys_first=False)
+    if order.keys > tiling.keys:
+        widened = problem.key_format.element.bytes == 1 and order.parts == 1
+        buffers = card.shared_memory // (order.keys * _key_bytes(problem) * (1 + widened))
+        programs = 2 if buffers >= 6 else 1
+        tiling = tiling._replace(programs_per_sm=programs, stages=min(buffers // programs, 4 - programs) + 1)
+    prefetched = tiling.prefetched_keys and max(order.keys, 64)
+    return tiling._replace(keys=order.keys, parts=order.parts, prefetched_keys=prefetched)
+
+
+def _free_tiling(card: Hardware, problem: Problem, queries: int) -> Tiling:
+    heads, key_bytes = problem.heads, _key_bytes(problem)
+    fp8, tiled = problem.key_format.element.bytes == 1, problem.key_format.tiled
     widest = WIDEST_QUERIES if heads.value_block <= 256 else 16
     # On sm_100, Triton 3.9 sends FP8 tiles of 8 queries through tensor memory, and spills.
     narrowest = 16 if fp8 and card.arch == 100 else 8
@@ -41,10 +64,8 @@ def tiling_for(card: Hardware, problem: Problem, queries: int) -> Tiling:
 
 
 def row_independent_tiling(card: Hardware, problem: Problem) -> Tiling:
-    """For rows whose tokens the host does not know, or must not let matter."""
+    """For rows whose tokens the host does not know."""
     group = problem.heads.group
-    if problem.batch_invariant:
-        return tiling_for(card, problem, max(group, 16))
     # A wide tile's padding hides behind 16-bit loads, but not behind half as many bytes.
     fp8 = problem.key_format.element.bytes == 1
     return tiling_for(card, problem, max(_USUAL_TOKENS * group, 16) if fp8 else WIDEST_QUERIES)
@@ -54,7 +75,11 @@ def prompt_tiling(card: Hardware, problem: Problem) -> Tiling:
     """As many queries as eight warps can hold sums for, so that each key is read seldom."""
     heads = problem.heads
     usual = tiling_for(card, problem, WIDEST_QUERIES)._replace(prefetched_keys=0)
-    wide = usual._replace(queries=128, warps=8, programs_per_sm=1, parts=1)
+    wide = usual._replace(queries=128, warps=8, programs_per_sm=1)
+    if not problem.order:
+        wide = wide._replace(parts=1)
+    elif heads.value_block > 128 or card.arch == 100:
+        return usual
     if heads.value_block > 256:
         wide = wide._replace(queries=64, keys=32, stages=2)
     key_channels = heads.main_block + heads.tail_block

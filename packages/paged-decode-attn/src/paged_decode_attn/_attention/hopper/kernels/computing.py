@@ -1,12 +1,14 @@
 """A group of warps that takes half of each task's queries. Its softmax runs beside its own dots."""
 
 from ...._kernels.softmax import MINUS_INFINITY, factor_and_shift, finite_or_zero
-from ...kernels.masks import Scoring, keys_all_see, logits_of, masked
+from ...kernels.masks import Scoring, Span, keys_all_see, logits_of, masked
+from ...kernels.order import decayed_sum, segment_from, tile_totals, total_of
 from ...kernels.queries import QuerySource, head_scale, into_fp16_range, scoring_of
 from ...kernels.results import Output, Partials, normalised, out_pointers, store_partials
 from ...kernels.schedule import key_tiles
 from ...kernels.tasks import Task, partial_index
 from .buffers import Buffers
+from .folds import fold_in, no_state
 from .gluon import await_dots, gl, group_barrier, jit, publish_stores, start_dot
 from .rings import (
     BY_ROWS,
@@ -14,6 +16,7 @@ from .rings import (
     GROUP_QUERIES,
     Ring,
     await_full,
+    even_then_odd,
     release,
     task_in,
 )
@@ -29,13 +32,19 @@ def _prepare_queries(
     HALF: gl.constexpr,
     ROWS: gl.constexpr,
     P: gl.constexpr,
+    W: gl.constexpr,
 ) -> gl.tensor:
-    """Each query's scale. It is made positive, so that the largest score is the largest logit."""
+    """Each query's scale. It is made positive, so that the largest score is the largest logit.
+
+    A batch-invariant call scales its scores first, as the plain families do, and needs no such sign.
+    """
     DTYPE: gl.constexpr = source.query.dtype.element_ty
     CONVERTS: gl.constexpr = ring.parts[0].dtype != DTYPE
     scale = head_scale(source, kv_head, P)
-    scales = gl.zeros([GROUP_QUERIES], gl.float32, ROWS) + gl.abs(scale)
-    if CONVERTS or scale < 0:
+    flips = False if P.batch_invariant else scale < 0
+    scales = gl.zeros([GROUP_QUERIES], gl.float32, ROWS)
+    scales += scale if P.batch_invariant else gl.abs(scale)
+    if CONVERTS or W.tiling.parts == 2 or flips:
         factors = gl.zeros([GROUP_QUERIES], gl.float32, gl.SliceLayout(1, BY_ROWS))
         parts = ()
         for part in gl.static_range(len(ring.parts)):
@@ -48,14 +57,15 @@ def _prepare_queries(
             scales *= gl.convert_layout(down, ROWS)
         else:
             factors = gl.full_like(factors, 1.0)
-        factors *= gl.where(scale < 0, -1.0, 1.0)
+        factors *= gl.where(flips, -1.0, 1.0)
         for part in gl.static_range(len(ring.parts)):
+            queries = (parts[part] * factors[:, None]).to(ring.parts[0].dtype)
             ring.parts[part].index(HALF).store(
-                (parts[part] * factors[:, None]).to(ring.parts[0].dtype)
+                even_then_odd(queries) if W.tiling.parts == 2 and part == 0 else queries
             )
         publish_stores()
         group_barrier()
-    return gl.where(scales < _TINY, _TINY, scales)
+    return scales if P.batch_invariant else gl.where(scales < _TINY, _TINY, scales)
 
 
 @jit
@@ -91,7 +101,7 @@ def _logits(
     span, clear_begin, clear_end = bounds
     keys = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
     scale = scoring.scale  # which, without a cap or a bias, can join the subtraction
-    if P.softcap or P.alibi:
+    if P.softcap or P.alibi or P.batch_invariant:
         scores, scale = logits_of(scores, scoring, first, keys, 1, P), gl.full_like(scale, 1.0)
     if (first < clear_begin) | (first + scores.shape[1] > clear_end):
         scores = masked(scores, scoring, span, first, keys, 1, P)
@@ -108,11 +118,17 @@ def _weights(logits: gl.tensor, factor: gl.tensor, shift: gl.tensor) -> gl.tenso
 
 
 @jit
-def _attend(
+def _totals(weights: gl.tensor, P: gl.constexpr) -> gl.tensor:
+    """Threads add theirs together only at the end."""
+    return tile_totals(weights, 1, P) if P.batch_invariant else gl.sum(_in_columns(weights, 8), 1)
+
+
+@jit
+def _state_of(
     buffers: Buffers,
-    source: QuerySource,
     task: Task,
-    kv_head: gl.tensor,
+    span: Span,
+    scoring: Scoring,
     tile: gl.tensor,
     served: gl.tensor,
     HALF: gl.constexpr,
@@ -120,19 +136,17 @@ def _attend(
     P: gl.constexpr,
     W: gl.constexpr,
 ) -> gl.tuple:
+    """The online softmax over a span of the task's keys."""
     KEYS: gl.constexpr = W.tiling.keys
     CHANNELS: gl.constexpr = P.heads.value_block
     DTYPE: gl.constexpr = buffers.value_ring.parts[0].dtype
-    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS, 16])
+    ROWS: gl.constexpr = scoring.scale.type.layout
+    SCORES: gl.constexpr = ROWS.parent
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
-    ROWS: gl.constexpr = gl.SliceLayout(1, SCORES)
     SUM_ROWS: gl.constexpr = gl.SliceLayout(1, SUMS)
-    first_query, first = task.first_query + HALF * GROUP_QUERIES, task.span.first
-    scales = _prepare_queries(buffers.query_ring, source, kv_head, HALF, ROWS, P)
-    queries = first_query + gl.arange(0, GROUP_QUERIES, ROWS)
-    scoring = scoring_of(source, task.row_index, task.row, kv_head, queries, scales, P)
-    clear_begin, clear_end = keys_all_see(task.span, scoring, first_query, GROUP_QUERIES, P)
-    bounds, last = (task.span, clear_begin, clear_end), tile + key_tiles(task.span, W) - 1
+    first_query, first = task.first_query + HALF * GROUP_QUERIES, span.first
+    clear_begin, clear_end = keys_all_see(span, scoring, first_query, GROUP_QUERIES, P)
+    bounds, last = (span, clear_begin, clear_end), tile + key_tiles(span, W) - 1
 
     pending = _start_scores(buffers, tile, HALF, SCORES)
     scores = await_dots(0, deps=[pending])
@@ -142,7 +156,7 @@ def _attend(
     maximum = gl.maximum(maximum, top * scale)
     factor, shift = factor_and_shift(top, scale)
     weights = _weights(logits, factor, shift)
-    totals = gl.sum(_in_columns(weights, 8), 1)  # threads add theirs together only at the end
+    totals = _totals(weights, P)
     TOTAL_ROWS: gl.constexpr = gl.SliceLayout(1, totals.type.layout)
     operand = gl.convert_layout(weights.to(DTYPE), OPERAND)
     sums = gl.zeros([GROUP_QUERIES, CHANNELS], gl.float32, SUMS)
@@ -163,16 +177,53 @@ def _attend(
         release(buffers.value_ring, before)
         # In one block, the rescaling and the conversion fill the gaps between the exponentials.
         weights = _weights(logits, factor, shift)
-        totals *= gl.convert_layout(decay, TOTAL_ROWS)[:, None]
-        totals += gl.sum(_in_columns(weights, 8), 1)
+        total_decay = gl.convert_layout(decay, TOTAL_ROWS)[:, None]
+        if P.batch_invariant:
+            totals = decayed_sum(totals, total_decay, _totals(weights, P))
+        else:
+            totals = totals * total_decay + _totals(weights, P)
         sums *= gl.convert_layout(decay, SUM_ROWS)[:, None]
         operand = gl.convert_layout(weights.to(DTYPE), OPERAND)
-    release(buffers.query_ring, served)
+    if not P.batch_invariant or span.end == task.span.end:
+        release(buffers.query_ring, served)
     values = buffers.value_ring.parts[0].index(await_full(buffers.value_ring, last))
     sums = start_dot(operand, values, sums)
     release(buffers.value_ring, last)
-    total = gl.where(task.row.valid, gl.sum(totals, 1), float("nan"))
+    total = total_of(totals, 1) if P.batch_invariant else gl.sum(totals, 1)
+    total = gl.where(task.row.valid, total, float("nan"))
     return sums, gl.convert_layout(maximum, SUM_ROWS), gl.convert_layout(total, SUM_ROWS)
+
+
+@jit
+def _attend(
+    buffers: Buffers,
+    source: QuerySource,
+    partials: Partials,
+    task: Task,
+    kv_head: gl.tensor,
+    tile: gl.tensor,
+    served: gl.tensor,
+    HALF: gl.constexpr,
+    SUMS: gl.constexpr,
+    P: gl.constexpr,
+    W: gl.constexpr,
+) -> gl.tuple:
+    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, W.tiling.keys, 16])
+    ROWS: gl.constexpr = gl.SliceLayout(1, SCORES)
+    first_query, span = task.first_query + HALF * GROUP_QUERIES, task.span
+    scales = _prepare_queries(buffers.query_ring, source, kv_head, HALF, ROWS, P, W)
+    queries = first_query + gl.arange(0, GROUP_QUERIES, ROWS)
+    scoring = scoring_of(source, task.row_index, task.row, kv_head, queries, scales, P)
+    if P.batch_invariant:
+        state, first, end = no_state(SUMS), span.first, tile + key_tiles(span, W)
+        while tile < end:
+            segment = segment_from(task.row, span, first, P)
+            later = _state_of(buffers, task, segment, scoring, tile, served, HALF, SUMS, P, W)
+            state = fold_in(state, later, partials, span, segment, HALF, P)
+            tile, first = tile + key_tiles(segment, W), segment.end
+    else:
+        state = _state_of(buffers, task, span, scoring, tile, served, HALF, SUMS, P, W)
+    return state
 
 
 @jit
@@ -241,7 +292,7 @@ def compute_half(
     while kv_head >= 0:
         task = task_in(buffers.task)
         if task.first_query + HALF * GROUP_QUERIES < task.row.tokens * P.heads.group:
-            state = _attend(buffers, source, task, kv_head, tile, served, HALF, SUMS, P, W)
+            state = _attend(buffers, source, partials, task, kv_head, tile, served, HALF, SUMS, P, W)
             _deliver(output, partials, state, task, kv_head, HALF, P)
         else:
             _sit_out(buffers, served, tile, key_tiles(task.span, W))

@@ -9,7 +9,7 @@ from ...kernels.schedule import key_tiles
 from ...kernels.tasks import FIELDS, Agenda, Task, draw_ticket, place_of, read_task, task_counts
 from .buffers import Buffers
 from .gluon import arrive_after_copies, gl, group_barrier, jit, mbarrier, publish_stores, start_copy
-from .rings import BY_ROWS, EVERYWHERE, GROUP_QUERIES, Ring, await_free, channels_of
+from .rings import BY_ROWS, EVERYWHERE, GROUP_QUERIES, Ring, await_free, channels_of, even_then_odd
 
 
 @jit
@@ -43,12 +43,15 @@ def _fetch(
 
 
 @jit
-def _deliver(ring: Ring, tile: gl.tensor, parts: gl.tuple, F: gl.constexpr) -> None:
+def _deliver(
+    ring: Ring, tile: gl.tensor, parts: gl.tuple, F: gl.constexpr, EVEN_FIRST: gl.constexpr = False
+) -> None:
     ELEMENT: gl.constexpr = F.element
     stage = await_free(ring, tile)
     for part in gl.static_range(len(parts)):
         if ELEMENT.bytes == 1:
-            ring.parts[part].index(stage).store(decode_fp8(parts[part], ELEMENT))
+            encoded = even_then_odd(parts[part]) if EVEN_FIRST and part == 0 else parts[part]
+            ring.parts[part].index(stage).store(decode_fp8(encoded, ELEMENT))
         else:
             start_copy(ring.parts[part].index(stage), parts[part][0], parts[part][1])
     if ELEMENT.bytes == 1:
@@ -127,7 +130,7 @@ def copy_tiles(
             _deliver(buffers.key_ring, tile, keys, KEY_FORMAT)
         _hand_over(buffers, served, source, task, agenda.tasks + place * FIELDS, kv_head, P)
         if THROUGH_REGISTERS:  # the load is in flight meanwhile
-            _deliver(buffers.key_ring, tile, keys, KEY_FORMAT)
+            _deliver(buffers.key_ring, tile, keys, KEY_FORMAT, W.tiling.parts == 2)
 
         for _ in range(1, key_tiles(span, W)):
             keys = _fetch(
@@ -141,7 +144,7 @@ def copy_tiles(
             ids, first = ahead, first + KEYS
             ahead = _ids(table, first + KEYS, span, P, W)
             if THROUGH_REGISTERS:  # both loads are now in flight
-                _deliver(buffers.key_ring, tile + 1, keys, KEY_FORMAT)
+                _deliver(buffers.key_ring, tile + 1, keys, KEY_FORMAT, W.tiling.parts == 2)
             _deliver(buffers.value_ring, tile, values, VALUE_FORMAT)
             tile += 1
 

@@ -84,6 +84,12 @@ def task_in(buffer: gl.shared_memory_descriptor) -> Task:
 
 
 @jit
+def even_then_odd(rows: gl.tensor) -> gl.tensor:
+    """The channels in the order in which the plain families' dots meet those of an FP8 key."""
+    return rows.reshape(rows.shape[0], rows.shape[1] // 2, 2).permute(0, 2, 1).reshape(rows.shape)
+
+
+@jit
 def channels_of(
     rows, live: gl.tensor, FIRST: gl.constexpr, BLOCK: gl.constexpr, END: gl.constexpr
 ) -> gl.tuple:

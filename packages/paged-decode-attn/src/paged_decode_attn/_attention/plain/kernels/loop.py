@@ -8,10 +8,12 @@ import triton.language as tl
 from ...._kernels.softmax import MINUS_INFINITY, finite_or_zero
 from ...._runtime.device.formats import load
 from ...kernels.masks import Scoring, Span, in_span, keys_all_see, logits_of, masked
+from ...kernels.order import decayed_sum, fold_statistics, next_edge, tile_totals, total_of
 from ...kernels.pool import Pool, is_listed
 from ...kernels.queries import QuerySource, head_scale, into_fp16_range, query_rows, scoring_of
 from ...kernels.rows import Row
-from .pages import load_parts, tile_ids, tile_rows
+from ...problem import Problem
+from .pages import ids_from, in_plain_steps, load_parts, tile_ids, tile_rows
 
 
 class Queries(NamedTuple):
@@ -24,6 +26,14 @@ class Queries(NamedTuple):
 def _load_channels(rows, FIRST: tl.constexpr, BLOCK: tl.constexpr, END: tl.constexpr) -> tl.tensor:
     channels = FIRST + tl.arange(0, BLOCK)[None, :]
     return tl.load(rows[:, None] + channels, channels < END, other=0)
+
+
+@triton.constexpr_function
+def _meets_fp16(P: Problem) -> bool:
+    """Whether the keys are widened to fp16, and not to the query's dtype."""
+    if P.order:
+        return P.order.parts == 2
+    return P.key_format.element.bytes == 1 and not P.key_format.tiled
 
 
 @triton.jit
@@ -43,7 +53,7 @@ def _load_queries(
             rows[1], P.heads.main_block, P.heads.tail_block, P.key_format.channels
         )
     scales = tl.zeros(queries.shape, tl.float32) + head_scale(source, kv_head, P)
-    if P.key_format.element.bytes == 1 and not P.key_format.tiled and main.dtype == tl.bfloat16:
+    if _meets_fp16(P) and main.dtype == tl.bfloat16:
         largest = tl.max(tl.abs(main.to(tl.float32)), 1)
         if P.heads.tail_block:
             largest = tl.maximum(largest, tl.max(tl.abs(tail.to(tl.float32)), 1))
@@ -81,6 +91,17 @@ def _add_values(
         else:
             updated += (tl.dot(weights.to(tile.dtype), tile, decayed),)
     return updated
+
+
+@triton.jit
+def _fold_segment(
+    folded: tl.tuple, sums: tl.tuple, maximum: tl.tensor, totals: tl.tensor, AXIS: tl.constexpr
+) -> tl.tuple:
+    maximum, total, decay, weight = fold_statistics(folded, (sums, maximum, total_of(totals, AXIS)))
+    decay, weight, parts = tl.expand_dims(decay, AXIS), tl.expand_dims(weight, AXIS), ()
+    for part in tl.static_range(len(sums)):
+        parts += (decayed_sum(folded[0][part], decay, sums[part] * weight),)
+    return parts, maximum, total
 
 
 @triton.jit
@@ -122,6 +143,11 @@ def attend(
     maximum = tl.full([QUERIES], MINUS_INFINITY, tl.float32)
     totals = zeros if SUM_LATE else tl.zeros([QUERIES], tl.float32)
     largest_ids = tl.zeros_like(ids[0])
+    if P.batch_invariant:
+        folded, edge = (sums, maximum, tl.zeros_like(maximum)), next_edge(row, span.first, P)
+        totals = tl.zeros_like(tile_totals(zeros, KEY_AXIS, P))
+        if P.window:
+            ids = ids_from(ids, span.first, span.begin, W)
 
     for first in range(span.first, span.end, KEYS):
         key_rows = tile_rows(pool.key_cache, pool, ids, first, KEY_FORMAT, P, W)
@@ -134,15 +160,16 @@ def attend(
             largest_ids = tl.maximum(largest_ids, ids[run])
         # Carried by hand, the ids stay in registers and cost the pipeline no stage.
         ids = tile_ids(table, first + KEYS, span.end, P, W)
-        keys = load_parts(key_rows, live, H.main_block, 0, KEY_FORMAT, W)
-        if KEY_FORMAT.tiled:
-            keys = (keys[0].to(queries.main.dtype),)
+        keys = load_parts(key_rows, live, H.main_block, 0, KEY_FORMAT, P, W)
+        if KEY_FORMAT.element.bytes == 1 and not _meets_fp16(P):
+            keys = (in_plain_steps(keys[0].to(queries.main.dtype), KEY_FORMAT, P),)
         scores = zeros
         for part in tl.static_range(PARTS):
             scores = _score(query_parts[part], keys[part], scores, W)
         if H.tail_block:
             tail = load(key_rows[:, None], live[:, None], H.main_block, H.tail_block, KEY_FORMAT)
-            scores = _score(queries.tail, tail.to(queries.tail.dtype), scores, W)
+            tail = in_plain_steps(tail.to(queries.tail.dtype), KEY_FORMAT, P)
+            scores = _score(queries.tail, tail, scores, W)
         logits = logits_of(scores, queries.scoring, first, tl.arange(0, KEYS), KEY_AXIS, P)
         # A branch costs a small tile more than a plain mask does.
         at_edge = (
@@ -158,7 +185,10 @@ def attend(
         shift = finite_or_zero(maximum)
         decay = tl.exp2(previous - shift)
         weights = tl.exp2(logits - tl.expand_dims(shift, KEY_AXIS))
-        if SUM_LATE:
+        if P.batch_invariant:
+            added = tile_totals(weights, KEY_AXIS, P)
+            totals = decayed_sum(totals, tl.expand_dims(decay, KEY_AXIS), added)
+        elif SUM_LATE:
             totals = totals * tl.expand_dims(decay, KEY_AXIS) + weights
         else:
             totals = totals * decay + tl.sum(weights, KEY_AXIS)
@@ -166,10 +196,20 @@ def attend(
         if H.values_in_keys:
             values = keys
         else:
-            values = load_parts(value_rows, live, H.value_block, 1 - KEY_AXIS, VALUE_FORMAT, W)
+            values = load_parts(value_rows, live, H.value_block, 1 - KEY_AXIS, VALUE_FORMAT, P, W)
         sums = _add_values(sums, tl.expand_dims(decay, KEY_AXIS), weights, values, P, W)
+        if P.batch_invariant:  # noqa: SIM102  # Triton compiles both sides of an `and`
+            # A loop for each segment would drain the pipeline at its end.
+            if (first + KEYS == edge) & (edge < span.end):
+                folded = _fold_segment(folded, sums, maximum, totals, KEY_AXIS)
+                sums, totals = (weighted,) * PARTS, tl.zeros_like(totals)
+                maximum = tl.full([QUERIES], MINUS_INFINITY, tl.float32)
+                edge = next_edge(row, edge, P)
 
-    total = tl.sum(totals, KEY_AXIS) if SUM_LATE else totals
+    if P.batch_invariant:
+        sums, maximum, total = _fold_segment(folded, sums, maximum, totals, KEY_AXIS)
+    else:
+        total = tl.sum(totals, KEY_AXIS) if SUM_LATE else totals
     largest_id = tl.max(largest_ids) if W.run == 1 else largest_ids
     good = row.valid & (largest_id < pool.pages.to(largest_id.dtype))
     total = tl.where(good, total, float("nan"))

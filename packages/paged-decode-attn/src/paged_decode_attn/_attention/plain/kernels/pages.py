@@ -27,6 +27,15 @@ def tile_ids(table, first: tl.tensor, end: tl.tensor, P: tl.constexpr, W: tl.con
 
 
 @triton.jit
+def ids_from(ids: tl.tuple, first: tl.tensor, begin: tl.tensor, W: tl.constexpr) -> tl.tuple:
+    """With 0 for the tile's runs that end before key `begin`, whose ids may be anything."""
+    kept = ()
+    for run in tl.static_range(len(ids)):
+        kept += (tl.where(_run_start(first, run, W) + W.run > begin, ids[run], 0),)
+    return kept
+
+
+@triton.jit
 def tile_rows(
     cache,
     pool: Pool,
@@ -51,12 +60,24 @@ def tile_rows(
 
 
 @triton.jit
+def in_plain_steps(tile: tl.tensor, F: tl.constexpr, P: tl.constexpr) -> tl.tensor:
+    """For a batch-invariant dot, hide that a tile was loaded as bytes.
+
+    Triton would deal 32 terms out to two steps of the dot, and not give each 16 neighbouring ones.
+    """
+    if P.batch_invariant and F.element.bytes == 1:
+        tile = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tile], tile.dtype, False, 2)
+    return tile
+
+
+@triton.jit
 def load_parts(
     rows,
     live: tl.tensor,
     BLOCK: tl.constexpr,
     KEY_AXIS: tl.constexpr,
     F: tl.constexpr,
+    P: tl.constexpr,
     W: tl.constexpr,
 ) -> tl.tuple:
     """The first `BLOCK` channels as one tile or, in two parts, the even and the odd ones."""
@@ -65,4 +86,6 @@ def load_parts(
         parts = (load(rows, live, 0, BLOCK, F, KEY_AXIS),)
     else:
         parts = load_even_and_odd(rows, live, BLOCK, F, KEY_AXIS)
+        if not F.even_rows:
+            parts = in_plain_steps(parts[0], F, P), in_plain_steps(parts[1], F, P)
     return parts

@@ -4,13 +4,13 @@ import triton
 import triton.language as tl
 
 from ...._runtime.device.dependent_launch import let_next_start, wait_for_previous
-from ...kernels.masks import keys_seen
+from ...kernels.masks import Span, keys_seen
 from ...kernels.pool import Pool, page_ids, pool_of, prefetch_keys
 from ...kernels.queries import SOURCE_INTEGERS, QuerySource
 from ...kernels.results import Output, Partials, finish, store_partials
 from ...kernels.rows import BATCH_INTEGERS, BATCH_TENSORS, Batch, read_row
-from ...kernels.runs import lane_and_lanes, next_piece, own_run
-from ...kernels.schedule import SEGMENT, part_of, scan_places
+from ...kernels.runs import lane_and_lanes, next_piece, own_run, piece_at_segments
+from ...kernels.schedule import SEGMENT, part_of, row_cost, scan_places
 from .loop import attend
 
 
@@ -20,6 +20,7 @@ def _prefetch_first_keys(
     batch: Batch,
     sums,
     query_tile: tl.tensor,
+    slots: tl.tensor,
     P: tl.constexpr,
     W: tl.constexpr,
 ) -> None:
@@ -30,9 +31,15 @@ def _prefetch_first_keys(
     run = own_run(batch, sums, scan_places(), P, W, ".cg")
     if run.position < run.stop:
         row = read_row(batch, run.row_index, P, ".cg")
-        first_tile = tl.maximum(run.position - run.row_start, 0)
-        end_tile = first_tile + run.stop - run.position
-        span = part_of(keys_seen(batch, row, query_tile, P, W), first_tile, end_tile, W)
+        if P.batch_invariant:
+            span = keys_seen(batch, row, query_tile, P, W)
+            cost = row_cost(batch, row, query_tile, P, W)
+            own, _, exists, _ = piece_at_segments(run, row, span, cost, slots, P, W)
+            span = Span(own.first, own.begin, tl.where(exists, own.end, 0))
+        else:
+            first_tile = tl.maximum(run.position - run.row_start, 0)
+            end_tile = first_tile + run.stop - run.position
+            span = part_of(keys_seen(batch, row, query_tile, P, W), first_tile, end_tile, W)
         keys = tl.maximum(span.first, 0) + tl.arange(0, W.tiling.prefetched_keys)
         ids = page_ids(pool.table + row.table_start, keys, span.end, P, ".cg")
         prefetch_keys(pool, ids, keys, span.end, P)
@@ -69,18 +76,19 @@ def paged_attention(
         out, lse, shared_lse, sinks, v_scale, v_factor, out_row_stride, out_token_stride,
         out_head_stride, tokens,
     )  # fmt: skip
-    lane = lane_and_lanes(P)[0]
+    lane, lanes = lane_and_lanes(P)
     kv_head, query_tile = lane % P.heads.kv_heads, lane // P.heads.kv_heads
     pool = pool_of(key_cache, value_cache, block_table, pages, kv_head, P)
     sums = (scratch + costs_start).to(tl.pointer_type(tl.int32))
     if W.tiling.prefetched_keys:  # noqa: SIM102  # Triton compiles both sides of an `and`
         if end_row - first_row <= SEGMENT:
-            _prefetch_first_keys(pool, batch, sums, query_tile, P, W)
+            slots = partials // (lanes * block_partials)
+            _prefetch_first_keys(pool, batch, sums, query_tile, slots, P, W)
     wait_for_previous(W.dependent_launch)
     let_next_start(W.dependent_launch)
     run = own_run(batch, sums, scan_places(), P, W, "")
     while run.position < run.stop:
-        task, exists, run = next_piece(batch, run, block_partials, P, W)
+        task, exists, run = next_piece(batch, run, (partials, block_partials), P, W)
         if exists:
             index, row, first_query, span, partial = task
             in_tile, channels = tl.arange(0, W.tiling.queries), tl.arange(0, P.heads.value_block)

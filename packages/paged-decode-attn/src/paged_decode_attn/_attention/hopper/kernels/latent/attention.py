@@ -71,7 +71,8 @@ def latent_attention_in_runs(
         out_head_stride, tokens,
     )  # fmt: skip
     pool = Pool(key_cache, value_cache, block_table, pages)
-    schedule = batch, (scratch + costs_start).to(tl.pointer_type(tl.int32)), block_partials
+    sums = (scratch + costs_start).to(tl.pointer_type(tl.int32))
+    schedule = batch, sums, (partials, block_partials)
     _attend(source, pool, output, Partials(scratch, partials), schedule, P, W)
 
 

@@ -229,11 +229,11 @@ def copy_tiles(
             tile, served = _copy_task(buffers, source, pool, task, tile, served, P, W), served + 1
             place = place_of(schedule, counts, draw_ticket(schedule), P)
     else:
-        batch, sums, block_partials = schedule
+        batch, sums, room = schedule
         places = gl.arange(0, FEW_ROWS, EVERYWHERE), gl.arange(0, SEGMENT, EVERYWHERE)
         run = own_run(batch, sums, places, P, W, "")
         while run.position < run.stop:
-            task, exists, run = next_piece(batch, run, block_partials, P, W)
+            task, exists, run = next_piece(batch, run, room, P, W)
             if exists:
                 tile = _copy_task(buffers, source, pool, task, tile, served, P, W)
                 served += 1

@@ -1,0 +1,116 @@
+"""The steps of a batch-invariant sum, which every family takes alike.
+
+A row's keys are cut at fixed distances from its first one into tiles, and those into segments. Each
+segment has an online softmax of its own, and their states are folded from the left. A masked tile
+and an empty state change no bit, so a query does not notice keys that only its neighbours see.
+
+These kernels are compiled without fusion, so each operation rounds as it is written.
+"""
+
+import triton
+import triton.language as tl
+
+from ..._kernels.softmax import finite_or_zero
+from .masks import Span
+from .rows import Row
+
+_SIZES = tl.constexpr(7)  # of segments; the last one never ends
+
+
+@triton.jit
+def segment_at(row: Row, key: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """Past the first few, the segments' size doubles wherever the position has grown fourfold."""
+    steps = (tl.cast(key - row.first_key, tl.uint32) // P.order.segment_keys).to(tl.int32)
+    segment = steps
+    for size in tl.static_range(1, _SIZES):
+        segment = tl.minimum(
+            segment, (steps >> size) + P.order.short_segments * ((1 << size) - 1) // 2
+        )
+    return segment
+
+
+@triton.jit
+def segment_start(row: Row, segment: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    steps = segment
+    for size in tl.static_range(1, _SIZES):
+        steps = tl.maximum(
+            steps, (segment - P.order.short_segments * ((1 << size) - 1) // 2) * (1 << size)
+        )
+    return row.first_key + steps * P.order.segment_keys
+
+
+@triton.jit
+def next_edge(row: Row, key: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    return segment_start(row, segment_at(row, key, P) + 1, P)
+
+
+@triton.jit
+def last_segment(row: Row, span: Span, P: tl.constexpr) -> tl.tensor:
+    return segment_at(row, tl.maximum(span.end - 1, span.first), P)
+
+
+@triton.jit
+def segment_from(row: Row, span: Span, first: tl.tensor, P: tl.constexpr) -> Span:
+    """The span's keys from `first` to the end of its segment."""
+    return Span(first, span.begin, tl.minimum(next_edge(row, first, P), span.end))
+
+
+@triton.jit
+def piece_of(row: Row, span: Span, kept: tl.tensor, piece: tl.tensor, P: tl.constexpr) -> Span:
+    """Piece 0 folds the segments up to `kept`. Each later one has a single segment."""
+    first = tl.where(piece > 0, segment_start(row, kept + piece, P), 0)
+    end = tl.minimum(segment_start(row, kept + piece + 1, P), span.end)
+    return Span(tl.maximum(first, span.first), span.begin, end)
+
+
+@triton.jit
+def _pairs_added(terms: tl.tensor, APART: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
+    """A sum of two has one order, while that of a longer `tl.sum` follows the layout."""
+    COUNT: tl.constexpr = terms.shape[AXIS]
+    QUERIES: tl.constexpr = terms.shape[1 - AXIS]
+    if AXIS == 0:
+        pairs = terms.reshape(COUNT // (2 * APART), 2, APART, QUERIES)
+        halved = tl.sum(pairs, 1).reshape(COUNT // 2, QUERIES)
+    else:
+        pairs = terms.reshape(QUERIES, COUNT // (2 * APART), 2, APART)
+        halved = tl.sum(pairs, 2).reshape(QUERIES, COUNT // 2)
+    return halved
+
+
+@triton.jit
+def _halved_to(terms: tl.tensor, COUNT: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
+    for _ in tl.static_range(6):
+        if terms.shape[AXIS] > COUNT:
+            terms = _pairs_added(terms, terms.shape[AXIS] // 2, AXIS)
+    return terms
+
+
+@triton.jit
+def tile_totals(weights: tl.tensor, KEY_AXIS: tl.constexpr, P: tl.constexpr) -> tl.tensor:
+    """A tile's share of each running total. One thread holds keys that are 8 apart, on either axis."""
+    return _halved_to(_pairs_added(weights, 8, KEY_AXIS), P.order.totals, KEY_AXIS)
+
+
+@triton.jit
+def total_of(totals: tl.tensor, KEY_AXIS: tl.constexpr) -> tl.tensor:
+    return tl.sum(_halved_to(totals, 2, KEY_AXIS), KEY_AXIS)
+
+
+@triton.jit
+def decayed_sum(old: tl.tensor, decay: tl.tensor, new: tl.tensor) -> tl.tensor:
+    return tl.fma(old, tl.broadcast(decay, old)[0], new)
+
+
+@triton.jit
+def fold_statistics(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
+    """The maximum and the total of two states, and the factors of their sums."""
+    maximum = tl.maximum(earlier[1], later[1])
+    shift = finite_or_zero(maximum)
+    decay, weight = tl.exp2(earlier[1] - shift), tl.exp2(later[1] - shift)
+    return maximum, decayed_sum(earlier[2], decay, later[2] * weight), decay, weight
+
+
+@triton.jit
+def fold(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
+    maximum, total, decay, weight = fold_statistics(earlier, later)
+    return decayed_sum(earlier[0], decay[:, None], later[0] * weight[:, None]), maximum, total
