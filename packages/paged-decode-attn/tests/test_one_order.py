@@ -120,7 +120,8 @@ class Sequence:
 
     def assert_expected(self, rows, results):
         counts = [end - first for _, first, end in rows]
-        for result, expected in zip(results, self.expected, strict=True):
+        # The LSE comes first, as it tells the scores' order from the values'.
+        for result, expected in zip(results[::-1], self.expected[::-1], strict=True):
             for (owner, first, end), part in zip(rows, result.split(counts), strict=True):
                 if owner == 0:
                     assert_same_bits(part, expected[first - self.first : end - self.first])

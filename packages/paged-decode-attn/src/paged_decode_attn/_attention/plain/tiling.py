@@ -32,7 +32,8 @@ def _ordered_tiling(card: Hardware, problem: Problem, order: Order, queries: int
         tiling = tiling._replace(queries=max(tiling.queries, 16), keys_first=False)
     if order.keys > tiling.keys:
         widened = problem.key_format.element.bytes == 1 and order.parts == 1
-        buffers = card.shared_memory // (order.keys * _key_bytes(problem) * (1 + widened))
+        room = card.shared_memory - 2 * tiling.queries * (problem.key_format.channels + order.keys)
+        buffers = room // (order.keys * _key_bytes(problem) * (1 + widened))
         programs = 2 if buffers >= 6 else 1
         tiling = tiling._replace(programs_per_sm=programs, stages=min(buffers // programs, 4 - programs) + 1)
     prefetched = tiling.prefetched_keys and max(order.keys, 64)
