@@ -231,39 +231,59 @@ SHAPES = {
 }
 
 
-def check_every_way(sequence, storage):
-    for _ in range(3):
-        sequence.check_a_random_cut()
-        for count, rows in itertools.product((1, 4), (1, 5)):
-            sequence.check([count] * rows, [count] * random.choice([0, 2]), ragged=False)
-        sequence.check([1] * 8, [1] * 290, ragged=False)
-        sequence.check([random.randint(33, len(sequence.queries))])
-    sequence.store(storage)
-    for _ in range(3):
-        sequence.check_a_random_cut()
+def in_chunks(sequence):
+    sequence.check_a_random_cut()
+    sequence.check([random.randint(33, len(sequence.queries))])
+
+
+def in_steps(sequence, tokens=1):
+    for own, others in ((1, 0), (3, 2), (8, 290)):
+        sequence.check([tokens] * own, [tokens] * others, ragged=False)
+
+
+def as_drafts(sequence):
+    in_steps(sequence, 4)
+
+
+def padded_in_other_pages(sequence):
+    sequence.store(Storage(page_size=256, padding=3))
+    sequence.check_a_random_cut()
+
+
+def shifted(sequence):
+    """Only the plain families read such a cache."""
+    sequence.store(Storage(page_size=7, padding=45, flat_table=True, shifted=True))
+    sequence.check_a_random_cut()
+
+
+WAYS = [in_chunks, in_steps, as_drafts, padded_in_other_pages, shifted]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", SHAPES)
-def test_random_cuts(device, name):
-    """A shifted cache is one that only the plain families read."""
-    sequence = Sequence(device, 4200, 300, SHAPES[name])
-    check_every_way(sequence, Storage(page_size=7, padding=45, flat_table=True, shifted=True))
+@pytest.mark.parametrize("way", WAYS)
+def test_random_cuts(device, way, name):
+    sequence = Sequence(device, 9300, 1200, SHAPES[name])
+    for _ in range(4):
+        way(sequence)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["128", "128-e4m3", "mla"])
-def test_random_cuts_of_a_whole_prompt_with_every_option(device, name):
+@pytest.mark.parametrize("way", WAYS)
+def test_a_whole_prompt_with_every_option(device, way, name):
     options = all_options(device, SHAPES[name]["heads"], window=700)
     sequence = Sequence(device, 2500, 2500, SHAPES[name], **options)
-    check_every_way(sequence, Storage(page_size=256, padding=3))
+    for _ in range(4):
+        way(sequence)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["128", "128-e4m3", "mla"])
-def test_random_cuts_past_100000_keys_and_in_a_graph(device, name):
+def test_past_100000_keys_and_in_a_graph(device, name):
     sequence = Sequence(device, 131_100, 100, SHAPES[name])
-    check_every_way(sequence, Storage())
+    in_chunks(sequence)
+    in_steps(sequence)
     for counts, others in ([1, 1, 1], [1] * 9), ([50, 1, 4], [1, 30]):
         held = sequence.arguments(sequence.rows(counts, others))
         graph, results = capture(lambda held=held: sequence.call(**held))
@@ -273,6 +293,12 @@ def test_random_cuts_past_100000_keys_and_in_a_graph(device, name):
                 held[key].copy_(tensor)
             graph.replay()
             sequence.assert_expected(rows, results)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scale", [-0.1, 0.0, 1e9])
+def test_any_scale(device, scale):
+    in_steps(Sequence(device, 1100, 100, USUAL, scale=scale))
 
 
 @pytest.mark.gpu

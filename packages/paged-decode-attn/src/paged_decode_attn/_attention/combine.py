@@ -27,9 +27,8 @@ _SOME_PIECES = _Block(32, 1, 32, 1)
 _MANY_PIECES = _Block(256, 1, 16, 4)
 # Nothing fits beside a kernel that fills the multiprocessors, and MLA's states are many megabytes.
 _BULKY = [_Block(4, 4, 512, 4), _Block(16, 1, 512, 4), _Block(64, 1, 128, 4), _Block(128, 1, 64, 4)]
-# A fold from the left keeps all of a channel's pieces in one thread, and a worker leaves several.
-_FOLDS = [_FEW_PIECES, _Block(16, 1, 64, 1), _SOME_PIECES]
-_BULKY_FOLDS = [_Block(4, 4, 512, 4), _Block(8, 1, 512, 4), _Block(32, 1, 128, 4)]
+# A fold from the left keeps all of a channel's pieces in one thread.
+_LONG_FOLD, _LONG_BULKY_FOLD = _Block(8, 1, 32, 1), _Block(16, 1, 128, 4)
 
 
 def combine_launch(
@@ -59,8 +58,9 @@ def combine_launch(
 def _block(problem: Problem, work: Work, usual_pieces: int) -> _Block:
     bulky = problem.heads.values_in_keys and work.tiling.queries >= 64
     if problem.batch_invariant:
-        blocks = _BULKY_FOLDS if bulky else _FOLDS
-        return next((block for block in blocks if 2 * usual_pieces <= block.pieces), blocks[-1])
+        if bulky:
+            return _BULKY[0] if usual_pieces <= 8 else _LONG_BULKY_FOLD
+        return _FEW_PIECES if usual_pieces <= 8 else _LONG_FOLD
     if bulky:
         return next((block for block in _BULKY if usual_pieces <= block.pieces + 2), _BULKY[-1])
     if usual_pieces < 4 and work.tiling.queries > 8:

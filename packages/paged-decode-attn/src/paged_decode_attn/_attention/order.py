@@ -5,14 +5,16 @@ differ between two calls for one token.
 """
 
 from .._runtime.hardware import Hardware
-from .hopper.family import fits_hopper, hopper_keys, in_whole_lines
+from .hopper.family import fits_hopper, folds_on_chip, hopper_keys, in_whole_lines
 from .hopper.latent import LATENT_TILING, has_latents
 from .plain.tiling import WIDEST_QUERIES, tiling_for
 from .problem import Order, Problem
 
-# A prompt pays for each fold, and a short decode row waits for its longest segment. MLA's states
-# are as large as two tiles of its keys, and a selection is short.
-_SEGMENTS, _LATENT_SEGMENTS, _SPARSE_SEGMENTS = (256, 4), (512, 64), (256, 64)
+# A prompt pays for each fold, and a decode row waits for its longest segment. So the first ones are
+# short, and a long row has about as many as fill the card with 8 KV heads.
+_SHORT = 256, (1024, 8192, 16384, 65536, 262144)
+# The Gluon kernels fold wide heads through the L2, at a cost that follows the queries.
+_MEDIUM, _LONG = (512, (32768, 131072, 524288)), (1024, (65536, 262144))
 
 
 def in_one_order(card: Hardware, problem: Problem) -> Problem:
@@ -22,12 +24,19 @@ def in_one_order(card: Hardware, problem: Problem) -> Problem:
     parts = 2 if flat_fp8 and not (latent and hopper) else 1
     if parts == 2:  # the blocks decide where the odd channels join
         problem = in_whole_lines(problem)
+    late_scale = hopper and not latent and fits_hopper(problem)
     if hopper and latent:
         keys = LATENT_TILING.keys
-    elif hopper and fits_hopper(problem):
+    elif late_scale:
         keys = hopper_keys(problem)
     else:
         keys = tiling_for(card, problem, WIDEST_QUERIES).keys
-    segments = _SPARSE_SEGMENTS if problem.sparse else _LATENT_SEGMENTS if latent else _SEGMENTS
-    totals = 8 if latent and hopper else min(keys // 2, 32)
-    return problem._replace(order=Order(keys, parts, totals, *segments))
+    totals = 8 if hopper and latent else min(keys // 2, 32)
+    return problem._replace(order=Order(keys, parts, totals, late_scale, *_segments(problem)))
+
+
+def _segments(problem: Problem) -> tuple[int, tuple[int, ...]]:
+    if folds_on_chip(problem):
+        return _SHORT
+    few_queries = has_latents(problem) and problem.heads.group <= LATENT_TILING.queries // 2
+    return _MEDIUM if few_queries or problem.sparse else _LONG

@@ -24,8 +24,9 @@ class Order(NamedTuple):
     keys: int  # of a tile
     parts: int  # 2 if a score sums the even channels of the main block before its odd ones
     totals: int  # a query's running sums of weights, which meet at a segment's end
-    segment_keys: int  # of the shortest segments ...
-    short_segments: int  # ... of which there are so many
+    late_scale: bool  # the scale joins the subtraction of the maximum, in one fma
+    segment_keys: int  # of the first segments
+    doublings: tuple[int, ...]  # the positions from which segments are twice as long as before
 
 
 class Problem(NamedTuple):

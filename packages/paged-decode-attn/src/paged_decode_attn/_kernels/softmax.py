@@ -5,6 +5,7 @@ import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 MINUS_INFINITY = tl.constexpr(float("-inf"))
+_TINY = tl.constexpr(1e-37)
 _COARSE = tl.constexpr(2.0**26)  # from here on, the logits of unequal scores are 4 or more apart
 
 
@@ -18,6 +19,12 @@ def finite_or_zero(maximum: tl.tensor) -> tl.tensor:
 def in_base_two(logit: tl.tensor) -> tl.tensor:
     """Rounded for good. A plain product would fuse with the subtraction of its own rounding."""
     return tl.fma(logit, LOG2_E, 0.0)
+
+
+@triton.jit
+def above_zero(scale: tl.tensor) -> tl.tensor:
+    """A scale of 0 would turn a masked score into NaN."""
+    return tl.where(scale < _TINY, _TINY, scale)
 
 
 @triton.jit

@@ -44,10 +44,16 @@ def fits_hopper(problem: Problem) -> bool:
     return max(problem.key_format.channels, problem.heads.value_block) <= 256
 
 
+def folds_on_chip(problem: Problem) -> bool:
+    """Whether shared memory has room for a second copy of a batch-invariant task's sums."""
+    return problem.heads.value_block <= 128
+
+
 def hopper_keys(problem: Problem) -> int:
     """A thread holds 128 sums of the widest head, which leaves registers for 64 keys."""
     heads = in_whole_lines(problem).heads
-    return 128 if heads.main_block + heads.value_block <= 256 else 64
+    tail = heads.tail_block if problem.batch_invariant else 0  # whose room the fold takes
+    return 128 if heads.main_block + tail + heads.value_block <= 256 else 64
 
 
 class HopperFamily:
@@ -67,7 +73,8 @@ class HopperFamily:
         heads, order = in_whole_lines(problem).heads, problem.order
         keys, parts = (order.keys, order.parts) if order else (hopper_keys(problem), 1)
         stage_bytes = 2 * keys * (heads.main_block + heads.tail_block + heads.value_block)
-        return Tiling(128, keys, 4, 3 if stage_bytes <= 48 << 10 else 2, 1, False, 0, parts)
+        stages = 3 if stage_bytes <= (32 if order else 48) << 10 else 2
+        return Tiling(128, keys, 4, stages, 1, False, 0, parts)
 
     def plan(
         self, card: Hardware, problem: Problem, work: Work, share: Share, call: Attention[Spec]
@@ -79,7 +86,8 @@ class HopperFamily:
 def for_gluon(problem: Problem, work: Work) -> tuple[Problem, Work]:
     """Each key has its own address, so a tile may start anywhere."""
     problem = in_whole_lines(problem)
-    fold_words = work.tiling.queries * problem.heads.value_block * problem.batch_invariant
+    in_scratch = problem.batch_invariant and not folds_on_chip(problem)
+    fold_words = work.tiling.queries * problem.heads.value_block if in_scratch else 0
     return problem, work._replace(run=1, fold_words=fold_words)
 
 

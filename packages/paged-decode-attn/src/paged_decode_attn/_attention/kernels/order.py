@@ -11,37 +11,50 @@ import triton
 import triton.language as tl
 
 from ..._kernels.softmax import finite_or_zero
+from ..problem import Order
 from .masks import Span
 from .rows import Row
 
-_SIZES = tl.constexpr(7)  # of segments; the last one never ends
+
+@triton.constexpr_function
+def _size(order: Order, doubled: int) -> int:
+    return order.segment_keys << doubled
+
+
+@triton.constexpr_function
+def _surplus(order: Order, doubled: int) -> int:
+    """How many more segments a row has than if all had this size."""
+    return sum(order.doublings[n] // (order.segment_keys << n + 1) for n in range(doubled))
 
 
 @triton.jit
 def segment_at(row: Row, key: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    """Past the first few, the segments' size doubles wherever the position has grown fourfold."""
-    steps = (tl.cast(key - row.first_key, tl.uint32) // P.order.segment_keys).to(tl.int32)
-    segment = steps
-    for size in tl.static_range(1, _SIZES):
-        segment = tl.minimum(
-            segment, (steps >> size) + P.order.short_segments * ((1 << size) - 1) // 2
-        )
-    return segment
+    ORDER: tl.constexpr = P.order
+    position = tl.cast(key - row.first_key, tl.uint32)
+    segment = position // _size(ORDER, 0)
+    for doubled in tl.static_range(1, len(P.order.doublings) + 1):
+        segment = tl.minimum(segment, position // _size(ORDER, doubled) + _surplus(ORDER, doubled))
+    return segment.to(tl.int32)
 
 
 @triton.jit
 def segment_start(row: Row, segment: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    steps = segment
-    for size in tl.static_range(1, _SIZES):
-        steps = tl.maximum(
-            steps, (segment - P.order.short_segments * ((1 << size) - 1) // 2) * (1 << size)
-        )
-    return row.first_key + steps * P.order.segment_keys
+    ORDER: tl.constexpr = P.order
+    position = segment * _size(ORDER, 0)
+    for doubled in tl.static_range(1, len(P.order.doublings) + 1):
+        start = (segment - _surplus(ORDER, doubled)) * _size(ORDER, doubled)
+        position = tl.maximum(position, start)
+    return row.first_key + position
 
 
 @triton.jit
 def next_edge(row: Row, key: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    return segment_start(row, segment_at(row, key, P) + 1, P)
+    """The start of the segment after the key's."""
+    position = key - row.first_key
+    last = position | (P.order.segment_keys - 1)
+    for doubled in tl.static_range(len(P.order.doublings)):
+        last |= tl.where(position >= P.order.doublings[doubled], P.order.segment_keys << doubled, 0)
+    return row.first_key + last + 1
 
 
 @triton.jit
@@ -97,8 +110,9 @@ def total_of(totals: tl.tensor, KEY_AXIS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def decayed_sum(old: tl.tensor, decay: tl.tensor, new: tl.tensor) -> tl.tensor:
-    return tl.fma(old, tl.broadcast(decay, old)[0], new)
+def multiply_add(terms: tl.tensor, factor: tl.tensor, addend: tl.tensor) -> tl.tensor:
+    """With one rounding. Gluon's fma does not broadcast."""
+    return tl.fma(terms, tl.broadcast(factor, terms)[0], tl.broadcast(addend, terms)[0])
 
 
 @triton.jit
@@ -107,10 +121,10 @@ def fold_statistics(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
     maximum = tl.maximum(earlier[1], later[1])
     shift = finite_or_zero(maximum)
     decay, weight = tl.exp2(earlier[1] - shift), tl.exp2(later[1] - shift)
-    return maximum, decayed_sum(earlier[2], decay, later[2] * weight), decay, weight
+    return maximum, multiply_add(earlier[2], decay, later[2] * weight), decay, weight
 
 
 @triton.jit
 def fold(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
     maximum, total, decay, weight = fold_statistics(earlier, later)
-    return decayed_sum(earlier[0], decay[:, None], later[0] * weight[:, None]), maximum, total
+    return multiply_add(earlier[0], decay[:, None], later[0] * weight[:, None]), maximum, total

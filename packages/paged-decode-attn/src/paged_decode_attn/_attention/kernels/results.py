@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from ..._kernels.softmax import LOG2_E, MINUS_INFINITY, finite_or_zero, in_base_two
-from .order import decayed_sum, fold_statistics
+from .order import multiply_add, fold_statistics
 from .pool import cache_scale
 from .rows import Row, token_and_head
 
@@ -112,7 +112,7 @@ def folded_partials(
             states += ((sums, highest, tl.load(statistics + 1, exists, 0)),)
         for piece in tl.static_range(AT_ONCE):
             maxima, totals, decay, weight = fold_statistics(state, states[piece])
-            state = decayed_sum(state[0], decay, states[piece][0] * weight), maxima, totals
+            state = multiply_add(state[0], decay, states[piece][0] * weight), maxima, totals
     return state[0], tl.max(state[1], 1), tl.sum(state[2], 1)
 
 
@@ -157,8 +157,6 @@ def normalised(
 ) -> tl.tensor:
     """The result, with the shared keys and the sinks. This stores its LSE. No key gives 0 and -inf."""
     weighted, maximum, total = state
-    if P.batch_invariant:  # a masked key may have changed the sign of a zero
-        weighted += 0.0
     tokens, heads = token_and_head(queries, kv_head, P)
     tokens = (row.first_token + tokens).to(tl.int64)
     if not P.ragged:
@@ -183,7 +181,12 @@ def normalised(
     if P.lse:
         lse = tl.where(saw_nothing, MINUS_INFINITY, (maximum + tl.log2(total)) * (1 / LOG2_E))
         tl.store(output.lse + lse_offsets, lse, live)
-    return weighted * tl.where(saw_nothing, 0.0, factor / total)[:, None]
+    factors = tl.where(saw_nothing, 0.0, factor / total)[:, None]
+    if P.batch_invariant:  # a masked key may have changed the sign of a zero
+        result = multiply_add(weighted, factors, tl.cast(0.0, tl.float32))
+    else:
+        result = weighted * factors
+    return result
 
 
 @triton.jit

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from .masks import Span, keys_seen
-from .order import piece_of, segment_at
+from .order import next_edge, piece_of, segment_at
 from .rows import Batch, Row, read_row
 from .schedule import (
     cut_at_segments,
@@ -77,8 +77,13 @@ def piece_at_segments(
     before = segment_at(row, span.first + tl.maximum(passed - 1, 0) * KEYS, P)
     piece = tl.where(passed > 0, tl.maximum(before - kept, 0) + 1, 0)
     keys = piece_of(row, span, kept, piece, P)
-    exists = (piece < pieces) & (run.row_start + (keys.first - span.first) // KEYS < run.stop)
-    end_tile = tl.where(exists & (piece + 1 < pieces), (keys.end - span.first) // KEYS, cost)
+    last_start = span.first + (tl.minimum(run.stop - run.row_start, cost) - 1) * KEYS
+    exists = (piece < pieces) & (keys.first <= last_start)
+    if W.fold_words:
+        end_tile = tl.where(exists & (piece + 1 < pieces), (keys.end - span.first) // KEYS, cost)
+    else:  # the plain loop stores each segment's state as it goes, and so takes all at once
+        end = tl.maximum(tl.minimum(next_edge(row, last_start, P), span.end), keys.end)
+        keys, end_tile = Span(keys.first, keys.begin, end), cost
     return keys, tl.where(pieces > 1, slot + piece, -1), exists, end_tile
 
 

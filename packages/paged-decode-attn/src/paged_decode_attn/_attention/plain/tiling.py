@@ -35,7 +35,7 @@ def _ordered_tiling(card: Hardware, problem: Problem, order: Order, queries: int
         room = card.shared_memory - 2 * tiling.queries * (problem.key_format.channels + order.keys)
         buffers = room // (order.keys * _key_bytes(problem) * (1 + widened))
         programs = 2 if buffers >= 6 else 1
-        tiling = tiling._replace(programs_per_sm=programs, stages=min(buffers // programs, 4 - programs) + 1)
+        tiling = tiling._replace(programs_per_sm=programs, stages=min(buffers, 2) + 1)
     prefetched = tiling.prefetched_keys and max(order.keys, 64)
     return tiling._replace(keys=order.keys, parts=order.parts, prefetched_keys=prefetched)
 

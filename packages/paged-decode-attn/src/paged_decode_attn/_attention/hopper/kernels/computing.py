@@ -1,14 +1,14 @@
 """A group of warps that takes half of each task's queries. Its softmax runs beside its own dots."""
 
-from ...._kernels.softmax import MINUS_INFINITY, factor_and_shift, finite_or_zero
+from ...._kernels.softmax import MINUS_INFINITY, above_zero, factor_and_shift, finite_or_zero
 from ...kernels.masks import Scoring, Span, keys_all_see, logits_of, masked
-from ...kernels.order import decayed_sum, segment_from, tile_totals, total_of
+from ...kernels.order import multiply_add, segment_from, tile_totals, total_of
 from ...kernels.queries import QuerySource, head_scale, into_fp16_range, scoring_of
 from ...kernels.results import Output, Partials, normalised, out_pointers, store_partials
 from ...kernels.schedule import key_tiles
 from ...kernels.tasks import Task, partial_index
 from .buffers import Buffers
-from .folds import fold_in, no_state
+from .folds import fold_in, no_state, room_for_sums
 from .gluon import await_dots, gl, group_barrier, jit, publish_stores, start_dot
 from .rings import (
     BY_ROWS,
@@ -21,7 +21,6 @@ from .rings import (
     task_in,
 )
 
-_TINY = gl.constexpr(1e-37)  # for a scale of 0, which would turn a masked score into NaN
 
 
 @jit
@@ -34,17 +33,12 @@ def _prepare_queries(
     P: gl.constexpr,
     W: gl.constexpr,
 ) -> gl.tensor:
-    """Each query's scale. It is made positive, so that the largest score is the largest logit.
-
-    A batch-invariant call scales its scores first, as the plain families do, and needs no such sign.
-    """
+    """Each query's scale. It is made positive, so that the largest score is the largest logit."""
     DTYPE: gl.constexpr = source.query.dtype.element_ty
     CONVERTS: gl.constexpr = ring.parts[0].dtype != DTYPE
     scale = head_scale(source, kv_head, P)
-    flips = False if P.batch_invariant else scale < 0
-    scales = gl.zeros([GROUP_QUERIES], gl.float32, ROWS)
-    scales += scale if P.batch_invariant else gl.abs(scale)
-    if CONVERTS or W.tiling.parts == 2 or flips:
+    scales = gl.zeros([GROUP_QUERIES], gl.float32, ROWS) + gl.abs(scale)
+    if CONVERTS or W.tiling.parts == 2 or scale < 0:
         factors = gl.zeros([GROUP_QUERIES], gl.float32, gl.SliceLayout(1, BY_ROWS))
         parts = ()
         for part in gl.static_range(len(ring.parts)):
@@ -57,7 +51,7 @@ def _prepare_queries(
             scales *= gl.convert_layout(down, ROWS)
         else:
             factors = gl.full_like(factors, 1.0)
-        factors *= gl.where(flips, -1.0, 1.0)
+        factors *= gl.where(scale < 0, -1.0, 1.0)
         for part in gl.static_range(len(ring.parts)):
             queries = (parts[part] * factors[:, None]).to(ring.parts[0].dtype)
             ring.parts[part].index(HALF).store(
@@ -65,7 +59,7 @@ def _prepare_queries(
             )
         publish_stores()
         group_barrier()
-    return scales if P.batch_invariant else gl.where(scales < _TINY, _TINY, scales)
+    return above_zero(scales)
 
 
 @jit
@@ -101,7 +95,7 @@ def _logits(
     span, clear_begin, clear_end = bounds
     keys = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
     scale = scoring.scale  # which, without a cap or a bias, can join the subtraction
-    if P.softcap or P.alibi or P.batch_invariant:
+    if P.softcap or P.alibi:
         scores, scale = logits_of(scores, scoring, first, keys, 1, P), gl.full_like(scale, 1.0)
     if (first < clear_begin) | (first + scores.shape[1] > clear_end):
         scores = masked(scores, scoring, span, first, keys, 1, P)
@@ -179,7 +173,7 @@ def _state_of(
         weights = _weights(logits, factor, shift)
         total_decay = gl.convert_layout(decay, TOTAL_ROWS)[:, None]
         if P.batch_invariant:
-            totals = decayed_sum(totals, total_decay, _totals(weights, P))
+            totals = multiply_add(totals, total_decay, _totals(weights, P))
         else:
             totals = totals * total_decay + _totals(weights, P)
         sums *= gl.convert_layout(decay, SUM_ROWS)[:, None]
@@ -215,12 +209,14 @@ def _attend(
     queries = first_query + gl.arange(0, GROUP_QUERIES, ROWS)
     scoring = scoring_of(source, task.row_index, task.row, kv_head, queries, scales, P)
     if P.batch_invariant:
-        state, first, end = no_state(SUMS), span.first, tile + key_tiles(span, W)
-        while tile < end:
+        state, first, live = no_state(SUMS), span.first, task.row.tokens * P.heads.group - first_query
+        room, more = room_for_sums(partials, HALF, SUMS, P, W), gl.to_tensor(True)
+        while more:
             segment = segment_from(task.row, span, first, P)
             later = _state_of(buffers, task, segment, scoring, tile, served, HALF, SUMS, P, W)
-            state = fold_in(state, later, partials, span, segment, HALF, P)
+            state = fold_in(state, later, room, span, segment, live, W)
             tile, first = tile + key_tiles(segment, W), segment.end
+            more = first < span.end
     else:
         state = _state_of(buffers, task, span, scoring, tile, served, HALF, SUMS, P, W)
     return state

@@ -5,12 +5,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ...._kernels.softmax import MINUS_INFINITY, finite_or_zero
+from ...._kernels.softmax import MINUS_INFINITY, above_zero, factor_and_shift, finite_or_zero
 from ...._runtime.device.formats import load
 from ...kernels.masks import Scoring, Span, in_span, keys_all_see, logits_of, masked
-from ...kernels.order import decayed_sum, fold_statistics, next_edge, tile_totals, total_of
+from ...kernels.order import multiply_add, fold_statistics, next_edge, tile_totals, total_of
 from ...kernels.pool import Pool, is_listed
 from ...kernels.queries import QuerySource, head_scale, into_fp16_range, query_rows, scoring_of
+from ...kernels.results import Partials, store_partials
 from ...kernels.rows import Row
 from ...problem import Problem
 from .pages import ids_from, in_plain_steps, load_parts, tile_ids, tile_rows
@@ -20,6 +21,15 @@ class Queries(NamedTuple):
     main: tl.tensor
     tail: tl.tensor  # the channels past the largest power of two
     scoring: Scoring
+
+
+class Slots(NamedTuple):
+    """Where a batch-invariant span leaves the state of each segment but its last."""
+
+    partials: Partials
+    first: tl.tensor  # each query's index
+    step: tl.tensor  # to the next segment's; 0 if the span starts its row, and so folds them
+    live: tl.tensor
 
 
 @triton.jit
@@ -34,6 +44,11 @@ def _meets_fp16(P: Problem) -> bool:
     if P.order:
         return P.order.parts == 2
     return P.key_format.element.bytes == 1 and not P.key_format.tiled
+
+
+@triton.constexpr_function
+def _scales_late(P: Problem) -> bool:
+    return P.order is not None and P.order.late_scale
 
 
 @triton.jit
@@ -53,6 +68,10 @@ def _load_queries(
             rows[1], P.heads.main_block, P.heads.tail_block, P.key_format.channels
         )
     scales = tl.zeros(queries.shape, tl.float32) + head_scale(source, kv_head, P)
+    if _scales_late(P):  # the largest score must be the largest logit
+        signs = tl.where(scales < 0, -1.0, 1.0)[:, None]
+        main, tail = (main * signs).to(main.dtype), (tail * signs).to(tail.dtype)
+        scales = tl.abs(scales)
     if _meets_fp16(P) and main.dtype == tl.bfloat16:
         largest = tl.max(tl.abs(main.to(tl.float32)), 1)
         if P.heads.tail_block:
@@ -61,6 +80,8 @@ def _load_queries(
         main = (main.to(tl.float32) * up[:, None]).to(tl.float16)
         tail = (tail.to(tl.float32) * up[:, None]).to(tl.float16)
         scales *= down
+    if _scales_late(P):
+        scales = above_zero(scales)
     return Queries(main, tail, scoring_of(source, index, row, kv_head, queries, scales, P))
 
 
@@ -100,8 +121,16 @@ def _fold_segment(
     maximum, total, decay, weight = fold_statistics(folded, (sums, maximum, total_of(totals, AXIS)))
     decay, weight, parts = tl.expand_dims(decay, AXIS), tl.expand_dims(weight, AXIS), ()
     for part in tl.static_range(len(sums)):
-        parts += (decayed_sum(folded[0][part], decay, sums[part] * weight),)
+        parts += (multiply_add(folded[0][part], decay, sums[part] * weight),)
     return parts, maximum, total
+
+
+@triton.jit
+def _by_query(sums: tl.tuple, W: tl.constexpr) -> tl.tensor:
+    weighted = tl.trans(sums[0]) if W.tiling.keys_first else sums[0]
+    if len(sums) == 2:
+        weighted = tl.interleave(weighted, tl.trans(sums[1]) if W.tiling.keys_first else sums[1])
+    return weighted
 
 
 @triton.jit
@@ -113,6 +142,7 @@ def attend(
     kv_head: tl.tensor,
     first_query: tl.tensor,
     span: Span,
+    slots: Slots,
     P: tl.constexpr,
     W: tl.constexpr,
 ) -> tl.tuple:
@@ -127,6 +157,7 @@ def attend(
     KEY_AXIS: tl.constexpr = 0 if W.tiling.keys_first else 1
     # With few queries, threads and warps share a query's keys, and a sum in each step is costly.
     SUM_LATE: tl.constexpr = QUERIES <= 16
+    RAW_SCORES: tl.constexpr = _scales_late(P) and not (P.softcap or P.alibi)
     if W.tiling.keys_first:
         weighted = tl.zeros([CHANNELS, QUERIES], tl.float32)
         zeros = tl.zeros([KEYS, QUERIES], tl.float32)
@@ -144,7 +175,8 @@ def attend(
     totals = zeros if SUM_LATE else tl.zeros([QUERIES], tl.float32)
     largest_ids = tl.zeros_like(ids[0])
     if P.batch_invariant:
-        folded, edge = (sums, maximum, tl.zeros_like(maximum)), next_edge(row, span.first, P)
+        empty = sums, maximum, tl.zeros_like(maximum)
+        folded, top, edge, stored = empty, maximum, next_edge(row, span.first, P), 0
         totals = tl.zeros_like(tile_totals(zeros, KEY_AXIS, P))
         if P.window:
             ids = ids_from(ids, span.first, span.begin, W)
@@ -170,7 +202,9 @@ def attend(
             tail = load(key_rows[:, None], live[:, None], H.main_block, H.tail_block, KEY_FORMAT)
             tail = in_plain_steps(tail.to(queries.tail.dtype), KEY_FORMAT, P)
             scores = _score(queries.tail, tail, scores, W)
-        logits = logits_of(scores, queries.scoring, first, tl.arange(0, KEYS), KEY_AXIS, P)
+        logits = scores
+        if not RAW_SCORES:
+            logits = logits_of(scores, queries.scoring, first, tl.arange(0, KEYS), KEY_AXIS, P)
         # A branch costs a small tile more than a plain mask does.
         at_edge = (
             (first < clear_begin) | (first + KEYS > clear_end) if W.has_agenda or P.tree else True
@@ -181,13 +215,21 @@ def attend(
             logits = masked(logits, queries.scoring, span, first, tl.arange(0, KEYS), KEY_AXIS, P)
 
         previous = maximum
-        maximum = tl.maximum(previous, tl.max(logits, KEY_AXIS))
-        shift = finite_or_zero(maximum)
-        decay = tl.exp2(previous - shift)
-        weights = tl.exp2(logits - tl.expand_dims(shift, KEY_AXIS))
+        if RAW_SCORES:
+            top = tl.maximum(top, tl.max(logits, KEY_AXIS))
+            maximum = tl.maximum(previous, top * queries.scoring.scale)
+            factor, shift = factor_and_shift(top, queries.scoring.scale)
+            decay = tl.exp2(previous - finite_or_zero(maximum))
+            factor, shift = tl.expand_dims(factor, KEY_AXIS), tl.expand_dims(shift, KEY_AXIS)
+            weights = tl.exp2(multiply_add(logits, factor, shift))
+        else:
+            maximum = tl.maximum(previous, tl.max(logits, KEY_AXIS))
+            shift = finite_or_zero(maximum)
+            decay = tl.exp2(previous - shift)
+            weights = tl.exp2(logits - tl.expand_dims(shift, KEY_AXIS))
         if P.batch_invariant:
             added = tile_totals(weights, KEY_AXIS, P)
-            totals = decayed_sum(totals, tl.expand_dims(decay, KEY_AXIS), added)
+            totals = multiply_add(totals, tl.expand_dims(decay, KEY_AXIS), added)
         elif SUM_LATE:
             totals = totals * tl.expand_dims(decay, KEY_AXIS) + weights
         else:
@@ -202,9 +244,15 @@ def attend(
             # A loop for each segment would drain the pipeline at its end.
             if (first + KEYS == edge) & (edge < span.end):
                 folded = _fold_segment(folded, sums, maximum, totals, KEY_AXIS)
-                sums, totals = (weighted,) * PARTS, tl.zeros_like(totals)
-                maximum = tl.full([QUERIES], MINUS_INFINITY, tl.float32)
+                sums, maximum, top, totals = empty[0], empty[1], empty[1], tl.zeros_like(totals)
                 edge = next_edge(row, edge, P)
+                if not W.has_agenda:  # noqa: SIM102
+                    if slots.step > 0:
+                        store_partials(
+                            slots.partials, (_by_query(folded[0], W), folded[1], folded[2]),
+                            slots.first + stored, slots.live, tl.arange(0, H.value_block), P,
+                        )  # fmt: skip
+                        folded, stored = empty, stored + slots.step
 
     if P.batch_invariant:
         sums, maximum, total = _fold_segment(folded, sums, maximum, totals, KEY_AXIS)
@@ -213,7 +261,4 @@ def attend(
     largest_id = tl.max(largest_ids) if W.run == 1 else largest_ids
     good = row.valid & (largest_id < pool.pages.to(largest_id.dtype))
     total = tl.where(good, total, float("nan"))
-    weighted = tl.trans(sums[0]) if W.tiling.keys_first else sums[0]
-    if PARTS == 2:
-        weighted = tl.interleave(weighted, tl.trans(sums[1]) if W.tiling.keys_first else sums[1])
-    return weighted, maximum, total
+    return _by_query(sums, W), maximum, total

@@ -42,7 +42,7 @@ def prompt_attention(
         task, kv_head = read_task(agenda, place, ""), ticket % P.heads.kv_heads
         pool = pool_of(key_cache, value_cache, block_table, pages, kv_head, P)
         state = attend(
-            source, pool, task.row_index, task.row, kv_head, task.first_query, task.span, P, W
+            source, pool, task.row_index, task.row, kv_head, task.first_query, task.span, None, P, W
         )
         queries = task.first_query + tl.arange(0, W.tiling.queries)
         live, channels = (

@@ -5,13 +5,14 @@ import triton.language as tl
 
 from ...._runtime.device.dependent_launch import let_next_start, wait_for_previous
 from ...kernels.masks import Span, keys_seen
+from ...kernels.order import last_segment, segment_at
 from ...kernels.pool import Pool, page_ids, pool_of, prefetch_keys
 from ...kernels.queries import SOURCE_INTEGERS, QuerySource
 from ...kernels.results import Output, Partials, finish, store_partials
 from ...kernels.rows import BATCH_INTEGERS, BATCH_TENSORS, Batch, read_row
 from ...kernels.runs import lane_and_lanes, next_piece, own_run, piece_at_segments
 from ...kernels.schedule import SEGMENT, part_of, row_cost, scan_places
-from .loop import attend
+from .loop import Slots, attend
 
 
 @triton.jit
@@ -82,21 +83,25 @@ def paged_attention(
     sums = (scratch + costs_start).to(tl.pointer_type(tl.int32))
     if W.tiling.prefetched_keys:  # noqa: SIM102  # Triton compiles both sides of an `and`
         if end_row - first_row <= SEGMENT:
-            slots = partials // (lanes * block_partials)
-            _prefetch_first_keys(pool, batch, sums, query_tile, slots, P, W)
+            room = partials // (lanes * block_partials)
+            _prefetch_first_keys(pool, batch, sums, query_tile, room, P, W)
     wait_for_previous(W.dependent_launch)
     let_next_start(W.dependent_launch)
     run = own_run(batch, sums, scan_places(), P, W, "")
     while run.position < run.stop:
+        starts_row = run.position == run.row_start
         task, exists, run = next_piece(batch, run, (partials, block_partials), P, W)
         if exists:
             index, row, first_query, span, partial = task
             in_tile, channels = tl.arange(0, W.tiling.queries), tl.arange(0, P.heads.value_block)
             queries = first_query + in_tile
             live = queries < row.tokens * P.heads.group
-            state = attend(source, pool, index, row, kv_head, first_query, span, P, W)
+            buffer, step = Partials(scratch, partials), tl.where(starts_row, 0, lanes * block_partials)
+            slots = Slots(buffer, partial + in_tile, step, live)
+            state = attend(source, pool, index, row, kv_head, first_query, span, slots, P, W)
+            if P.batch_invariant:
+                partial += (last_segment(row, span, P) - segment_at(row, span.first, P)) * step
             if partial < 0:
                 finish(output, state, index, row, kv_head, queries, live, channels, P)
             else:
-                buffer = Partials(scratch, partials)
                 store_partials(buffer, state, partial + in_tile, live, channels, P)

@@ -4,12 +4,12 @@ from typing import Any
 
 from ....._kernels.softmax import MINUS_INFINITY, finite_or_zero
 from ....kernels.masks import Span, keys_all_see, logits_of, masked
-from ....kernels.order import decayed_sum, segment_from, tile_totals, total_of
+from ....kernels.order import multiply_add, segment_from, tile_totals, total_of
 from ....kernels.queries import QuerySource, head_scale, scoring_of
 from ....kernels.results import Output, Partials, finish, store_partials
 from ....kernels.schedule import key_tiles
 from ....kernels.tasks import Task
-from ..folds import fold_in, no_state
+from ..folds import fold_in, no_state, room_for_sums
 from ..gluon import await_dots, gl, group_barrier, jit, mbarrier, publish_stores, start_dot
 from ..rings import GROUP_QUERIES, await_free, await_full, release, task_in
 from .buffers import Buffers
@@ -88,7 +88,7 @@ def _lead(
         pending_sums = start_dot(operand, _values(buffers, stage, 0), sums, is_async=True)
         if P.batch_invariant:
             decay = gl.convert_layout(decay, gl.SliceLayout(1, totals.type.layout))
-            totals = decayed_sum(totals, decay[:, None], tile_totals(weights, 1, P))
+            totals = multiply_add(totals, decay[:, None], tile_totals(weights, 1, P))
         else:
             totals = totals * decay + gl.sum(weights, 1)
         first += KEYS
@@ -177,11 +177,14 @@ def compute_half(
             release(buffers.query_ring, served)
         if P.batch_invariant:
             state, first = no_state(SUMS), span.first
-            while tile < end:
+            room, more = room_for_sums(partials, HALF, SUMS, P, W), gl.to_tensor(True)
+            count = task.row.tokens * P.heads.group - task.first_query
+            while more:
                 segment, counts = segment_from(task.row, span, first, P), (tile, segments, served)
                 later = _state_of(buffers, source, task, segment, counts, HALF, SUMS, P, W)
-                state = fold_in(state, later, partials, span, segment, HALF, P)
+                state = fold_in(state, later, room, span, segment, count, W)
                 tile, first, segments = tile + key_tiles(segment, W), segment.end, segments + 1
+                more = first < span.end
         else:
             state = _state_of(buffers, source, task, span, (tile, served, served), HALF, SUMS, P, W)
         in_tile = gl.arange(0, GROUP_QUERIES, gl.SliceLayout(1, SUMS))
