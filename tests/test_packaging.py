@@ -55,7 +55,8 @@ def test_installs_alone(run, repository, tmp_path, name):
             str(path.relative_to(target / module)): path.read_bytes() for path in files
         }
     assert all(files == contents["wheel"] for files in contents.values())
-    assert {"py.typed", "_runtime/launch.py", "_kernels/__init__.py"} <= set(contents["wheel"])
+    assert {"py.typed", "_runtime/launch.py"} <= set(contents["wheel"])
+    assert ("_paged/kernels/order.py" in contents["wheel"]) == (name != "mla-fp8-pack")
     metadata = next((tmp_path / "wheel").glob("*.dist-info/METADATA")).read_text()
     assert re.findall(r"Requires-Dist: (\w+)(?!.*extra)", metadata) == ["torch", "triton"]
 

@@ -49,7 +49,8 @@ def test_top_level_shows_only_the_public_interface(package):
         for value in (getattr(package, name) for name in package.__all__)
     ]
     shown = {module.name for module in pkgutil.iter_modules(package.__path__)}
-    assert {name for name in shown if name[0] != "_"} == {home.split(".")[1] for home in homes}
+    expected = {home.split(".")[1] for home in homes} - {"_paged"}
+    assert {name for name in shown if name[0] != "_"} == expected
 
 
 @pytest.mark.parametrize("package", PACKAGES)

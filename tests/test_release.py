@@ -56,8 +56,12 @@ def test_shows_what_changed_and_shared_helpers_count(release, change):
     cells = json.loads(release("--cells-since", "HEAD~1").stdout)
     assert {cell["package"] for cell in cells} == {"mla-fp8-pack"}
     assert cells[0]["cell"] == "12.8-2.10"
+    change("_paged/order.py")
+    cells = json.loads(release("--cells-since", "HEAD~1").stdout)
+    assert {cell["package"] for cell in cells} == {"bf16-fused-decode", "paged-decode-attn"}
     change("_runtime/launch.py")
-    assert "unchanged" not in release().stdout
+    cells = json.loads(release("--cells-since", "HEAD~1").stdout)
+    assert {cell["package"] for cell in cells} == set(PACKAGES)
 
 
 def test_releases_only_the_chosen_package(run, repository, release, change, state):
@@ -92,7 +96,7 @@ def test_refusals_and_failures_change_nothing(repository, release, change, state
     assert_refused("unknown package", "mla")
     change("mla-fp8-pack/README.md")
     change(
-        "paged-decode-attn/src/paged_decode_attn/_kernels/append.py",
+        "_paged/kernels/append.py",
         "raise ImportError('broken')\n",
     )
     assert_refused("broken", "mla-fp8-pack", "paged-decode-attn")

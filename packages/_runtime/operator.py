@@ -16,6 +16,8 @@ from .planning import MOST_LAYOUTS, Kind, Layout, Planner, kind_for, layout_for
 from .readers import PLAIN_TYPES
 
 CallType = TypeVar("CallType", bound=Call[Tensor])
+# The package that holds this copy, since two may hold the same op.
+_NAMESPACE = __name__.removesuffix("._runtime.operator").replace(".", "_")
 _RECENT_KINDS = 4  # a model's layers, or the passes of one call, take turns
 _all_recent: list[dict[Any, Any]] = []
 
@@ -39,16 +41,15 @@ class Operator(Generic[CallType]):
         self._kinds: dict[tuple[Any, ...], tuple[Kind, ...]] = {}  # by options without integers
         _all_recent.extend([self._latest, self._kinds])
 
-        namespace, short_name = name.split("::")
-        self._library = torch.library.Library(namespace, "FRAGMENT")
-        self._library.define(f"{short_name}({declaration.schema}) -> ()")
+        self._library = torch.library.Library(_NAMESPACE, "FRAGMENT")
+        self._library.define(f"{name}({declaration.schema}) -> ()")
         self._library.impl(
-            short_name,
+            name,
             lambda *given: self.run(call_type(*given), dispatched=True),
             "CompositeExplicitAutograd",
         )
-        torch.library.register_fake(name, lambda *_: None, lib=self._library)
-        self._registered = getattr(getattr(torch.ops, namespace), short_name).default
+        torch.library.register_fake(f"{_NAMESPACE}::{name}", lambda *_: None, lib=self._library)
+        self._registered = getattr(getattr(torch.ops, _NAMESPACE), name).default
 
     def run(self, call: CallType, dispatched: bool = False) -> None:
         if not dispatched and is_dynamo_compiling():

@@ -8,7 +8,7 @@ from typing import Any
 
 import vllm_peers
 from kernel_testing.bench import Benchmark, Contender, argument_parser
-from paged_decode_attn._attention.choice import FAMILIES, forced
+from paged_decode_attn._paged.choice import FAMILIES, forced
 
 Contenders = dict[str, Contender | list[Contender]]
 # Cases, contenders, and keywords for `measure`, of which "family" forces one.

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from kernel_testing import CARDS
 from kernel_testing.inputs.paged import make_paged_inputs
 from paged_decode_attn import paged_decode_attention
-from paged_decode_attn._attention.call import Attention
-from paged_decode_attn._attention.choice import choose, forced
-from paged_decode_attn._attention.hopper import family as hopper
-from paged_decode_attn._attention.problem import describe
-from paged_decode_attn._attention.schedule import SCRATCH_BYTES
+from paged_decode_attn._paged.call import Attention
+from paged_decode_attn._paged.choice import choose, forced
+from paged_decode_attn._paged.hopper import family as hopper
+from paged_decode_attn._paged.problem import describe
+from paged_decode_attn._paged.schedule import SCRATCH_BYTES
 from paged_decode_attn._runtime.hardware import Hardware
 from paged_decode_attn._runtime.spec import Spec
 

@@ -8,8 +8,8 @@ import triton.language as tl
 from kernel_testing import assert_close_to_float64, stand_in_card
 from kernel_testing.inputs.paged import assert_attention_close, make_paged_inputs, share_prefixes
 from paged_decode_attn import merge_states, paged_decode_attention
-from paged_decode_attn._attention.choice import FAMILIES, forced
-from paged_decode_attn._kernels.softmax import factor_and_shift
+from paged_decode_attn._paged.choice import FAMILIES, forced
+from paged_decode_attn._paged.kernels.softmax import factor_and_shift
 
 HEADS = 16
 pytestmark = pytest.mark.timeout(600, method="thread")

@@ -24,7 +24,7 @@ from kernel_testing.inputs.latent import (
 )
 from kernel_testing.inputs.paged import assert_attention_close, share_prefixes
 from paged_decode_attn import mla_attention, paged_decode_attention, reference, sparse_mla_attention
-from paged_decode_attn._attention.choice import forced
+from paged_decode_attn._paged.choice import forced
 
 FAMILIES = ["split", "prompt", "latent-split", "latent-prompt"]
 # A barrier that hangs cannot be interrupted, so the whole process must end.

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import random
 from typing import NamedTuple
 
@@ -18,8 +17,8 @@ from paged_decode_attn import (
     reference,
     sparse_mla_attention,
 )
-from paged_decode_attn._attention import operator
-from paged_decode_attn._attention.choice import forced
+from paged_decode_attn._paged import operator
+from paged_decode_attn._paged.choice import forced
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 NEIGHBOURS = 3
@@ -34,7 +33,9 @@ def _unrounded(device, monkeypatch):
     monkeypatch.setattr(
         operator,
         "check",
-        lambda call: check(dataclasses.replace(call, out=call.out._replace(dtype=call.query.dtype))),
+        lambda call: check(
+            dataclasses.replace(call, out=call.out._replace(dtype=call.query.dtype))
+        ),
     )
     with forced(), chained_dots() if device.type == "cpu" else contextlib.nullcontext():
         yield
@@ -85,7 +86,9 @@ class Sequence:
 
     def arguments(self, rows):
         """For `rows` of (row of the pool, first token, end)."""
-        owners, firsts, ends = (torch.tensor(x, device=self.device) for x in zip(*rows))
+        owners, firsts, ends = (
+            torch.tensor(x, device=self.device) for x in zip(*rows, strict=True)
+        )
         query = torch.cat([self._queries(*row) for row in rows])
         padding = (owners == 0) * self.storage.padding
         named = {"query": query, "block_table": self.pool.block_table[owners]}
@@ -199,7 +202,7 @@ def test_the_default_mode_fails_such_a_check(device):
 def test_a_lone_row_keeps_its_bits_with_any_room_for_its_pieces(device, monkeypatch, family):
     sequence = Sequence(device, 1600, 2, TINY)
     for room in (60_000_000, 21_000 if family == "prompt" else 1700):
-        monkeypatch.setattr("paged_decode_attn._attention.schedule.SCRATCH_BYTES", room)
+        monkeypatch.setattr("paged_decode_attn._paged.schedule.SCRATCH_BYTES", room)
         with forced(family):
             sequence.check([2], ragged=False)
 

@@ -222,7 +222,7 @@ def test_batch_invariant_row_ignores_its_company(device):
 
 @pytest.mark.parametrize("batch_invariant", [False, True])
 def test_small_scratch_budget(device, check, monkeypatch, batch_invariant):
-    monkeypatch.setattr("paged_decode_attn._attention.schedule.SCRATCH_BYTES", 20_000)
+    monkeypatch.setattr("paged_decode_attn._paged.schedule.SCRATCH_BYTES", 20_000)
     check(
         make_paged_inputs([1100, 3, 600, 0, 1500], device, **SMALL), batch_invariant=batch_invariant
     )

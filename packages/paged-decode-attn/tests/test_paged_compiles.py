@@ -17,8 +17,8 @@ from paged_decode_attn import (
     paged_decode_attention,
     sparse_mla_attention,
 )
-from paged_decode_attn._attention.choice import forced
 from paged_decode_attn._engines.steps import Step, WarmUp
+from paged_decode_attn._paged.choice import forced
 
 pytestmark = pytest.mark.host
 MLA = {"heads": 16, "kv_heads": 1, "head_dim": 576, "value_dim": 512, "layout": "mla"}
@@ -53,8 +53,8 @@ def widest_variants():
 def test_compiles_for(arch):
     kernels = compile_without_gpu(widest_variants, arch)
     assert {k.name for k in kernels} == {
-        *("paged_attention", "combine_pieces", "write_agenda", "prompt_attention", "join_tasks"),
-        *("pack_tree", "group_rows", "sum_segments", "append", "merge_states"),
+        *("paged_attention", "combine_pieces", "write_task_list", "prompt_attention", "join_tasks"),
+        *("pack_tree", "group_rows", "sum_row_blocks", "append", "merge_states"),
     }
     assert all(("griddepcontrol.wait" in k.ptx) == (arch >= 90) for k in kernels)
     assert "cp.async.cg" in kernels[0].ptx
@@ -183,7 +183,7 @@ def changing_batches():
 def test_batches_lengths_and_scales_cause_no_compile():
     assert (
         len(compile_without_gpu(changing_batches, 90)) <= 5
-    )  # attention, segments' sums, three merges
+    )  # attention, row blocks' sums, three merges
 
 
 def an_engines_steps():

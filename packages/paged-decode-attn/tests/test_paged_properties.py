@@ -7,7 +7,7 @@ from hypothesis import seed as hypothesis_seed
 from hypothesis import strategies as st
 
 from kernel_testing.inputs.paged import LAYOUTS, make_paged_inputs, share_prefixes
-from paged_decode_attn._attention.choice import forced
+from paged_decode_attn._paged.choice import forced
 
 
 @st.composite

@@ -193,4 +193,4 @@ def _run_reference(call: Attention[Tensor]) -> None:
     call.out.copy_(result)
 
 
-attention_op = Operator("bf16_fused_decode::decode_attention", Attention, _plan)
+attention_op = Operator("decode_attention", Attention, _plan)

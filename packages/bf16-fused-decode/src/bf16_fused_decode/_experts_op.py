@@ -82,4 +82,4 @@ def _plan(card: Hardware | None, call: _ExpertLinear[Spec]) -> Plan:
     return Plan([launch])
 
 
-_expert_linear = Operator("bf16_fused_decode::expert_linear", _ExpertLinear, _plan)
+_expert_linear = Operator("expert_linear", _ExpertLinear, _plan)

@@ -57,4 +57,4 @@ def _plan(card: Hardware | None, call: Guess[Spec]) -> Plan:
     return Plan(steps, Scratch(rows * blocks * FIELDS, torch.float32))
 
 
-guess_op = Operator("bf16_fused_decode::guess_tokens", Guess, _plan)
+guess_op = Operator("guess_tokens", Guess, _plan)

@@ -125,4 +125,4 @@ def _run_reference(call: _JointLinear[Tensor]) -> None:
 
 
 _LINEAR = Kernel("._kernels.linear", "linear", __package__)
-_joint_linear = Operator("bf16_fused_decode::joint_linear", _JointLinear, _plan)
+_joint_linear = Operator("joint_linear", _JointLinear, _plan)

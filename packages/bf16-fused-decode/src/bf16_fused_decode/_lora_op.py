@@ -60,4 +60,4 @@ def _plan(card: Hardware | None, call: _AddUpdates[Spec]) -> Plan:
     return Plan([launch])
 
 
-_add_updates = Operator("bf16_fused_decode::add_updates", _AddUpdates, _plan)
+_add_updates = Operator("add_updates", _AddUpdates, _plan)

@@ -53,4 +53,4 @@ def _plan(card: Hardware | None, call: _Matmul[Spec]) -> Plan:
     return Plan([launch])
 
 
-_matmul = Operator("bf16_fused_decode::chained_matmul", _Matmul, _plan)
+_matmul = Operator("chained_matmul", _Matmul, _plan)

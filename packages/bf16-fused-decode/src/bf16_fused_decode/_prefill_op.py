@@ -103,4 +103,4 @@ def _plan(card: Hardware | None, call: Prefill[Spec]) -> Plan:
     return Plan([launch])
 
 
-prefill_op = Operator("bf16_fused_decode::prefill_attention", Prefill, _plan)
+prefill_op = Operator("prefill_attention", Prefill, _plan)

@@ -72,5 +72,5 @@ def _plan_sum(card: Hardware | None, call: _Sum[Spec]) -> Plan:
     return Plan([launch])
 
 
-_choose = Operator("bf16_fused_decode::choose_experts", _Choose, _plan_choice)
-_sum = Operator("bf16_fused_decode::sum_experts", _Sum, _plan_sum)
+_choose = Operator("choose_experts", _Choose, _plan_choice)
+_sum = Operator("sum_experts", _Sum, _plan_sum)

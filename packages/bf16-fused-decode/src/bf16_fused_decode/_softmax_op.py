@@ -76,4 +76,4 @@ def _plan(card: Hardware | None, call: Softmax[Spec]) -> Plan:
     return Plan([launch])
 
 
-softmax_op = Operator("bf16_fused_decode::softmax", Softmax, _plan)
+softmax_op = Operator("softmax", Softmax, _plan)

@@ -67,4 +67,4 @@ def _run_reference(call: _Activation[Tensor]) -> None:
 
 
 _GATED_ACTIVATION = Kernel("._kernels.activation", "gated_activation", __package__)
-_activation = Operator("bf16_fused_decode::gated_activation", _Activation, _plan)
+_activation = Operator("gated_activation", _Activation, _plan)

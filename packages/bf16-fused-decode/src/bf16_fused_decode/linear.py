@@ -73,4 +73,4 @@ def _run(call: _Linear[Tensor]) -> None:
     call.out.copy_(torch.nn.functional.linear(states, weight, bias))
 
 
-_linear = Operator("bf16_fused_decode::linear", _Linear, _plan)
+_linear = Operator("linear", _Linear, _plan)

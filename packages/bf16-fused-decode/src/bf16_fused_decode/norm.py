@@ -105,4 +105,4 @@ def _run_reference(call: Norm[Tensor]) -> None:
 
 
 _RMS_NORM = Kernel("._kernels.norm", "rms_norm", __package__)
-norm_op = Operator("bf16_fused_decode::rmsnorm", Norm, _plan)
+norm_op = Operator("rmsnorm", Norm, _plan)

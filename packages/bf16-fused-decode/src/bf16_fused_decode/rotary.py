@@ -122,4 +122,4 @@ def _run_reference(call: _Rotary[Tensor]) -> None:
 
 
 _ROTARY = Kernel("._kernels.rotary", "rotary", __package__)
-_rotary = Operator("bf16_fused_decode::rotary_pair", _Rotary, _plan)
+_rotary = Operator("rotary_pair", _Rotary, _plan)

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-if (_link := Path(__file__).with_name("_runtime")).is_file():
-    raise ImportError(
-        f"{_link} is a file; expected a symlink to packages/_runtime. "
-        "Clone with `git clone -c core.symlinks=true`, or copy that folder in its place"
-    )
+for _link in Path(__file__).parent.glob("_*"):
+    if _link.is_file() and not _link.suffix:
+        raise ImportError(
+            f"{_link} is a file; expected a symlink to packages/{_link.name}. "
+            "Clone with `git clone -c core.symlinks=true`, or copy that folder in its place"
+        )

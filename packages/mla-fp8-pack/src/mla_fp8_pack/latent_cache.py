@@ -245,5 +245,5 @@ def _gather_reference(call: _Gather[Tensor]) -> None:
 
 _WRITE_ROWS = Kernel("._kernels.latent_cache", "write_rows", __package__)
 _GATHER_ROWS = Kernel("._kernels.latent_cache", "gather_rows", __package__)
-_write = Operator("mla_fp8_pack::write_latent_cache", _Write, _plan_write)
-_gather = Operator("mla_fp8_pack::gather_latent_cache", _Gather, _plan_gather)
+_write = Operator("write_latent_cache", _Write, _plan_write)
+_gather = Operator("gather_latent_cache", _Gather, _plan_gather)

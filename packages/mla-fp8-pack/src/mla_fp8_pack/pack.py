@@ -222,5 +222,5 @@ def _reference_query(call: _PackQuery[Tensor]) -> None:
 
 
 _PACK = Kernel("._kernels.pack", "pack", __package__)
-_pack_kv = Operator("mla_fp8_pack::pack_kv", _PackKeysAndValues, _plan_keys_and_values)
-_pack_query = Operator("mla_fp8_pack::pack_query", _PackQuery, _plan_query)
+_pack_kv = Operator("pack_kv", _PackKeysAndValues, _plan_keys_and_values)
+_pack_query = Operator("pack_query", _PackQuery, _plan_query)

@@ -140,4 +140,4 @@ def _run_reference(call: _Project[Tensor]) -> None:
 
 
 _PROJECT_PACK = Kernel("._kernels.project", "project_pack", __package__)
-_project = Operator("mla_fp8_pack::project_pack", _Project, _plan)
+_project = Operator("project_pack", _Project, _plan)

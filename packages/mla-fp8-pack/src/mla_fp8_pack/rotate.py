@@ -166,4 +166,4 @@ def _run_reference(call: _Rotate[Tensor]) -> None:
 
 
 _KERNEL = Kernel("._kernels.rotate", "rotate_and_write", __package__)
-_rotate = Operator("mla_fp8_pack::rotate_and_write_latent", _Rotate, _plan)
+_rotate = Operator("rotate_and_write_latent", _Rotate, _plan)

@@ -5,7 +5,7 @@ import importlib
 
 import torch
 
-from .attention import paged_decode_attention
+from ._paged.attention import paged_decode_attention
 
 Tensor = torch.Tensor
 
@@ -14,7 +14,7 @@ Tensor = torch.Tensor
 def load_error() -> Exception | None:
     """Why the Triton kernels cannot be imported, or None if they can."""
     try:
-        importlib.import_module("._attention.plain.kernels.split", __package__)
+        importlib.import_module("._paged.plain.kernels.split", __package__)
     except Exception as error:
         return error
     return None

@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
-from ._checks import LONGEST_ROW
 from ._flash.attending import widened
-from ._latent import latent_views
+from ._paged.attention import paged_decode_attention
+from ._paged.checks import LONGEST_ROW
+from ._paged.latent import latent_views
+from ._paged.mla import mla_attention, sparse_mla_attention
 from ._runtime.arguments import require_tensor
 from ._runtime.spec import FP8_DTYPES
-from .attention import paged_decode_attention
-from .mla import mla_attention, sparse_mla_attention
 
 Tensor = torch.Tensor
 _SERVED_BYTES = {"V32": 656, "V32_NO_ROPE": 528}

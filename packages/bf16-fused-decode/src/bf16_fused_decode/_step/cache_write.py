@@ -95,4 +95,4 @@ def _plan(card: Hardware | None, call: CacheWrite[Spec]) -> Plan:
     return Plan([launch])
 
 
-cache_write_op = Operator("bf16_fused_decode::rotate_and_cache", CacheWrite, _plan)
+cache_write_op = Operator("rotate_and_cache", CacheWrite, _plan)

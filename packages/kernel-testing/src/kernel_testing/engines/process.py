@@ -33,7 +33,7 @@ def watch_attention() -> None:
     """On a CPU, the kernels run in the interpreter."""
     if JOB.device == "cpu":
         use_interpreter(checked_modules="paged_decode_attn")
-    from paged_decode_attn._attention.operator import attention_op
+    from paged_decode_attn._paged.operator import attention_op
 
     run = attention_op.run
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..append import append_kv
-from ..attention import paged_decode_attention
-from ..merge import merge_states
+from .._paged.append import append_kv
+from .._paged.attention import paged_decode_attention
+from .._paged.merge import merge_states
 from .model_attention import require_understood
 
 Tensor = torch.Tensor

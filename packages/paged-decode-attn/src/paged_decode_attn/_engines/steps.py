@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from .._attention.schedule import SEGMENT_ROWS
+from .._paged.schedule import BLOCK_ROWS
 
 Tensor = torch.Tensor
 _LONG_ROW = 128  # more new tokens than any family for decode rows takes
@@ -78,8 +78,8 @@ class WarmUp:
 
 
 def _kinds_of_step(most_rows: int, decoded: int) -> Iterator[tuple[int, int, int | None]]:
-    """Rows, tokens, and the most tokens of a row. Past two segments, more rows change nothing."""
-    for rows in itertools.chain(range(1, min(most_rows, 2 * SEGMENT_ROWS)), [most_rows]):
+    """Rows, tokens, and the most tokens of a row. Past two blocks, more rows change nothing."""
+    for rows in itertools.chain(range(1, min(most_rows, 2 * BLOCK_ROWS)), [most_rows]):
         for most in {*range(1, decoded + 2), _LONG_ROW}:
             yield rows, rows - 1 + most, most
         yield rows, rows * decoded, decoded

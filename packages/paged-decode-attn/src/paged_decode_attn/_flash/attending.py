@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.functional import pad
 
-from .._checks import LONGEST_ROW, has_head_sizes
+from .._paged.attention import paged_decode_attention
+from .._paged.checks import LONGEST_ROW, has_head_sizes
 from .._runtime.arguments import finite, integer, require_tensor
 from .._runtime.integers import ceil_div
 from .._runtime.spec import FP8_DTYPES
-from ..attention import paged_decode_attention
 from .descales import descale, scaled
 from .rows import Rows, in_pieces, require_by_row
 

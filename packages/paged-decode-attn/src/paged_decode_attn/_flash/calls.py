@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from .._paged.append import append_kv
 from .._runtime.arguments import require_tensor
 from .._runtime.fp8_reference import round_to_fp8
-from ..append import append_kv
 from .attending import attend, host_integer, options_from
 from .descales import for_cache
 from .rows import Rows, cached_rows, require_by_row, slots_after, token_places

@@ -10,9 +10,9 @@ from sglang.srt.layers.attention.verify_mask import VerifyMask
 from sglang.srt.layers.radix_attention import AttentionType
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 
-from ..._checks import LONGEST_ROW
-from ...append import append_kv
-from ...attention import paged_decode_attention
+from ..._paged.append import append_kv
+from ..._paged.attention import paged_decode_attention
+from ..._paged.checks import LONGEST_ROW
 from ..steps import Step, WarmUp
 from .metadata import describe
 from .support import require_no_keywords, require_served

@@ -7,7 +7,7 @@ from sglang.srt.configs.model_config import is_deepseek_dsa
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.runtime_context import get_exec, get_parallel
 
-from ..._attention.call import MOST_TREE_TOKENS
+from ..._paged.call import MOST_TREE_TOKENS
 from ..._runtime.spec import HALF_DTYPES
 
 _CACHE_DTYPES = ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2")

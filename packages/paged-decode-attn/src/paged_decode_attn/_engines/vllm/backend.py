@@ -9,10 +9,10 @@ from vllm.config import get_current_vllm_config
 from vllm.distributed.parallel_state import get_dcp_group
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
 
-from ..._checks import LONGEST_ROW, has_head_sizes
-from ...append import append_kv
-from ...attention import paged_decode_attention
-from ...merge import merge_states
+from ..._paged.append import append_kv
+from ..._paged.attention import paged_decode_attention
+from ..._paged.checks import LONGEST_ROW, has_head_sizes
+from ..._paged.merge import merge_states
 from ..steps import Step, WarmUp
 from .compat import (
     FLAT_CACHE_DTYPES,

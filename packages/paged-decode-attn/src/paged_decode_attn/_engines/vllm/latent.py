@@ -12,9 +12,9 @@ from vllm.model_executor.layers.attention.mla_attention import (
 )
 from vllm.v1.attention.backend import AttentionCGSupport
 
-from ..._checks import LATENTS, has_head_sizes
-from ...append import append_kv
-from ...mla import mla_attention
+from ..._paged.append import append_kv
+from ..._paged.checks import LATENTS, has_head_sizes
+from ..._paged.mla import mla_attention
 from .compat import FLAT_CACHE_DTYPES, FP8_DTYPES, decoded_tokens
 from .support import require_served, require_understood
 

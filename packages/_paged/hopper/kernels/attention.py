@@ -1,0 +1,57 @@
+"""Attention from a task list, with a program that stays on each multiprocessor."""
+
+import triton.language as tl
+
+from ...._runtime.device.dependent_launch import let_next_start, wait_for_previous
+from ...kernels.pool import Pool
+from ...kernels.queries import SOURCE_INTEGERS, QuerySource
+from ...kernels.results import Output, Partials
+from ...kernels.tasks import task_list_in
+from .buffers import allocate
+from .computing import compute_half
+from .copying import copy_tiles
+from .gluon import gl, jit
+
+
+@jit(
+    do_not_specialize=[*SOURCE_INTEGERS, "tokens", "window", "lookahead", "capacity", "partials"],
+    do_not_specialize_on_alignment=["block_table"],
+)
+def hopper_attention(
+    query, rope_query, k_scale, alibi_slopes, tree, scale: float, k_factor: float, softcap: float,
+    query_strides: tl.tuple, rope_strides: tl.tuple, slopes_row_stride: tl.tensor, tree_row_stride: int,
+    key_cache, value_cache, block_table, pages: int,
+    out, lse, shared_lse, sinks, v_scale, v_factor: float,
+    out_row_stride: tl.tensor, out_token_stride: tl.tensor, out_head_stride: tl.tensor,
+    scratch, tokens: int, window: int, lookahead: int,
+    capacity: int, partials_start: int, partials: int,
+    P: tl.constexpr, W: tl.constexpr,
+) -> None:  # fmt: skip
+    FP8: gl.constexpr = P.key_format.element.bytes == 1
+    # Of 504 for a thread of each group. FP8 tiles pass through the copying group's.
+    COPYING_REGISTERS: gl.constexpr = 104 if FP8 else 72
+    source = QuerySource(
+        query, rope_query, k_scale, alibi_slopes, tree, scale, k_factor, softcap, window, lookahead,
+        query_strides, rope_strides, slopes_row_stride, tree_row_stride,
+    )  # fmt: skip
+    output = Output(
+        out, lse, shared_lse, sinks, v_scale, v_factor, out_row_stride, out_token_stride,
+        out_head_stride, tokens,
+    )  # fmt: skip
+    task_list, buffer = (
+        task_list_in(scratch, capacity),
+        Partials(scratch + partials_start, partials),
+    )
+    buffers = allocate(gl.float16 if FP8 else query.dtype.element_ty, P, W)
+    caches = Pool(key_cache, value_cache, block_table, pages)
+    wait_for_previous(W.dependent_launch)
+    let_next_start(W.dependent_launch)
+    gl.warp_specialize(
+        [
+            (compute_half, (buffers, source, output, buffer, 0, P, W)),
+            (compute_half, (buffers, source, output, buffer, 1, P, W)),
+            (copy_tiles, (buffers, task_list, source, caches, P, W)),
+        ],
+        [4, 4],
+        [(504 - COPYING_REGISTERS) // 2, COPYING_REGISTERS],
+    )

@@ -1,0 +1,108 @@
+"""The host's half of the schedule: how many programs there are, and how much scratch they need.
+
+`kernels/schedule.py` is the other half, which reads the lengths and gives each program its keys.
+"""
+
+import math
+from typing import NamedTuple
+
+from .._runtime.hardware import Hardware
+from .._runtime.integers import ceil_div
+from .._runtime.launch import Kernel, Launch
+from .._runtime.plan import Step
+from .._runtime.spec import Spec
+from .call import Attention, rows_of
+from .family import Family, Tiling, TokenRange, Work
+from .problem import Problem, rows_alone
+
+SCRATCH_BYTES = 60_000_000
+BLOCK_ROWS = 256  # the most whose lengths one program reads
+_SUM_ROW_BLOCKS = Kernel(".kernels.schedule", "sum_row_blocks", __package__)
+
+
+class SplitSchedule(NamedTuple):
+    query_tiles: int
+    workers: int  # programs for each KV head and query tile
+    partials: int  # results of pieces, one for each query
+    block_partials: int
+
+
+def longest_row(call: Attention[Spec]) -> int:
+    return call.block_table.shape[-1] * (1 if call.sparse else call.key_cache.shape[1])
+
+
+def aligned(words: int) -> int:
+    """Triton compiles anew for an offset that is no multiple of 16."""
+    return ceil_div(words, 16) * 16
+
+
+def describe_work(card: Hardware, problem: Problem, family: Family, tiling: Tiling) -> Work:
+    anywhere = problem.sparse or (problem.batch_invariant and problem.first_keys)  # a tile starts
+    run = 1 if anywhere else math.gcd(problem.key_format.page_size, tiling.keys)
+    return Work(
+        tiling=tiling,
+        has_task_list=family.has_task_list,
+        run=run if 8 * run >= tiling.keys else 1,  # more than 8 page lookups a tile go by key
+        dependent_launch=card.dependent_launch,
+    )
+
+
+def row_block_sums(
+    problem: Problem, work: Work, batch: dict[str, int], query_tiles: int, costs_start: int
+) -> list[Step]:
+    """The launch that a batch of several blocks needs first."""
+    blocks = ceil_div(batch["end_row"] - batch["first_row"], BLOCK_ROWS)
+    if blocks <= 1:
+        return []
+    options = {"P": rows_alone(problem), "W": work, "launch_pdl": work.dependent_launch}
+    return [
+        Launch(_SUM_ROW_BLOCKS, (blocks, query_tiles), **batch, costs_start=costs_start, **options)
+    ]
+
+
+def partial_words(problem: Problem) -> int:
+    return problem.value_format.channels + 2
+
+
+def state_words(problem: Problem, work: Work, partials: int, programs: int) -> int:
+    return aligned(partials * partial_words(problem)) + programs * work.fold_words
+
+
+def most_partials(problem: Problem) -> int:
+    return SCRATCH_BYTES // (4 * partial_words(problem))
+
+
+def split_schedule(
+    card: Hardware, problem: Problem, work: Work, token_range: TokenRange, call: Attention[Spec]
+) -> SplitSchedule:
+    heads, tile, most_tokens = problem.heads, work.tiling.queries, token_range.most
+    rows, most_queries = rows_of(call) or 1, most_tokens * heads.group
+    query_tiles = ceil_div(most_queries, tile)
+    # Most rows of a ragged batch have one token, which leaves the later query tiles idle.
+    workers = _workers(card, problem, work.tiling, heads.group if problem.ragged else most_queries)
+
+    block_partials = min(most_queries, tile)
+    slot_partials = heads.kv_heads * query_tiles * block_partials
+    most_slots = most_partials(problem) // slot_partials
+    workers = min(workers, most_slots // 2 or 1)
+    if heads.values_in_keys:
+        workers = _in_step_with(rows, workers)
+    slots = 2 * workers
+    if problem.order:  # a row's share of the slots follows its keys, and it may need one a segment
+        segments = longest_row(call) // problem.order.segment_keys + 2
+        slots = max(min(most_slots, 2 * rows * segments), 1)
+    return SplitSchedule(query_tiles, workers, slots * slot_partials, block_partials)
+
+
+def _in_step_with(rows: int, workers: int) -> int:
+    """Up to 5% fewer workers, if then none would cut rows of one length needlessly.
+
+    An MLA piece's states are as large as two tiles of keys.
+    """
+    even = workers // rows * rows if rows <= workers else ceil_div(rows, ceil_div(rows, workers))
+    return even if 20 * even >= 19 * workers else workers
+
+
+def _workers(card: Hardware, problem: Problem, tiling: Tiling, queries: int) -> int:
+    programs = card.multiprocessors * tiling.programs_per_sm
+    return programs // (problem.heads.kv_heads * ceil_div(queries, tiling.queries)) or 1

@@ -1,1 +1,0 @@
-"""Device code. Importing any of it imports Triton."""
