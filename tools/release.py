@@ -54,8 +54,8 @@ def package_names() -> list[str]:
 
 def changes_since(reference: str | None, name: str, *more_paths: str) -> list[str]:
     span = f"{reference}..HEAD" if reference else "HEAD"
-    linked = [path.resolve() for path in ROOT.glob(f"packages/{name}/src/*/*") if path.is_symlink()]
-    paths = (f"packages/{name}", *linked, *more_paths)
+    links = (path for path in ROOT.glob(f"packages/{name}/src/*/*") if path.is_symlink())
+    paths = (f"packages/{name}", *(str(link.resolve()) for link in links), *more_paths)
     return run("git", "log", "--reverse", "--format=%s", span, "--", *paths).splitlines()
 
 

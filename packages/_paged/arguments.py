@@ -21,8 +21,6 @@ def batch_arguments(call: Attention[Spec], token_range: TokenRange) -> dict[str,
         "tree_width": call.tree_width,
         "fewest_tokens": token_range.fewest,
         "most_tokens": token_range.most,
-        "first_row": 0,
-        "end_row": rows,
         "restart_cost": 0,
     }
 

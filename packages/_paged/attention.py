@@ -96,7 +96,7 @@ def paged_decode_attention(  # type: ignore[misc]  # the overloads abbreviate th
         alibi_slopes: `[Hq]` or `[B, Hq]`; each score loses its slope times the distance.
         k_scale: Real key = stored key x scale. A float, or an fp32 tensor, scalar or `[Hkv]`.
         v_scale: The same for values.
-        batch_invariant: Make a row's bits depend on that row alone.
+        batch_invariant: Give a token the same bits in any batch, prompt, chunk or decode step.
         return_lse: Also return the fp32 log-sum-exp of each query's scores.
         validate: Sync, and raise for a bad length or page id in place of giving NaN.
         out: Receives the output, which has the query's shape with `Dv` last.

@@ -91,9 +91,9 @@ def rows_alone(problem: Problem) -> Problem:
         heads=Heads(problem.heads.kv_heads, problem.heads.group, False, 0, 0, 0),
         key_format=pages,
         value_format=pages,
-        **dict.fromkeys(("softcap", "alibi", "sinks", "lse"), False),
-        **dict.fromkeys(("shared_lse", "rope_apart", "aligned"), False),
-    )
+        softcap=False, alibi=False, sinks=False, lse=False,
+        shared_lse=False, rope_apart=False, aligned=False,
+    )  # fmt: skip
 
 
 def _describe_heads(call: Attention[Spec], head_dim: int) -> Heads:

@@ -51,7 +51,7 @@ def row_block_sums(
     problem: Problem, work: Work, batch: dict[str, int], query_tiles: int, costs_start: int
 ) -> list[Step]:
     """The launch that a batch of several blocks needs first."""
-    blocks = ceil_div(batch["end_row"] - batch["first_row"], BLOCK_ROWS)
+    blocks = ceil_div(batch["rows"], BLOCK_ROWS)
     if blocks <= 1:
         return []
     options = {"P": rows_alone(problem), "W": work, "launch_pdl": work.dependent_launch}

@@ -57,7 +57,7 @@ def group_rows(
     seq_lens, cu_seqlens_q, page_indptr, table_rows, first_keys,
     rows: int, tokens: int, table_stride: tl.tensor, table_width: int, table_height: int,
     window: int, lookahead: int, tree_width: int, fewest_tokens: int, most_tokens: int,
-    first_row: int, end_row: int, restart_cost: int,
+    restart_cost: int,
     group_bounds, prefix_lens, groups: int, group_lens, group_tokens, group_table_rows, rows_shared,
     P: tl.constexpr, ROWS: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -65,7 +65,7 @@ def group_rows(
     batch = Batch(
         seq_lens, cu_seqlens_q, page_indptr, table_rows, first_keys, rows, tokens, table_stride,
         table_width, table_height, window, lookahead, tree_width, fewest_tokens, most_tokens,
-        first_row, end_row, restart_cost,
+        restart_cost,
     )  # fmt: skip
     group = tl.program_id(0)
     let_next_start(DEPENDENT)

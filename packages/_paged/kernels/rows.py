@@ -14,7 +14,7 @@ _LONGEST_ROW = tl.constexpr(LONGEST_ROW)
 # The kernels' names for a `Batch`'s integers and tensors, none of which may cause a compile.
 BATCH_INTEGERS = [
     *("rows", "tokens", "table_stride", "table_width", "table_height", "window", "lookahead"),
-    *("tree_width", "fewest_tokens", "most_tokens", "restart_cost", "first_row", "end_row"),
+    *("tree_width", "fewest_tokens", "most_tokens", "restart_cost"),
 ]
 BATCH_TENSORS = ["seq_lens", "cu_seqlens_q", "page_indptr", "table_rows", "first_keys"]
 
@@ -34,9 +34,7 @@ class Batch(NamedTuple):
     lookahead: tl.tensor
     tree_width: tl.tensor
     fewest_tokens: tl.tensor  # this launch serves the rows with so many new tokens ...
-    most_tokens: tl.tensor  # ... or up to so many,
-    first_row: tl.tensor  # from this row ...
-    end_row: tl.tensor  # ... to before this one
+    most_tokens: tl.tensor  # ... or up to so many
     restart_cost: tl.tensor  # of starting a row, in key tiles
 
 

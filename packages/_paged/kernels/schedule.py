@@ -102,7 +102,7 @@ def _costs(
     CACHE: tl.constexpr,
 ) -> tl.tensor:
     costs = row_cost(batch, read_row(batch, indices, P, CACHE), query_tile, P, W)
-    return tl.where(indices < batch.end_row, costs, 0)
+    return tl.where(indices < batch.rows, costs, 0)
 
 
 @triton.jit
@@ -122,21 +122,19 @@ def sum_row_blocks(
     scratch, seq_lens, cu_seqlens_q, page_indptr, table_rows, first_keys,
     rows: int, tokens: int, table_stride: tl.tensor, table_width: int, table_height: int,
     window: int, lookahead: int, tree_width: int, fewest_tokens: int, most_tokens: int,
-    first_row: int, end_row: int, restart_cost: int,
+    restart_cost: int,
     costs_start: int, P: tl.constexpr, W: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each block's cost, so that no program need read all rows. The grid is (blocks, query tiles)."""
     batch = Batch(
         seq_lens, cu_seqlens_q, page_indptr, table_rows, first_keys, rows, tokens, table_stride,
         table_width, table_height, window, lookahead, tree_width, fewest_tokens, most_tokens,
-        first_row, end_row, restart_cost,
+        restart_cost,
     )  # fmt: skip
     block, query_tile = tl.program_id(0), tl.program_id(1)
     let_next_start(W.dependent_launch)
     wait_for_previous(W.dependent_launch)
-    costs = _costs(
-        batch, first_row + block * ROW_BLOCK + tl.arange(0, ROW_BLOCK), query_tile, P, W, ""
-    )
+    costs = _costs(batch, block * ROW_BLOCK + tl.arange(0, ROW_BLOCK), query_tile, P, W, "")
     sums = (scratch + costs_start).to(tl.pointer_type(tl.int32))
     tl.store(sums + query_tile * tl.num_programs(0) + block, tl.sum(costs))
     if W.has_task_list:
@@ -181,9 +179,9 @@ def find_work(
     share of worker `target` starts or, with `BY_ROW`, row `target` of this launch. With more than
     a block of rows, `sums` must hold what `sum_row_blocks` gave.
     """
-    rows = batch.end_row - batch.first_row
+    rows = batch.rows
     if rows <= FEW_ROWS:
-        few = _costs(batch, batch.first_row + places[0], query_tile, P, W, CACHE)
+        few = _costs(batch, places[0], query_tile, P, W, CACHE)
         total = tl.sum(few)
         share = divide_up(total, workers)
         skipped, row_start = _rows_before(
@@ -202,12 +200,10 @@ def find_work(
                     costs, places[1], goal - (scanned if BY_ROW else before), BY_ROW
                 )
                 passed, before, scanned = passed + count, before + cost, scanned + ROW_BLOCK
-        many = _costs(
-            batch, batch.first_row + passed * ROW_BLOCK + places[1], query_tile, P, W, CACHE
-        )
+        many = _costs(batch, passed * ROW_BLOCK + places[1], query_tile, P, W, CACHE)
         total = tl.where(blocks > 1, total, tl.sum(many))
         share = divide_up(total, workers)
         left = target - passed * ROW_BLOCK if BY_ROW else target * share - before
         skipped, row_start = _rows_before(many, places[1], left, BY_ROW)
         skipped, row_start = skipped + passed * ROW_BLOCK, row_start + before
-    return share, total, batch.first_row + skipped, row_start
+    return share, total, skipped, row_start

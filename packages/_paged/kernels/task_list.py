@@ -143,7 +143,7 @@ def write_task_list(
     scratch, seq_lens, cu_seqlens_q, page_indptr, table_rows, first_keys,
     rows: int, tokens: int, table_stride: tl.tensor, table_width: int, table_height: int,
     window: int, lookahead: int, tree_width: int, fewest_tokens: int, most_tokens: int,
-    first_row: int, end_row: int, restart_cost: int,
+    restart_cost: int,
     workers: int, capacity: int, row_partials: int, costs_start: int,
     P: tl.constexpr, W: tl.constexpr, LEVELS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -155,7 +155,7 @@ def write_task_list(
     batch = Batch(
         seq_lens, cu_seqlens_q, page_indptr, table_rows, first_keys, rows, tokens, table_stride,
         table_width, table_height, window, lookahead, tree_width, fewest_tokens, most_tokens,
-        first_row, end_row, restart_cost,
+        restart_cost,
     )  # fmt: skip
     task_list, block = task_list_in(scratch, capacity), tl.program_id(0)
     let_next_start(W.dependent_launch)
@@ -265,7 +265,7 @@ def join_tasks(
     scratch, seq_lens, cu_seqlens_q, page_indptr, table_rows, first_keys,
     rows: int, tokens: int, table_stride: tl.tensor, table_width: int, table_height: int,
     window: int, lookahead: int, tree_width: int, fewest_tokens: int, most_tokens: int,
-    first_row: int, end_row: int, restart_cost: int,
+    restart_cost: int,
     out, lse, shared_lse, sinks, v_scale, v_factor: float,
     out_row_stride: tl.tensor, out_token_stride: tl.tensor, out_head_stride: tl.tensor,
     capacity: int, partials_start: int, partials: int, fills: int,
@@ -285,7 +285,7 @@ def join_tasks(
             batch = Batch(
                 seq_lens, cu_seqlens_q, page_indptr, table_rows, first_keys, rows, tokens,
                 table_stride, table_width, table_height, window, lookahead, tree_width,
-                fewest_tokens, most_tokens, first_row, end_row, restart_cost,
+                fewest_tokens, most_tokens, restart_cost,
             )  # fmt: skip
             fill_unserved(batch, output, program, programs, 0, P)
     task_list, buffer = (

@@ -10,9 +10,7 @@ from ..family import Tiling, TokenRange, Work
 from ..hopper.latent import serves_latents
 from ..problem import Problem
 from ..runs import USUAL_MOST_TOKENS, runs_plan, tokens_in_tiles
-from ..schedule import (
-    most_partials,
-)
+from ..schedule import most_partials
 from ..task_list import task_list_plan
 from .tiling import WIDEST_QUERIES, prompt_tiling, row_independent_tiling, tiling_for
 

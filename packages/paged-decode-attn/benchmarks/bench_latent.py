@@ -50,9 +50,9 @@ def attend(ops: Any, inputs: PagedInputs, sparse: bool, **more: Any) -> Any:
     return ops.mla_attention(query, cache, table, lengths, **inputs.options, **more)
 
 
-def ours(inputs: PagedInputs, sparse: bool = False) -> Any:
+def ours(inputs: PagedInputs, sparse: bool = False, **options: Any) -> Any:
     out = inputs.query.new_empty(*inputs.query.shape[:-1], 512)
-    return functools.partial(attend, paged_decode_attn, inputs, sparse, out=out)
+    return functools.partial(attend, paged_decode_attn, inputs, sparse, out=out, **options)
 
 
 def measure(

@@ -55,14 +55,12 @@ def tables(with_vllm: bool) -> Tables:
     with_fa3: Contenders = {**mine, "fa3": vllm_peers.FLASH_ATTENTION_3} if with_vllm else mine
     everyone: Contenders = {**with_fa3, **flashinfer_peers.PEERS}
     separated = {name: after_plain_kernel(contender) for name, contender in everyone.items()}
-    invariant: Contenders = {"ours": functools.partial(ours, batch_invariant=True)}
     return {
         "decode": (MAIN, everyone, {}),
         "other-shapes": (OTHER_SHAPES, everyone, {}),
         "separated": ([MAIN[index] for index in (0, 1, 4, 6, 7)], separated, {}),
         "fp8": (LARGE, mine, {"cache_dtype": torch.float8_e4m3fn}),
         "four-tokens": (LARGE, mine, {"tokens": 4}),
-        "batch-invariant": (LARGE, invariant, {}),
         "ragged": (
             RAGGED,
             {

@@ -3,6 +3,7 @@
 import argparse
 import importlib.metadata
 import json
+import os
 import random
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +16,7 @@ from kernel_testing.engines import Load, Timing, Trial, time_vllms
 from kernel_testing.inputs.models import LLAMA_SHAPES, random_config
 
 BACKENDS = {"ours": "CUSTOM", "fa3": "FLASH_ATTN", "triton": "TRITON_ATTN"}
-BATCHES, STEPS, LONGEST = ((1, 32768), (16, 8192), (128, 1024)), 128, 33792
+BATCHES, STEPS, LONGEST = ((1, 32000), (16, 8192), (128, 1024)), 128, 33792
 STREAM = "192 requests that share 4 prefixes"
 OPTIONS = {
     "max_model_len": LONGEST,
@@ -75,11 +76,16 @@ def rows_of(timings: list[Timing], streamed_tokens: int) -> Iterator[dict[str, A
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=list(BACKENDS))
+    parser.add_argument(
+        "--batch-invariant", action="store_true", help="in vLLM's mode of that name"
+    )
     parser.add_argument("--output", type=Path, help="write the results here, as JSON")
     options = parser.parse_args()
+    os.environ["VLLM_BATCH_INVARIANT"] = str(int(options.batch_invariant))
     results: dict[str, Any] = {
         **environment(),
         "vllm": importlib.metadata.version("vllm"),
+        "batch_invariant": options.batch_invariant,
         "rows": [],
     }
     loads = [stream(192), *(load for size in BATCHES for load in batch(*size))]

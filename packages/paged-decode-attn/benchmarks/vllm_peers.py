@@ -73,6 +73,7 @@ def _flash_attention_3(inputs: PagedInputs, splits: int) -> Any:
 FLASH_ATTENTION_3: list[Contender] = [
     functools.partial(_flash_attention_3, splits=n) for n in _SPLITS
 ]
+unsplit_flash_attention_3 = functools.partial(_flash_attention_3, splits=1)
 
 
 def _planned(op: Any, out: torch.Tensor, **arguments: Any) -> Any:

@@ -3,8 +3,10 @@
 import pytest
 import torch
 
-from kernel_testing.inputs.latent import make_latent_inputs, random_selection
+from kernel_testing import assert_same_bits
+from kernel_testing.inputs.latent import latent_tensors, make_latent_inputs, random_selection
 from kernel_testing.inputs.paged import assert_attention_close
+from paged_decode_attn import mla_attention
 from paged_decode_attn._runtime.fp8_reference import decode_tiled
 from paged_decode_attn.flash_mla import flash_mla_with_kvcache, get_mla_metadata
 
@@ -22,6 +24,19 @@ def test_dense(device, causal):
     assert_attention_close(out[0], scores.softmax(-1) @ keys[:, :512])
     torch.testing.assert_close(lse[0], scores.logsumexp(-1).T.float())
     assert (lse.is_contiguous(), out[1].any(), lse[1].isposinf().all()) == (True, False, True)
+
+
+def test_the_batch_invariant_mode_is_ours(device):
+    inputs = make_latent_inputs([300], device, tokens=1)
+    query, cache, _, table, lengths = inputs.tensors
+    out, lse = flash_mla_with_kvcache(
+        query, cache, table, lengths, 512, None, enable_batch_invariant=True
+    )
+    expected = mla_attention(
+        *latent_tensors(inputs), **inputs.options, batch_invariant=True, return_lse=True
+    )
+    assert_same_bits(out, expected[0])
+    assert_same_bits(lse.mT, expected[1])
 
 
 def test_sparse_with_sinks_and_lengths(device):
@@ -100,7 +115,6 @@ def test_a_rows_size_never_chooses_between_formats(device, row_bytes, kv_format,
         ({"descale_q": torch.ones(1)}, "descale_q"),
         ({"out": torch.empty(1, 1, 16, 576)}, "out has shape"),
         ({"attn_sink": torch.empty(1)}, "attn_sink has shape"),
-        ({"enable_batch_invariant": True}, "enable_batch_invariant is not supported"),
         ({"heads_per_group": 8}, "heads_per_group is not supported"),
         ({"block_table": None}, "expected block_table"),
         ({"extra_k_cache": torch.empty(1)}, "DeepSeek V4"),

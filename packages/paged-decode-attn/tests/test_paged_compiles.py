@@ -142,6 +142,18 @@ def test_latents_of_many_heads_fit(arch):
     assert_exponents_are_rounded(kernels)
 
 
+def in_one_order():
+    attend({"batch_invariant": True}, tokens=100)
+    inputs = make_latent_inputs([600, 600], "cpu", heads=64)
+    mla_attention(*latent_tensors(inputs), **inputs.options, batch_invariant=True)
+
+
+def test_gluon_has_room_for_its_folds():
+    kernels = [k for k in compile_without_gpu(in_one_order, 90) if "attention" in k.name]
+    assert [k.name for k in kernels] == ["hopper_attention", "latent_attention_in_runs"]
+    assert max(kernel.spilled_bytes for kernel in kernels) <= 384
+
+
 def latents_with_no_rope():
     for storage in ("16-bit", "e4m3", "tiled"):
         inputs = make_latent_inputs([600, 600], "cpu", heads=64, storage=storage, rope=0)

@@ -8,10 +8,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kernel_testing import engines
+from kernel_testing import assert_same_bits, engines
 from kernel_testing.engines import MOST_ERROR, MOST_FP8_ERROR, engine_environment, engine_model
-from kernel_testing.inputs.paged import assert_attention_close
+from kernel_testing.inputs.paged import assert_attention_close, make_paged_inputs
 from kernel_testing.inputs.pretrained import PROMPT, load_smollm
+from paged_decode_attn import paged_decode_attention
 from paged_decode_attn._engines.steps import Step
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("sglang"), reason="needs SGLang")
@@ -60,8 +61,15 @@ def test_options(device, tmp_path, kind, options, seen):
     error, report = serve(engine_model(kind), tmp_path, device, **options)
     assert error < (MOST_FP8_ERROR if options else MOST_ERROR)
     assert set(seen) <= set(report["seen"])
-    if kind == "granite_swa":  # the window pool's layers have a table of their own
-        assert report["seen"]["table_rows"] < report["seen"]["calls"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["llama", "granite_swa", "deepseek_v3"])
+def test_the_deterministic_mode_reaches_every_call(device, tmp_path, kind):
+    error, report = serve(engine_model(kind), tmp_path, device, enable_deterministic_inference=True)
+    assert error < MOST_ERROR
+    assert report["seen"]["batch_invariant"] == report["seen"]["calls"]
+    assert report["keeps_radix_cache"]
 
 
 @pytest.mark.slow
@@ -137,6 +145,22 @@ def test_each_kind_of_layer_sees_its_keys(device, radix, kind, side):
     assert_attention_close(out, exact.transpose(0, 1))
 
 
+def test_a_window_pools_table_keeps_the_order_of_sums(device, radix):
+    from paged_decode_attn._engines.sglang.metadata import _last_keys
+
+    shape = {"heads": 2, "kv_heads": 1, "head_dim": 32, "page_size": 1, "tokens": 3}
+    query, keys, values, table, lengths = make_paged_inputs([700, 9, 290], device, **shape).tensors
+    whole = Step(table, lengths, table_rows=torch.arange(3, device=device))
+    recent = _last_keys(whole, 100 + 3, lambda slots: len(keys) - 1 - slots)
+    options = {"window": 101, "batch_invariant": True, "return_lse": True}
+    expected = paged_decode_attention(query, keys, values, **whole._asdict(), **options)
+    found = paged_decode_attention(
+        query, keys.flip(0), values.flip(0), **recent._asdict(), **options
+    )
+    for pair in zip(found, expected, strict=True):
+        assert_same_bits(*pair)
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [
@@ -151,10 +175,7 @@ def test_each_kind_of_layer_sees_its_keys(device, radix, kind, side):
 def test_other_attention_is_refused_at_the_start(radix, monkeypatch, name, value):
     from paged_decode_attn._engines.sglang import support
 
-    settings = SimpleNamespace(
-        deterministic=SimpleNamespace(enable_deterministic_inference=False),
-        dllm=SimpleNamespace(dllm_algorithm=None),
-    )
+    settings = SimpleNamespace(dllm=SimpleNamespace(dllm_algorithm=None))
     monkeypatch.setattr(support, "get_exec", lambda: settings)
     monkeypatch.setattr(
         support, "get_parallel", lambda: SimpleNamespace(attn_dcp_size=1, attn_cp_size=1)

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.metadata
 import importlib.util
+import random
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -32,6 +33,12 @@ def serve(model, folder, device, *, rounds=None, ranks=1, drops_last_key=False, 
     """Prompts come in chunks, beside other rows' decode steps."""
     job = {"ranks": ranks, "drops_last_key": drops_last_key}
     return engines.serve("vllm", model, folder, device, {**SMALL_ENGINE, **options}, rounds, **job)
+
+
+def draft_of(folder, tokens):
+    """The model drafts for itself."""
+    draft = {"method": "draft_model", "model": str(folder / "model"), "attention_backend": "CUSTOM"}
+    return {**draft, "num_speculative_tokens": tokens}
 
 
 def test_chunks_and_prefix_hits(device, tmp_path):
@@ -79,8 +86,7 @@ def test_options(device, tmp_path, kind, options, seen):
 def test_speculative_decoding(device, tmp_path):
     if device.type == "cpu":
         skip_if_old("has a sampler that fails in the interpreter")
-    draft = {"method": "draft_model", "model": str(tmp_path / "model"), "num_speculative_tokens": 2}
-    draft["attention_backend"] = "CUSTOM"
+    draft = draft_of(tmp_path, 2)
     assert serve(engine_model("llama"), tmp_path, device, speculative_config=draft)[0] < MOST_ERROR
 
 
@@ -116,10 +122,37 @@ def test_timing_runs_each_load_in_each_engine(device):
 
 
 @pytest.mark.slow
-def test_batch_invariance_is_refused_at_the_start(device, tmp_path, monkeypatch):
+@pytest.mark.parametrize("kind", ["llama", "deepseek_v3"])
+def test_the_invariant_mode_reaches_every_call(device, tmp_path, monkeypatch, kind):
+    if kind == "deepseek_v3" and device.type == "cpu":
+        skip_if_old("has no MLA prefill for a CPU")
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    with pytest.raises(RuntimeError, match="batch invariance not supported"):
-        serve(engine_model("llama"), tmp_path, device)
+    error, report = serve(engine_model(kind), tmp_path, device)
+    assert error < MOST_ERROR
+    assert report["seen"]["batch_invariant"] == report["seen"]["calls"]
+    assert (report["cached"] > 0) == (kind == "llama")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("drafts", [0, 2])
+def test_invariant_log_probabilities_are_equal(device, tmp_path, monkeypatch, drafts):
+    """Alone, in a random batch, after a prefix hit, and scored as a prompt."""
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    model = engine_model("llama", head_dim=128, max_position_embeddings=4096)
+    own, *others = (random.choices(range(1, 300), k=n) for n in (2030, 1, 77, 1234, 3000))
+    rounds = [[own], [], [*others[:3], own, others[3]], [own]]
+    options = {**SMALL_ENGINE, "max_model_len": 4096, "max_num_batched_tokens": 700}
+    options.update(max_num_seqs=8, kv_cache_memory_bytes=1 << 27)
+    if drafts:
+        options["speculative_config"] = draft_of(tmp_path, drafts)
+    error, report = engines.serve(
+        "vllm", model, tmp_path, device, options, rounds, new_tokens=40, rescores=True
+    )
+    assert error < MOST_ERROR and report["cached"] >= 2000
+    alone, in_batch, after_hit = (row for row in report["rows"] if row["prompt"] == own)
+    assert alone == in_batch == after_hit
+    for row in report["rows"]:
+        assert row["as_prompt"] == row["log_probabilities"]
 
 
 def test_the_plug_in_loads_nothing_until_it_is_chosen(device, tmp_path):
@@ -220,6 +253,14 @@ def test_a_step_with_another_mask_is_refused(config, device, fields):
     assert builder.build(0, make_step(device, later, mm_req_doc_ranges={0: []})).causal
     with pytest.raises(ValueError, match=f"a step with {next(iter(fields))}"):
         builder.build(0, make_step(device, later, **fields))
+
+
+def test_the_invariant_mode_refuses_context_parallelism(config, device, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    make_layer(device)
+    config.parallel_config.decode_context_parallel_size = 2
+    with pytest.raises(ValueError, match="VLLM_BATCH_INVARIANT and context parallelism"):
+        make_layer(device)
 
 
 def test_a_window_that_keeps_the_prompt_is_refused(config, device):

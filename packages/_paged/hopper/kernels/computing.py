@@ -1,14 +1,14 @@
 """A group of warps that takes half of each task's queries. Its softmax runs beside its own dots."""
 
-from ...kernels.masks import Scoring, Span, keys_all_see, logits_of, masked
-from ...kernels.order import multiply_add, segment_from, tile_totals, total_of
+from ...kernels.masks import Scoring, keys_all_see, logits_of, masked
+from ...kernels.order import multiply_add, next_edge, tile_totals, total_of
 from ...kernels.queries import QuerySource, head_scale, into_fp16_range, scoring_of
 from ...kernels.results import Output, Partials, normalised, out_pointers, store_partials
 from ...kernels.schedule import key_tiles
 from ...kernels.softmax import MINUS_INFINITY, above_zero, factor_and_shift, finite_or_zero
 from ...kernels.tasks import Task, partial_index
 from .buffers import Buffers
-from .folds import fold_in, no_state, room_for_sums
+from .folds import fold_in, no_statistics, room_for_sums
 from .gluon import await_dots, gl, group_barrier, jit, publish_stores, start_dot
 from .rings import (
     BY_ROWS,
@@ -117,10 +117,16 @@ def _totals(weights: gl.tensor, P: gl.constexpr) -> gl.tensor:
 
 
 @jit
+def _beside_sums(sums: gl.tensor, maximum: gl.tensor, total: gl.tensor) -> gl.tuple:
+    ROWS: gl.constexpr = gl.SliceLayout(1, sums.type.layout)
+    return sums, gl.convert_layout(maximum, ROWS), gl.convert_layout(total, ROWS)
+
+
+@jit
 def _state_of(
     buffers: Buffers,
+    partials: Partials,
     task: Task,
-    span: Span,
     scoring: Scoring,
     tile: gl.tensor,
     served: gl.tensor,
@@ -129,7 +135,7 @@ def _state_of(
     P: gl.constexpr,
     W: gl.constexpr,
 ) -> gl.tuple:
-    """The online softmax over a span of the task's keys."""
+    """The online softmax over the task's keys."""
     KEYS: gl.constexpr = W.tiling.keys
     CHANNELS: gl.constexpr = P.heads.value_block
     DTYPE: gl.constexpr = buffers.value_ring.parts[0].dtype
@@ -137,7 +143,7 @@ def _state_of(
     SCORES: gl.constexpr = ROWS.parent
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
     SUM_ROWS: gl.constexpr = gl.SliceLayout(1, SUMS)
-    first_query, first = task.first_query + HALF * GROUP_QUERIES, span.first
+    first_query, span, first = task.first_query + HALF * GROUP_QUERIES, task.span, task.span.first
     clear_begin, clear_end = keys_all_see(span, scoring, first_query, GROUP_QUERIES, P)
     bounds, last = (span, clear_begin, clear_end), tile + key_tiles(span, W) - 1
 
@@ -153,8 +159,16 @@ def _state_of(
     TOTAL_ROWS: gl.constexpr = gl.SliceLayout(1, totals.type.layout)
     operand = gl.convert_layout(weights.to(DTYPE), OPERAND)
     sums = gl.zeros([GROUP_QUERIES, CHANNELS], gl.float32, SUMS)
+    if P.batch_invariant:
+        folded, edge = no_statistics(SUMS), next_edge(task.row, first, P)
+        first_edge, count = edge, task.row.tokens * P.heads.group - first_query
+        room = room_for_sums(partials, HALF, SUMS, P, W)
     for before in range(tile, last):
         first += KEYS
+        if P.batch_invariant:  # a segment starts afresh, beside the last dot of the one before
+            ended = maximum
+            top = gl.where(first == edge, MINUS_INFINITY, top)
+            maximum = gl.where(first == edge, MINUS_INFINITY, maximum)
         pending_scores = _start_scores(buffers, before + 1, HALF, SCORES)
         values = buffers.value_ring.parts[0].index(await_full(buffers.value_ring, before))
         pending_sums = start_dot(operand, values, sums, is_async=True)
@@ -168,6 +182,12 @@ def _state_of(
         await_full(buffers.value_ring, before)
         sums, decay = await_dots(0, deps=[pending_sums, decay])
         release(buffers.value_ring, before)
+        if P.batch_invariant:  # noqa: SIM102  # Triton compiles both sides of an `and`
+            if first == edge:
+                later = _beside_sums(sums, ended, total_of(totals, 1))
+                state = fold_in(folded, later, room, edge > first_edge, True, count, W)
+                folded, edge = (state[1], state[2]), next_edge(task.row, edge, P)
+                sums, totals = gl.zeros_like(sums), gl.zeros_like(totals)
         # In one block, the rescaling and the conversion fill the gaps between the exponentials.
         weights = _weights(logits, factor, shift)
         total_decay = gl.convert_layout(decay, TOTAL_ROWS)[:, None]
@@ -177,14 +197,15 @@ def _state_of(
             totals = totals * total_decay + _totals(weights, P)
         sums *= gl.convert_layout(decay, SUM_ROWS)[:, None]
         operand = gl.convert_layout(weights.to(DTYPE), OPERAND)
-    if not P.batch_invariant or span.end == task.span.end:
-        release(buffers.query_ring, served)
+    release(buffers.query_ring, served)
     values = buffers.value_ring.parts[0].index(await_full(buffers.value_ring, last))
     sums = start_dot(operand, values, sums)
     release(buffers.value_ring, last)
     total = total_of(totals, 1) if P.batch_invariant else gl.sum(totals, 1)
-    total = gl.where(task.row.valid, total, float("nan"))
-    return sums, gl.convert_layout(maximum, SUM_ROWS), gl.convert_layout(total, SUM_ROWS)
+    state = _beside_sums(sums, maximum, gl.where(task.row.valid, total, float("nan")))
+    if P.batch_invariant:
+        state = fold_in(folded, state, room, edge > first_edge, False, count, W)
+    return state
 
 
 @jit
@@ -203,26 +224,11 @@ def _attend(
 ) -> gl.tuple:
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, W.tiling.keys, 16])
     ROWS: gl.constexpr = gl.SliceLayout(1, SCORES)
-    first_query, span = task.first_query + HALF * GROUP_QUERIES, task.span
+    first_query = task.first_query + HALF * GROUP_QUERIES
     scales = _prepare_queries(buffers.query_ring, source, kv_head, HALF, ROWS, P, W)
     queries = first_query + gl.arange(0, GROUP_QUERIES, ROWS)
     scoring = scoring_of(source, task.row_index, task.row, kv_head, queries, scales, P)
-    if P.batch_invariant:
-        state, first, live = (
-            no_state(SUMS),
-            span.first,
-            task.row.tokens * P.heads.group - first_query,
-        )
-        room, more = room_for_sums(partials, HALF, SUMS, P, W), gl.to_tensor(True)
-        while more:
-            segment = segment_from(task.row, span, first, P)
-            later = _state_of(buffers, task, segment, scoring, tile, served, HALF, SUMS, P, W)
-            state = fold_in(state, later, room, span, segment, live, W)
-            tile, first = tile + key_tiles(segment, W), segment.end
-            more = first < span.end
-    else:
-        state = _state_of(buffers, task, span, scoring, tile, served, HALF, SUMS, P, W)
-    return state
+    return _state_of(buffers, partials, task, scoring, tile, served, HALF, SUMS, P, W)
 
 
 @jit

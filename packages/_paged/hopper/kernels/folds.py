@@ -5,7 +5,6 @@ They wait in shared memory, or in the L2 if the heads are wide. A thread reads b
 
 from typing import Any
 
-from ...kernels.masks import Span
 from ...kernels.order import fold
 from ...kernels.results import Partials
 from ...kernels.softmax import MINUS_INFINITY
@@ -35,32 +34,34 @@ def room_for_sums(
 
 
 @jit
-def no_state(SUMS: gl.constexpr) -> gl.tuple:
-    CHANNELS: gl.constexpr = SUMS.instr_shape[1]
+def no_statistics(SUMS: gl.constexpr) -> gl.tuple:
     total = gl.zeros([GROUP_QUERIES], gl.float32, gl.SliceLayout(1, SUMS))
-    return gl.zeros([GROUP_QUERIES, CHANNELS], gl.float32, SUMS), total + MINUS_INFINITY, total
+    return total + MINUS_INFINITY, total
 
 
 @jit
 def fold_in(
-    state: gl.tuple,
+    statistics: gl.tuple,
     later: gl.tuple,
     room,
-    span: Span,
-    segment: Span,
+    has_earlier: gl.tensor,
+    has_later: gl.tensor,
     queries: gl.tensor,
     W: gl.constexpr,
 ) -> gl.tuple:
-    """The span's state up to this segment, whose own is `later`, for the group's first `queries`."""
+    """The task's state up to this segment, whose own is `later`, for the group's first `queries`.
+
+    The segments before it left their maximum and total in `statistics`, and their sums in `room`.
+    """
     SUMS: gl.constexpr = later[0].type.layout
     live = (gl.arange(0, GROUP_QUERIES, gl.SliceLayout(1, SUMS)) < queries)[:, None]
-    if segment.first > span.first:
+    if has_earlier:
         if W.fold_words:
             sums = gl.load(room, live, eviction_policy="evict_last")
         else:
             sums = room.load(SUMS)
-        later = fold((sums, state[1], state[2]), later)
-    if segment.end < span.end:
+        later = fold((sums, statistics[0], statistics[1]), later)
+    if has_later:
         if W.fold_words:
             gl.store(room, later[0], live, eviction_policy="evict_last")
         else:

@@ -54,7 +54,7 @@ def paged_attention(
     scratch, seq_lens, cu_seqlens_q, page_indptr, table_rows, first_keys,
     rows: int, tokens: int, table_stride: tl.tensor, table_width: int, table_height: int,
     window: int, lookahead: int, tree_width: int, fewest_tokens: int, most_tokens: int,
-    first_row: int, end_row: int, restart_cost: int,
+    restart_cost: int,
     query, rope_query, k_scale, alibi_slopes, tree, scale: float, k_factor: float, softcap: float,
     query_strides: tl.tuple, rope_strides: tl.tuple, slopes_row_stride: tl.tensor, tree_row_stride: int,
     key_cache, value_cache, block_table, pages: int,
@@ -67,7 +67,7 @@ def paged_attention(
     batch = Batch(
         seq_lens, cu_seqlens_q, page_indptr, table_rows, first_keys, rows, tokens, table_stride,
         table_width, table_height, window, lookahead, tree_width, fewest_tokens, most_tokens,
-        first_row, end_row, restart_cost,
+        restart_cost,
     )  # fmt: skip
     source = QuerySource(
         query, rope_query, k_scale, alibi_slopes, tree, scale, k_factor, softcap, window, lookahead,
@@ -82,7 +82,7 @@ def paged_attention(
     pool = pool_of(key_cache, value_cache, block_table, pages, kv_head, P)
     sums = (scratch + costs_start).to(tl.pointer_type(tl.int32))
     if W.tiling.prefetched_keys:  # noqa: SIM102  # Triton compiles both sides of an `and`
-        if end_row - first_row <= ROW_BLOCK:
+        if rows <= ROW_BLOCK:
             room = partials // (lanes * block_partials)
             _prefetch_first_keys(pool, batch, sums, query_tile, room, P, W)
     wait_for_previous(W.dependent_launch)

@@ -49,6 +49,7 @@ def flash_mla_with_kvcache(
     kv_format: str | None = None,
     descale_q: Tensor | None = None,
     descale_k: Tensor | None = None,
+    enable_batch_invariant: bool = False,
     **others: Any,
 ) -> tuple[Tensor, Tensor]:
     """`[B, T, H, head_dim_v]` and its LSE, `[B, H, T]`, which is +inf for a query with no key.
@@ -82,6 +83,7 @@ def flash_mla_with_kvcache(
     layout = _layout_of(cache.shape[2], kv_format, is_fp8_kvcache and not all_fp8)
     scale = channels**-0.5 if softmax_scale is None else softmax_scale
     options: dict[str, Any] = {"scale": scale, "return_lse": True}
+    options["batch_invariant"] = enable_batch_invariant
 
     if indices is not None:
         require_tensor("indices", indices, 3)

@@ -48,7 +48,7 @@ def latent_attention_in_runs(
     scratch, seq_lens, cu_seqlens_q, page_indptr, table_rows, first_keys,
     rows: int, tokens: int, table_stride: tl.tensor, table_width: int, table_height: int,
     window: int, lookahead: int, tree_width: int, fewest_tokens: int, most_tokens: int,
-    first_row: int, end_row: int, restart_cost: int,
+    restart_cost: int,
     query, rope_query, k_scale, alibi_slopes, tree, scale: float, k_factor: float, softcap: float,
     query_strides: tl.tuple, rope_strides: tl.tuple, slopes_row_stride: tl.tensor, tree_row_stride: int,
     key_cache, value_cache, block_table, pages: int,
@@ -60,7 +60,7 @@ def latent_attention_in_runs(
     batch = Batch(
         seq_lens, cu_seqlens_q, page_indptr, table_rows, first_keys, rows, tokens, table_stride,
         table_width, table_height, window, lookahead, tree_width, fewest_tokens, most_tokens,
-        first_row, end_row, restart_cost,
+        restart_cost,
     )  # fmt: skip
     source = QuerySource(
         query, rope_query, k_scale, alibi_slopes, tree, scale, k_factor, softcap, window, lookahead,

@@ -9,7 +9,7 @@ from ....kernels.results import Output, Partials, finish, store_partials
 from ....kernels.schedule import key_tiles
 from ....kernels.softmax import MINUS_INFINITY, finite_or_zero
 from ....kernels.tasks import Task
-from ..folds import fold_in, no_state, room_for_sums
+from ..folds import fold_in, no_statistics, room_for_sums
 from ..gluon import await_dots, gl, group_barrier, jit, mbarrier, publish_stores, start_dot
 from ..rings import GROUP_QUERIES, await_free, await_full, release, task_in
 from .buffers import Buffers
@@ -176,15 +176,18 @@ def compute_half(
         if HALF == 1:
             release(buffers.query_ring, served)
         if P.batch_invariant:
-            state, first = no_state(SUMS), span.first
+            folded, first = no_statistics(SUMS), span.first
+            state = gl.zeros([GROUP_QUERIES, CHANNELS], gl.float32, SUMS), folded[0], folded[1]
             room, more = room_for_sums(partials, HALF, SUMS, P, W), gl.to_tensor(True)
             count = task.row.tokens * P.heads.group - task.first_query
             while more:
                 segment, counts = segment_from(task.row, span, first, P), (tile, segments, served)
                 later = _state_of(buffers, source, task, segment, counts, HALF, SUMS, P, W)
-                state = fold_in(state, later, room, span, segment, count, W)
+                more = segment.end < span.end
+                state = fold_in(
+                    (state[1], state[2]), later, room, first > span.first, more, count, W
+                )
                 tile, first, segments = tile + key_tiles(segment, W), segment.end, segments + 1
-                more = first < span.end
         else:
             state = _state_of(buffers, source, task, span, (tile, served, served), HALF, SUMS, P, W)
         in_tile = gl.arange(0, GROUP_QUERIES, gl.SliceLayout(1, SUMS))

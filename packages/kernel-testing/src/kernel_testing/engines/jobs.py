@@ -34,12 +34,13 @@ READY = "ready"  # the file by which a process says that it waits for its turn
 
 class Job(NamedTuple):
     model: str  # a folder
-    rounds: Sequence[Sequence[Sequence[int]]]  # of prompts; a later one may hit the prefix cache
+    rounds: Sequence[Sequence[Sequence[int]]]  # of prompts; an empty one clears vLLM's prefix cache
     new_tokens: int
     device: str
     options: dict[str, Any]  # the engine's own
     ranks: int = 1
     drops_last_key: bool = False  # a planted fault, which the judge must find
+    rescores: bool = False  # vLLM then scores each row's tokens as a prompt too
 
 
 class Engine(contextlib.AbstractContextManager["Engine"]):

@@ -25,6 +25,7 @@ _OPTIONS = (
     "table_rows",
     "tree_mask",
     "lse",
+    "batch_invariant",
 )
 _seen: collections.Counter[str] = collections.Counter()
 

@@ -34,6 +34,8 @@ def start() -> Any:
         execution.resolve_model_execution_configs({role: model})
     )
     _FOR_GOOD.enter_context(execution.model_role_scope(role))
+    if JOB.device == "cpu":  # SGLang's own invariant matmuls are for a GPU alone
+        ModelRunner.maybe_enable_batch_invariant_mode = lambda _: None
     runner = ModelRunner(
         model_config=model, mem_fraction_static=0.9, gpu_id=0, nccl_port=0, server_args=arguments
     )
@@ -48,12 +50,17 @@ def main() -> None:
     os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(["0"] * JOB.ranks)
     watch_attention()
     load_sglang_plugins()
+    from sglang.srt.runtime_context import get_memory
+
     from .sglang_steps import Server
 
     server = Server(start())
     with compiles() as compiled:
         rows = [row for prompts in JOB.rounds for row in server.generate(prompts, JOB.new_tokens)]
-    finish(rows=rows, cached=server.cached, compiled=compiled, replayed=sorted(server.replayed))
+    finish(
+        rows=rows, cached=server.cached, compiled=compiled, replayed=sorted(server.replayed),
+        keeps_radix_cache=not get_memory().disable_radix_cache,
+    )  # fmt: skip
 
 
 if __name__ == "__main__":

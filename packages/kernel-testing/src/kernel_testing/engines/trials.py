@@ -49,6 +49,7 @@ def serve(
     device: torch.device,
     options: dict[str, Any],
     rounds: list[list[list[int]]] | None = None,
+    new_tokens: int = 5,
     **job: Any,
 ) -> tuple[float, dict[str, Any]]:
     """The error and the report. Unless `rounds` are given, the last prompt hits the prefix cache."""
@@ -56,7 +57,7 @@ def serve(
     prompts = [random.choices(range(1, 300), k=length) for length in (1, 17, 70)]
     rounds = rounds or [prompts, [[*prompts[2][:50], 5, 6, 5, 6, 5]]]
     report = run_engine(
-        engine, Job(str(folder / "model"), rounds, 5, device.type, options, **job), folder
+        engine, Job(str(folder / "model"), rounds, new_tokens, device.type, options, **job), folder
     )
     if not report["seen"].get("calls"):
         raise AssertionError(f"{engine} never called our attention")

@@ -30,6 +30,16 @@ def start() -> Any:
     return LLM(JOB.model, seed=0, **{**options, **JOB.options})
 
 
+def rescore(engine: Any, rows: list[dict[str, Any]]) -> None:
+    from vllm import SamplingParams
+
+    requests = [{"prompt_token_ids": row["prompt"] + row["tokens"]} for row in rows]
+    sampling = SamplingParams(temperature=0, max_tokens=1, detokenize=False, prompt_logprobs=1)
+    for row, result in zip(rows, engine.generate(requests, sampling, use_tqdm=False), strict=True):
+        steps = zip(row["tokens"], result.prompt_logprobs[len(row["prompt"]) :], strict=True)
+        row["as_prompt"] = [step[token].logprob for token, step in steps]
+
+
 def main() -> None:
     watch_attention()
     from vllm import SamplingParams
@@ -40,6 +50,9 @@ def main() -> None:
     )
     with compiles() as compiled:
         for prompts in JOB.rounds:
+            if not prompts:
+                engine.reset_prefix_cache()
+                continue
             requests = [{"prompt_token_ids": prompt} for prompt in prompts]
             results = engine.generate(requests, sampling, use_tqdm=False)
             for prompt, result in zip(prompts, results, strict=True):
@@ -47,6 +60,8 @@ def main() -> None:
                 chosen = [step[token].logprob for token, step in zip(tokens, steps, strict=True)]
                 rows.append({"prompt": prompt, "tokens": tokens, "log_probabilities": chosen})
                 cached += result.num_cached_tokens or 0
+        if JOB.rescores:
+            rescore(engine, rows)
     finish(rows=rows, cached=cached, compiled=compiled)
 
 

@@ -12,10 +12,12 @@ def register_with_vllm() -> None:
 
 
 def register_with_sglang() -> None:
-    from sglang.srt.arg_groups.choices import add_attention_backend_choices
+    from sglang.srt.arg_groups import choices
     from sglang.srt.layers.attention.attention_registry import register_attention_backend
 
-    add_attention_backend_choices([SGLANG_NAME])
+    choices.add_attention_backend_choices([SGLANG_NAME])
+    choices.add_deterministic_attention_backend_choices([SGLANG_NAME])
+    choices.add_radix_supported_deterministic_attention_backend_choices([SGLANG_NAME])
     register_attention_backend(SGLANG_NAME)(_sglang_backend)
 
 

@@ -9,6 +9,7 @@ from sglang.srt.layers.attention.base_attn_backend import AttentionBackend, Shar
 from sglang.srt.layers.attention.verify_mask import VerifyMask
 from sglang.srt.layers.radix_attention import AttentionType
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
+from sglang.srt.runtime_context import get_exec
 
 from ..._paged.append import append_kv
 from ..._paged.attention import paged_decode_attention
@@ -27,6 +28,7 @@ class Backend(AttentionBackend):
     def __init__(self, runner: Any) -> None:
         self._runner, self._decoded = runner, runner.decode_num_tokens_per_req()
         require_served(runner, self._decoded)
+        self._invariant = get_exec().deterministic.enable_deterministic_inference
         self.token_to_kv_pool, self.runner_ids = runner.token_to_kv_pool, runner.runner_ids
         self.req_to_token_pool = runner.req_to_token_pool
         rows = len(self.req_to_token_pool.req_to_token)
@@ -81,11 +83,16 @@ class Backend(AttentionBackend):
             step, slots = metadata.window_step, metadata.window_slots
         caches = self._caches(layer)
         if caches["key_cache"].shape[2:] != (layer.tp_k_head_num, layer.qk_head_dim):
+            if self._invariant:
+                raise ValueError("expanded latents cannot have a decode step's bits; expected MLA")
             step, caches = _own_keys(step, k, v, forward_batch)
         elif save_kv_cache and k is not None and v is not None:
             self._store(k, v, slots[: len(k)], caches)
-        attend: Any = functools.partial(_attend, layer, sinks=sinks, **caches)
-        self._warm_up(attend, query, step, caches["key_cache"], _options_of(layer), sinks is None)
+        attend: Any = functools.partial(
+            _attend, layer, sinks=sinks, batch_invariant=self._invariant, **caches
+        )
+        options = _options_of(layer), sinks is None, self._invariant
+        self._warm_up(attend, query, step, caches["key_cache"], *options)
         tree = metadata.tree_mask
         return attend(query, step, tree_mask=None if tree is None else tree[: len(q)]).flatten(1)
 

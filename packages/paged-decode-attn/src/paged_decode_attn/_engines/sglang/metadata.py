@@ -1,5 +1,7 @@
 """A step's arguments, from SGLang's own buffers. Nothing syncs, so a graph can record it all."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -44,19 +46,20 @@ def describe(
         raise ValueError(f"paged_decode_attn does not serve a {mode.name} step")
     if not runner.token_to_kv_pool.layer_router.routes_to(IdSpaceKind.SLIDING_WINDOW):
         return Metadata(step, tree)
-    recent = _last_keys(step, runner.sliding_window_size + (longest or tokens))
-    read, written = (
-        runner.runner_ids.ids_in(IdSpaceKind.SLIDING_WINDOW, slots.flatten()).view(slots.shape)
-        for slots in (recent.block_table, batch.out_cache_loc)
-    )
-    return Metadata(step, tree, recent._replace(block_table=read), written)
+    in_pool = functools.partial(runner.runner_ids.ids_in, IdSpaceKind.SLIDING_WINDOW)
+    recent = _last_keys(step, runner.sliding_window_size + (longest or tokens), in_pool)
+    return Metadata(step, tree, recent, in_pool(batch.out_cache_loc))
 
 
-def _last_keys(step: Step, count: int) -> Step:
-    """The same step, with a table of only so many last slots of each row."""
-    lengths = step.seq_lens.clamp(max=count)
-    places = torch.arange(min(count, step.block_table.shape[1]), device=lengths.device)
+def _last_keys(step: Step, count: int, in_pool: Callable[[Tensor], Tensor]) -> Step:
+    """The same step, with a table in which only so many last slots of each row are real."""
+    width, lengths = step.block_table.shape[1], step.seq_lens[:, None]
+    count = min(count, width)
+    firsts = (lengths - count).clamp(min=0)
     # Past a row's end the table is stale, so such places repeat its last key.
-    places = (step.seq_lens - lengths)[:, None] + places.minimum(lengths[:, None] - 1)
-    table = step.block_table[torch.as_tensor(step.table_rows)[:, None], places]
-    return step._replace(block_table=table, seq_lens=lengths, table_rows=None)
+    places = (firsts + torch.arange(count, device=lengths.device)).minimum(lengths - 1)
+    slots = in_pool(step.block_table[torch.as_tensor(step.table_rows)[:, None], places].flatten())
+    # A key's position decides the order of sums. So the rows overlap, each from where its key 0 would be.
+    table = torch.nn.functional.pad(slots, (width, width)).unfold(0, width, 1)
+    starts = torch.arange(width, width + len(slots), count, device=lengths.device) - firsts[:, 0]
+    return step._replace(block_table=table, table_rows=starts)

@@ -40,7 +40,6 @@ def require_served(runner: Any, decoded: int) -> None:
         f"--kv-cache-dtype {runner.kv_cache_dtype_str}": runner.kv_cache_dtype_str not in _CACHE_DTYPES,
         "a unified memory pool": runner.runner_ids.is_translating,
         "context parallelism": max(get_parallel().attn_dcp_size, get_parallel().attn_cp_size) > 1,
-        "--enable-deterministic-inference": settings.deterministic.enable_deterministic_inference,
         "a diffusion model": settings.dllm.dllm_algorithm is not None,
         "cross-attention": model.is_encoder_decoder,
         "chunked local attention": model.attention_chunk_size is not None,

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
+from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.distributed.parallel_state import get_dcp_group
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionType
@@ -28,8 +29,6 @@ Tensor = torch.Tensor
 
 
 class PagedBackend(AttentionBackend):
-    """It claims no batch invariance: vLLM's also asks for equal bits in prefill and in decode."""
-
     supported_kv_cache_dtypes: ClassVar[list[str]] = FLAT_CACHE_DTYPES
     forward_includes_kv_cache_update = False
 
@@ -71,7 +70,7 @@ class PagedBackend(AttentionBackend):
         return capability.major >= 8
 
     supports_head_size_v = staticmethod(has_head_sizes)
-    supports_sink = supports_sliding_window = staticmethod(lambda: True)
+    supports_sink = supports_sliding_window = supports_batch_invariance = staticmethod(lambda: True)
     supports_non_causal = supports_per_head_quant_scales = staticmethod(lambda: True)
 
 
@@ -105,7 +104,7 @@ class PagedImpl(AttentionImpl):
         self.alibi_slopes = None
         if alibi_slopes is not None:  # layers are built with the model's device as the default
             self.alibi_slopes = torch.tensor(alibi_slopes, dtype=torch.float32)
-        config = get_current_vllm_config()
+        config, self._invariant = get_current_vllm_config(), envs.VLLM_BATCH_INVARIANT
         require_served(config, attn_type)
         most_rows = config.scheduler_config.max_num_seqs
         self._warm_up = WarmUp(most_rows, decoded_tokens(config), finds_prefixes(config))
@@ -156,14 +155,15 @@ class PagedImpl(AttentionImpl):
             return output
         attend: Any = functools.partial(self._attend, sinks=self.sinks, lookahead=reach, **caches)
         options = self._window, self.logits_soft_cap, self.alibi_slopes is None, self.sinks is None
-        self._warm_up(attend, query, step, caches["key_cache"], *options)
+        self._warm_up(attend, query, step, caches["key_cache"], *options, self._invariant)
         attend(query, step, out=output[:tokens])
         return output
 
     def _attend(self, query: Tensor, step: Step, **options: Any) -> Any:
         return paged_decode_attention(
             query, **step._asdict(), scale=self.scale, window=self._window,
-            softcap=self.logits_soft_cap or None, alibi_slopes=self.alibi_slopes, **options,
+            softcap=self.logits_soft_cap or None, alibi_slopes=self.alibi_slopes,
+            batch_invariant=self._invariant, **options,
         )  # fmt: skip
 
     def _across_ranks(

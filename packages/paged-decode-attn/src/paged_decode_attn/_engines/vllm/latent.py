@@ -1,8 +1,10 @@
 """MLA for vLLM. Decode rows are ours; prompts stay with vLLM, which expands their latents."""
 
+import warnings
 from typing import Any, ClassVar
 
 import torch
+from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention.mla_attention import (
     MLACommonBackend,
@@ -68,6 +70,17 @@ class LatentBackend(MLACommonBackend):
     def supports_compute_capability(cls, capability: Any) -> bool:
         return capability.major >= 8
 
+    supports_batch_invariance = staticmethod(lambda: True)
+
+
+def _turn_off_prefix_cache(config: Any) -> None:
+    """vLLM's prompts get other bits after a hit. It turns the cache off for its own back ends only."""
+    cause = "vLLM's MLA prompts are not batch-invariant after a hit in the prefix cache"
+    if config.model_config.is_hybrid:  # whose other layers are already set up for it
+        raise ValueError(f"{cause}; pass --no-enable-prefix-caching")
+    warnings.warn(f"{cause}, so paged_decode_attn turns that cache off", stacklevel=2)
+    config.cache_config.enable_prefix_caching = False
+
 
 class LatentImpl(MLACommonImpl):
     can_return_lse_for_decode = supports_dcp = True
@@ -82,6 +95,9 @@ class LatentImpl(MLACommonImpl):
         if self.kv_lora_rank not in LATENTS:
             raise ValueError(f"kv_lora_rank is {self.kv_lora_rank}; expected 256 or 512")
         self.supports_quant_query_input = False
+        self._invariant = envs.VLLM_BATCH_INVARIANT
+        if self._invariant and config.cache_config.enable_prefix_caching:
+            _turn_off_prefix_cache(config)
         self._most_rows, self._decoded = (
             config.scheduler_config.max_num_seqs,
             decoded_tokens(config),
@@ -125,6 +141,7 @@ class LatentImpl(MLACommonImpl):
             return mla_attention(
                 (by_row[0], by_row[1]) if len(by_row) == 2 else by_row[0], cache, table, lengths,
                 scale=self.scale, cache_scale=scale, return_lse=wants_lse,
+                batch_invariant=self._invariant,
             )  # fmt: skip
 
         kind = parts[0].shape[1:], parts[0].dtype, cache.device, cache.dtype, cache.stride()

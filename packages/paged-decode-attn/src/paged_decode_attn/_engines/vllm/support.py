@@ -4,6 +4,8 @@ import dataclasses
 import functools
 from typing import Any
 
+from vllm import envs
+
 # The fields of a step that we read, or that say nothing of which keys a query sees.
 _UNDERSTOOD = frozenset({
     "query_start_loc", "query_start_loc_cpu", "seq_lens", "seq_lens_cpu_upper_bound", "num_reqs",
@@ -23,6 +25,9 @@ def require_served(config: Any, attn_type: str, **options: object) -> None:
     found = [name for name, value in options.items() if value]
     if attn_type != "decoder":
         found.append(f"attn_type {attn_type}")
+    # A rank's share of the keys is summed apart from the new tokens, wherever a chunk begins.
+    if envs.VLLM_BATCH_INVARIANT and config.parallel_config.decode_context_parallel_size > 1:
+        found.append("both VLLM_BATCH_INVARIANT and context parallelism")
     if found:
         raise ValueError(f"paged_decode_attn does not serve a layer with {', '.join(found)}")
 
