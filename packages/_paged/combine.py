@@ -28,7 +28,7 @@ _MANY_PIECES = _Block(256, 1, 16, 4)
 # Nothing fits beside a kernel that fills the multiprocessors, and MLA's states are many megabytes.
 _BULKY = [_Block(4, 4, 512, 4), _Block(16, 1, 512, 4), _Block(64, 1, 128, 4), _Block(128, 1, 64, 4)]
 # A fold from the left keeps all of a channel's pieces in one thread.
-_LONG_FOLD, _LONG_BULKY_FOLD = _Block(8, 1, 32, 1), _Block(16, 1, 128, 4)
+_LONG_FOLD, _LONG_BULKY_FOLD = _Block(32, 1, 32, 1), _Block(32, 1, 128, 4)
 
 
 def combine_launch(

@@ -15,6 +15,8 @@ from .masks import Span
 from .rows import Row
 from .softmax import finite_or_zero
 
+_HEADROOM = tl.constexpr(8.0)  # in powers of two
+
 
 @triton.constexpr_function
 def _size(order: Order, doubled: int) -> int:
@@ -117,14 +119,25 @@ def multiply_add(terms: tl.tensor, factor: tl.tensor, addend: tl.tensor) -> tl.t
 
 @triton.jit
 def fold_statistics(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
-    """The maximum and the total of two states, and the factors of their sums."""
-    maximum = tl.maximum(earlier[1], later[1])
+    """The maximum and the total of two states, and the factors of their sums.
+
+    The earlier maximum stays unless the later is far above it. So most folds are a plain addition.
+    """
+    maximum = tl.where(later[1] > earlier[1] + _HEADROOM, later[1], earlier[1])
     shift = finite_or_zero(maximum)
     decay, weight = tl.exp2(earlier[1] - shift), tl.exp2(later[1] - shift)
     return maximum, multiply_add(earlier[2], decay, later[2] * weight), decay, weight
 
 
 @triton.jit
+def scaled(sums: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """Subnormal numbers count as 0, as they do in an atomic addition."""
+    return tl.inline_asm_elementwise(
+        "mul.rn.ftz.f32 $0, $1, $2;", "=f,f,f", [sums, factor], tl.float32, True, 1
+    )
+
+
+@triton.jit
 def fold(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
     maximum, total, decay, weight = fold_statistics(earlier, later)
-    return multiply_add(earlier[0], decay[:, None], later[0] * weight[:, None]), maximum, total
+    return scaled(earlier[0], decay[:, None]) + scaled(later[0], weight[:, None]), maximum, total

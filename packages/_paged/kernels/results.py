@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .order import fold_statistics, multiply_add
+from .order import fold_statistics, scaled
 from .pool import cache_scale
 from .rows import Row, token_and_head
 from .softmax import LOG2_E, MINUS_INFINITY, finite_or_zero, in_base_two
@@ -112,7 +112,7 @@ def folded_partials(
             states += ((sums, highest, tl.load(statistics + 1, exists, 0)),)
         for piece in tl.static_range(AT_ONCE):
             maxima, totals, decay, weight = fold_statistics(state, states[piece])
-            state = multiply_add(state[0], decay, states[piece][0] * weight), maxima, totals
+            state = scaled(state[0], decay) + scaled(states[piece][0], weight), maxima, totals
     return state[0], tl.max(state[1], 1), tl.sum(state[2], 1)
 
 
@@ -183,7 +183,7 @@ def normalised(
         tl.store(output.lse + lse_offsets, lse, live)
     factors = tl.where(saw_nothing, 0.0, factor / total)[:, None]
     if P.batch_invariant:  # a masked key may have changed the sign of a zero
-        result = multiply_add(weighted, factors, tl.cast(0.0, tl.float32))
+        result = scaled(weighted, factors) + 0.0
     else:
         result = weighted * factors
     return result

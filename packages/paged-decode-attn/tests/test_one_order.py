@@ -305,6 +305,27 @@ def test_any_scale(device, scale):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("name", ["128", "256", "mla"])
+def test_scores_that_outgrow_the_earlier_segments(device, name):
+    slopes = torch.linspace(0, 0.02, SHAPES[name]["heads"], device=device)
+    sequence = Sequence(device, 9300, 1200, SHAPES[name], alibi_slopes=slopes)
+    in_chunks(sequence)
+    in_steps(sequence)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["128", "256"])
+def test_sums_around_the_least_normal_number(device, name):
+    sequence = Sequence(device, 9300, 1200, SHAPES[name])
+    sequence.pool.value_cache *= 2e-38
+    sequence.pool.options["v_scale"] = 1e30
+    sequence.expected = sequence.attend([(0, sequence.first, sequence.length)])
+    assert sequence.expected[0].any()
+    in_chunks(sequence)
+    in_steps(sequence)
+
+
+@pytest.mark.gpu
 def test_huge_later_values_leave_no_trace_in_earlier_tokens(device):
     sequence = Sequence(device, 4200, 300, USUAL)
     later = _places(sequence.pool, torch.arange(4100, 4200, device=device))

@@ -11,6 +11,11 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 _WIDEN_BYTE = re.compile(r"cvt\.rn\.f16x2\.(e4m3|e5m2)x2 \$0, (low|high);")
 
 
+def _flushed(numbers: Any) -> Any:
+    subnormal = np.abs(numbers.data) < np.finfo(np.float32).tiny
+    return TensorHandle(np.where(subnormal, numbers.data * 0, numbers.data), tl.float32)
+
+
 def mend() -> None:
     refuse = InterpreterBuilder.create_inline_asm
 
@@ -19,6 +24,8 @@ def mend() -> None:
             result = values[-1]  # unused, but of the right shape
         elif text == "mov.b32 $0, $1;":
             result = values[0]
+        elif text.startswith("mul.rn.ftz.f32"):
+            result = _flushed(builder.create_fmul(*map(_flushed, values)))
         elif found := _WIDEN_BYTE.search(text):
             encoded = (values[0].data >> (8 if found[2] == "high" else 0)).astype(np.uint8)
             dtype = tl.float8e5 if found[1] == "e5m2" else tl.float8e4nv
