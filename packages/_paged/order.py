@@ -15,6 +15,8 @@ from .problem import Order, Problem
 _SHORT = 256, (1024, 8192, 16384, 65536, 262144)
 # The Gluon kernels fold wide heads through the L2, at a cost that follows the queries.
 _MEDIUM, _LONG = (512, (32768, 131072, 524288)), (1024, (65536, 262144))
+# A selection has a few thousand keys, which a lone token must spread over the card.
+_SPARSE = 256, (16384, 65536)
 
 
 def in_one_order(card: Hardware, problem: Problem) -> Problem:
@@ -38,5 +40,7 @@ def in_one_order(card: Hardware, problem: Problem) -> Problem:
 def _segments(problem: Problem) -> tuple[int, tuple[int, ...]]:
     if folds_on_chip(problem):
         return _SHORT
+    if problem.sparse:
+        return _SPARSE
     few_queries = has_latents(problem) and problem.heads.group <= LATENT_TILING.queries // 2
-    return _MEDIUM if few_queries or problem.sparse else _LONG
+    return _MEDIUM if few_queries else _LONG

@@ -68,8 +68,8 @@ def state_words(problem: Problem, work: Work, partials: int, programs: int) -> i
     return aligned(partials * partial_words(problem)) + programs * work.fold_words
 
 
-def most_partials(problem: Problem) -> int:
-    return SCRATCH_BYTES // (4 * partial_words(problem))
+def most_partials(problem: Problem, other_words: int = 0) -> int:
+    return max(SCRATCH_BYTES // 4 - other_words, 0) // partial_words(problem)
 
 
 def split_schedule(
@@ -83,7 +83,8 @@ def split_schedule(
 
     block_partials = min(most_queries, tile)
     slot_partials = heads.kv_heads * query_tiles * block_partials
-    most_slots = most_partials(problem) // slot_partials
+    folds = heads.kv_heads * query_tiles * workers * work.fold_words
+    most_slots = most_partials(problem, folds) // slot_partials
     workers = min(workers, most_slots // 2 or 1)
     if heads.values_in_keys:
         workers = _in_step_with(rows, workers)

@@ -55,7 +55,8 @@ def task_list_plan(
     row_state_words = heads.kv_heads * schedule.partial_words(problem) + TASK_WORDS // 2
     if problem.batch_invariant:  # any state may be a segment's, with a task of its own
         row_state_words += TASK_WORDS
-    room = max(schedule.SCRATCH_BYTES // 4 - listed - blocks - 64, 0) // row_state_words
+    other_words = listed + blocks + 64 + workers * work.fold_words
+    room = max(schedule.SCRATCH_BYTES // 4 - other_words, 0) // row_state_words
     row_partials = min(room, 2 * queries * most_pieces) if most_pieces > 1 else 0
     if problem.batch_invariant:
         capacity, listed = capacity + row_partials, listed + row_partials * TASK_WORDS

@@ -200,7 +200,7 @@ def find_work(
                     costs, places[1], goal - (scanned if BY_ROW else before), BY_ROW
                 )
                 passed, before, scanned = passed + count, before + cost, scanned + ROW_BLOCK
-        many = _costs(batch, passed * ROW_BLOCK + places[1], query_tile, P, W, CACHE)
+        many = _costs(batch, places[1] + passed * ROW_BLOCK, query_tile, P, W, CACHE)
         total = tl.where(blocks > 1, total, tl.sum(many))
         share = divide_up(total, workers)
         left = target - passed * ROW_BLOCK if BY_ROW else target * share - before

@@ -13,6 +13,7 @@ from paged_decode_attn import paged_decode_attention
 from paged_decode_attn._paged.call import Attention
 from paged_decode_attn._paged.choice import choose, forced
 from paged_decode_attn._paged.hopper import family as hopper
+from paged_decode_attn._paged.order import in_one_order
 from paged_decode_attn._paged.problem import describe
 from paged_decode_attn._paged.schedule import SCRATCH_BYTES
 from paged_decode_attn._runtime.hardware import Hardware
@@ -87,7 +88,7 @@ def test_an_unlisted_triton_warns_once_where_it_costs_speed(monkeypatch, recwarn
 @pytest.mark.host
 def test_a_batch_known_to_be_mixed_runs_in_one_kernel():
     assert shares(2, ragged=True, rows=64, most=65) == shares(17, ragged=True) == [("hopper", 1)]
-    assert shares(17, ragged=True, invariant=True) == [("split", 1), ("hopper", 9)]
+    assert shares(17, ragged=True, invariant=True) == [("hopper", 1)]
 
 
 @pytest.mark.host
@@ -152,6 +153,7 @@ def test_scratch_is_bounded_at_any_batch_and_length(card, shape, rows, tokens, w
     fp8, ragged, invariant = flags
     call = call_of(min(rows, 32768 // tokens), tokens, ragged, shape, width, fp8, invariant)
     problem = describe(card, call)
+    problem = in_one_order(card, problem) if invariant else problem
     for family, work, share in choose(card, problem, call):
         plan = family.plan(card, problem, work, share, call)
         assert 0 < 4 * plan.scratch.elements <= 1.01 * SCRATCH_BYTES < 64e6

@@ -46,7 +46,7 @@ def _places(room, queries: gl.tensor, LAYOUT: gl.constexpr) -> gl.tuple:
 
 @jit
 def _decay_in_place(room, queries: gl.tensor, decay: gl.tensor, CHANNELS: gl.constexpr) -> None:
-    """It is seldom needed, so it takes few registers and its time."""
+    """It is seldom needed, so it trades time for registers."""
     SOME: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 16, 16])
     decay = gl.convert_layout(decay, gl.SliceLayout(1, SOME), assert_trivial=True)
     for first in range(0, gl.where(gl.min(decay, 0) < 1, CHANNELS, 0), 16):
@@ -74,7 +74,7 @@ def _fold_in_scratch(
     else:
         gl.store(places, sums, live, eviction_policy="evict_last")
     if has_later:
-        sums = gl.zeros_like(sums)
+        sums = gl.zeros_like(sums)  # unused, so their registers are free
     else:
         sums = gl.load(places, live, cache_modifier=".cg")
     return sums, maximum, total
