@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from recorded import ROOT, best_peer, generate_rows, job_rows, recorded, rows_of
+from recorded import ROOT, best_peer, engine_loads, generate_rows, job_rows, recorded, rows_of
 
 BLOCK = re.compile(r"(<!-- figures: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 VERSIONS = ("torch", "triton", "transformers", "flashinfer", "vllm")
@@ -140,6 +140,30 @@ def gains(name: str, table: str) -> str:
     return summary([best_peer(row)[0] / row["device_us"]["ours"] for row in rows_of(name, table)])
 
 
+def invariant_table() -> str:
+    """The mode's speed as a multiple of each other column's."""
+    peers = ["default", "fa3", "fa3-1"]
+
+    def cells(table: str) -> list[str]:
+        times = [row["device_us"] for row in rows_of("invariant", table)]
+        ratios = ([row[peer] / row["ours"] for row in times if peer in row] for peer in peers)
+        return [table, *(summary(some) if some else "" for some in ratios)]
+
+    return markdown(["table", *peers], map(cells, ["decode", "prefill", "mla", "sparse"]))
+
+
+def engine_table(name: str) -> str:
+    backends = {"ours": "**ours**", "fa3": "fa3", "triton": "triton"}
+
+    def cells(label: str, rows: dict[str, Any]) -> list[str]:
+        figures = (f"{rows[each]['rate']:.0f} ({rows[each]['wait']:.2f})" for each in backends)
+        best = max(row["rate"] for each, row in rows.items() if each != "ours")
+        return [label, *figures, f"{rows['ours']['rate'] / best:.2f}x"]
+
+    lines = (cells(*load) for load in engine_loads(name).items())
+    return markdown(["load", *backends.values(), "over the best"], lines)
+
+
 def sweep_table() -> str:
     cells: dict[str, dict[str, str]] = {}
     for row in rows_of("mla", "pack-sweep"):
@@ -189,6 +213,10 @@ def block(request: str) -> str:
             return headline_table(names)
         case [name, "conditions"]:
             return conditions(name)
+        case ["invariant"]:
+            return invariant_table()
+        case [name, "loads"]:
+            return engine_table(name)
         case ["uses"]:
             return uses_table()
         case ["models"]:

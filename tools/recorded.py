@@ -39,5 +39,13 @@ def job_rows() -> list[Any]:
     return [{**peers[row["label"]], **row} for row in rows_of("jobs", "jobs")]
 
 
+def engine_loads(name: str) -> dict[str, dict[str, Any]]:
+    """For each load in vLLM, the row of each back end."""
+    loads: dict[str, dict[str, Any]] = {}
+    for row in recorded(name)["rows"]:
+        loads.setdefault(row["label"], {})[row["backend"]] = row
+    return loads
+
+
 def best_peer(row: Any) -> tuple[float, str]:
     return min((time, name) for name, time in row["device_us"].items() if name != "ours")

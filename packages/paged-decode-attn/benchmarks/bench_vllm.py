@@ -1,4 +1,4 @@
-"""The installed vLLM on Llama's 8B shape, with our back end and with two of its own."""
+"""The installed vLLM on half of Llama's 8B shape, with our back end and with two of its own."""
 
 import argparse
 import importlib.metadata
@@ -17,20 +17,22 @@ from kernel_testing.inputs.models import LLAMA_SHAPES, random_config
 
 BACKENDS = {"ours": "CUSTOM", "fa3": "FLASH_ATTN", "triton": "TRITON_ATTN"}
 BATCHES, STEPS, LONGEST = ((1, 32000), (16, 8192), (128, 1024)), 128, 33792
+# Deep enough that the GPU sets the pace, and small enough that three engines share a card.
+MODEL = {**LLAMA_SHAPES["8B"], "num_hidden_layers": 16, "max_position_embeddings": LONGEST}
 STREAM = "192 requests that share 4 prefixes"
 OPTIONS = {
     "max_model_len": LONGEST,
     "max_num_seqs": 128,
     "disable_log_stats": False,
-    "kv_cache_memory_bytes": 20 << 30,  # the largest batch needs 18 GiB
+    "kv_cache_memory_bytes": 10 << 30,  # the largest batch needs 9 GiB
     "gpu_memory_utilization": 0.2,  # with a cache of a given size, only what must be free to start
 }
-ENGINE_BYTES = 42 << 30  # the cache, 15 GiB of weights, activations and graphs
+ENGINE_BYTES = 25 << 30  # the cache, 9 GiB of weights, activations and graphs
 _draw = random.Random(0)
 
 
 def words(count: int) -> list[int]:
-    return _draw.choices(range(1, LLAMA_SHAPES["8B"]["vocab_size"]), k=count)
+    return _draw.choices(range(1, MODEL["vocab_size"]), k=count)
 
 
 def stream(requests: int) -> Load:
@@ -53,7 +55,7 @@ def batch(rows: int, length: int) -> list[Load]:
 
 def measure(backends: list[str], loads: list[Load]) -> Iterator[tuple[str, list[Timing]]]:
     """As many engines start side by side as fit the card."""
-    config = random_config("llama", **{**LLAMA_SHAPES["8B"], "max_position_embeddings": LONGEST})
+    config = random_config("llama", **MODEL)
     warm_up = [stream(16), *(Load([words(256) for _ in range(n)], [4] * n) for n, _ in BATCHES)]
     at_once = max(torch.cuda.get_device_properties(0).total_memory // ENGINE_BYTES, 1)
     for first in range(0, len(backends), at_once):

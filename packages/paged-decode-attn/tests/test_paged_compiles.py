@@ -198,14 +198,14 @@ def test_batches_lengths_and_scales_cause_no_compile():
     )  # attention, row blocks' sums, three merges
 
 
-def an_engines_steps():
+def an_engines_steps(**options):
     most_rows, decoded, draw = 600, 3, random.Random(0)
     heads = {"heads": 4, "kv_heads": 1, "head_dim": 64}
     _, keys, values, table, lengths = make_paged_inputs([9] * most_rows, "cpu", **heads).tensors
     queries = torch.zeros(20_000, 4, 64).bfloat16()
 
     def attend(query, step):
-        paged_decode_attention(query, keys, values, **step._asdict())
+        paged_decode_attention(query, keys, values, **step._asdict(), **options)
 
     WarmUp(most_rows, decoded, True)(attend, queries, Step(table, lengths), keys)
     with count_compiles() as names:
@@ -220,5 +220,12 @@ def an_engines_steps():
     assert names == []
 
 
-def test_nothing_compiles_once_an_engine_is_warm():
-    assert "hopper_attention" in {k.name for k in compile_without_gpu(an_engines_steps, 90)}
+def invariant_steps():
+    an_engines_steps(batch_invariant=True)
+
+
+@pytest.mark.parametrize(
+    "steps", [an_engines_steps, pytest.param(invariant_steps, marks=pytest.mark.slow)]
+)
+def test_nothing_compiles_once_an_engine_is_warm(steps):
+    assert "hopper_attention" in {k.name for k in compile_without_gpu(steps, 90)}
