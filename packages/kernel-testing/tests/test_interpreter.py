@@ -90,6 +90,24 @@ def test_bf16_dot_and_sum_in_a_loop_with_a_run_time_bound(device):
 
 
 @triton.jit
+def tiled_dot(left, right, product, ROWS: tl.constexpr):
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    depth, columns = tl.arange(0, 128), tl.arange(0, 64)[None, :]
+    queries = tl.load(left + rows * 128 + depth[None, :])
+    keys = tl.trans(tl.load(right + tl.trans(columns) * 128 + depth[None, :]))
+    tl.store(product + rows * 64 + columns, tl.dot(queries, keys))
+
+
+def test_a_rows_dot_ignores_the_height_of_its_tile(device):
+    left, right = (torch.randn(rows, 128, device=device).bfloat16() for rows in (128, 64))
+    low, high = torch.empty(2, 128, 64, device=device)
+    tiled_dot[(8,)](left, right, low, 16)
+    tiled_dot[(1,)](left, right, high, 128)
+    assert_same_bits(low, high)
+    torch.testing.assert_close(low.double(), left.double() @ right.double().T, atol=1e-4, rtol=0)
+
+
+@triton.jit
 def copy_if_positive(source, out, flag):
     offsets = tl.arange(0, 4)
     tl.store(out + offsets, tl.load(source + offsets, tl.load(flag) > 0, other=-1))

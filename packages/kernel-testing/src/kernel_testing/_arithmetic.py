@@ -25,6 +25,7 @@ def mend() -> None:
     interpreter._convert_float = _convert_float
     builder = InterpreterBuilder
     builder.cast_impl = _cast_through_fp32(builder.cast_impl)
+    builder.create_dot = _summing_in_fp64(builder.create_dot)
     for name in ("unary_op", "binary_op", "create_clampf", "create_dot"):
         setattr(builder, name, _widening(getattr(builder, name)))
     builder.binary_op = _labelling_booleans(builder.binary_op)
@@ -122,6 +123,19 @@ def _widening(operation: Callable[..., Any]) -> Callable[..., Any]:
         # A comparison gives booleans, and a dot keeps its fp32 accumulator.
         all_bf16 = all(_is_bf16(x) for x in operands if isinstance(x, TensorHandle))
         return _narrow(result) if all_bf16 and result.data.dtype != bool else result
+
+    return mended
+
+
+def _summing_in_fp64(dot: Callable[..., Any]) -> Callable[..., Any]:
+    """In fp32, BLAS's order shows, and it changes with the CPU and with a tile's other rows."""
+
+    def mended(builder: Any, left: Any, right: Any, start: Any, *rest: Any) -> Any:
+        if start.data.dtype != np.float32:
+            return dot(builder, left, right, start, *rest)
+        wide = TensorHandle(start.data.astype(np.float64), tl.float64)
+        total = dot(builder, left, right, wide, *rest).data
+        return TensorHandle(total.astype(np.float32), tl.float32)
 
     return mended
 

@@ -12,8 +12,8 @@ from unittest import mock
 def use_interpreter(checked_modules: str = "") -> None:
     """Call before a kernel package is imported. Later calls do nothing.
 
-    Roundings become the GPU's, and an access outside the launch's tensors raises. The order of a
-    sum inside `tl.dot` or `tl.sum`, and the last bit of `exp` and its kin, stay the CPU's.
+    Roundings become the GPU's, and an access outside the launch's tensors raises. `tl.dot` sums
+    in float64. The order of `tl.sum`, and the last bit of `exp` and its kin, stay the CPU's.
     Accesses are checked in the kernels of modules whose names start with `checked_modules`.
     """
     os.environ["TRITON_INTERPRET"] = "1"
