@@ -24,6 +24,9 @@ for _schema, _function in {
     _LIBRARY.impl(_LIBRARY.define(_schema), _function, "CompositeExplicitAutograd")
 for _name in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"):  # looked up, and never called
     _LIBRARY.define(f"{_name}(Tensor(a!) out, Tensor x) -> ()")
+# With these instructions, vLLM would take its GEMMs and convolutions from that library too.
+for _name in ("_is_amx_tile_supported", "_is_avx512_bf16_supported"):
+    setattr(torch.cpu, _name, lambda: False)
 
 
 class Platform(CpuPlatform):
