@@ -8,10 +8,10 @@ from .family import TokenRange
 
 
 def batch_arguments(call: Attention[Spec], token_range: TokenRange) -> dict[str, int]:
-    """Those of `kernels.rows.Batch`, for a launch that serves all rows."""
-    table, rows = call.block_table, rows_of(call)
+    """Those of `kernels.rows.Batch`."""
+    table = call.block_table
     return {
-        "rows": rows,
+        "rows": rows_of(call),
         "tokens": tokens_of(call),
         "table_stride": table.stride(0),
         "table_width": table.shape[-1] if call.key_cache.shape[0] else 0,
