@@ -138,6 +138,13 @@ def scaled(sums: tl.tensor, factor: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def fold_sums(
+    earlier: tl.tensor, decay: tl.tensor, later: tl.tensor, weight: tl.tensor
+) -> tl.tensor:
+    return scaled(earlier, decay) + scaled(later, weight)
+
+
+@triton.jit
 def fold(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
     maximum, total, decay, weight = fold_statistics(earlier, later)
-    return scaled(earlier[0], decay[:, None]) + scaled(later[0], weight[:, None]), maximum, total
+    return fold_sums(earlier[0], decay[:, None], later[0], weight[:, None]), maximum, total

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .order import fold_statistics, scaled
+from .order import fold_statistics, fold_sums, scaled
 from .pool import cache_scale
 from .rows import Row, token_and_head
 from .softmax import LOG2_E, MINUS_INFINITY, finite_or_zero, in_base_two
@@ -112,7 +112,7 @@ def folded_partials(
             states += ((sums, highest, tl.load(statistics + 1, exists, 0)),)
         for piece in tl.static_range(AT_ONCE):
             maxima, totals, decay, weight = fold_statistics(state, states[piece])
-            state = scaled(state[0], decay) + scaled(states[piece][0], weight), maxima, totals
+            state = fold_sums(state[0], decay, states[piece][0], weight), maxima, totals
     return state[0], tl.max(state[1], 1), tl.sum(state[2], 1)
 
 

@@ -190,12 +190,13 @@ def test_small_chunks_and_steps_across_a_segments_edge(device, shape, with_optio
 
 
 def test_the_default_mode_fails_such_a_check(device):
-    inputs = make_paged_inputs([530], device, tokens=24, **TINY)
-    query, *rest = inputs.tensors
-    outs = torch.empty(1, 25, 2, 32, device=device)
-    paged_decode_attention(query, *rest, out=outs[:, :24])
-    paged_decode_attention(query[:, -1:], *rest, out=outs[:, 24:])
-    assert not torch.equal(outs[:, 23], outs[:, 24])
+    """A whole card cuts a short chunk as it cuts a step, so there the prompt is long."""
+    length, tokens = (4000, 4000) if device.type == "cuda" else (530, 24)
+    query, *rest = make_paged_inputs([length], device, tokens=tokens, **TINY).tensors
+    outs = torch.empty(1, tokens + 1, 2, 32, device=device)
+    paged_decode_attention(query, *rest, out=outs[:, :-1])
+    paged_decode_attention(query[:, -1:], *rest, out=outs[:, -1:])
+    assert not torch.equal(outs[:, -2], outs[:, -1])
 
 
 @pytest.mark.parametrize("family", ["split", "prompt"])

@@ -51,7 +51,9 @@ def test_smollm(device, tmp_path):
     ("kind", "options", "seen"),
     [
         pytest.param("gemma2", {}, ["window", "capped"], id="window and softcap"),
-        pytest.param("granite_swa", {}, ["window", "sinks"], id="sinks and a window pool"),
+        pytest.param(
+            "granite_swa", {}, ["sinks", "overlapping_rows"], id="sinks and a window pool"
+        ),
         pytest.param("deepseek_v3", {}, ["latent"], id="MLA"),
         pytest.param("llama", {"kv_cache_dtype": "fp8_e4m3"}, ["fp8"], id="FP8"),
     ],

@@ -7,7 +7,14 @@ import triton.language as tl
 
 from ...._runtime.device.formats import load
 from ...kernels.masks import Scoring, Span, in_span, keys_all_see, logits_of, masked
-from ...kernels.order import fold_statistics, multiply_add, next_edge, scaled, tile_totals, total_of
+from ...kernels.order import (
+    fold_statistics,
+    fold_sums,
+    multiply_add,
+    next_edge,
+    tile_totals,
+    total_of,
+)
 from ...kernels.pool import Pool, is_listed
 from ...kernels.queries import QuerySource, head_scale, into_fp16_range, query_rows, scoring_of
 from ...kernels.results import Partials, store_partials
@@ -121,7 +128,7 @@ def _fold_segment(
     maximum, total, decay, weight = fold_statistics(folded, (sums, maximum, total_of(totals, AXIS)))
     decay, weight, parts = tl.expand_dims(decay, AXIS), tl.expand_dims(weight, AXIS), ()
     for part in tl.static_range(len(sums)):
-        parts += (scaled(folded[0][part], decay) + scaled(sums[part], weight),)
+        parts += (fold_sums(folded[0][part], decay, sums[part], weight),)
     return parts, maximum, total
 
 

@@ -44,6 +44,7 @@ def watch_attention() -> None:
             value = getattr(call, name)
             _seen[name] += bool(value) if isinstance(value, int) else value is not None
         _seen["latent"] += call.value_cache.shape[3] >= 256
+        _seen["overlapping_rows"] += call.block_table.stride() == (1, 1)
         _seen["fp8"] += call.key_cache.itemsize == 1
         if JOB.drops_last_key:
             call.seq_lens = call.seq_lens - 1
