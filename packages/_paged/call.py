@@ -54,6 +54,8 @@ class Attention(Call[T]):
     tree: T | None = None
     tree_width: int = 0
     shared_lse: T | None = None
+    # For a graph that outlives its pool: the address of `key_cache` and its pages. Not for MLA.
+    pool_address: T | None = None
 
 
 def tokens_of(call: Attention[Spec] | Attention[torch.Tensor]) -> int:

@@ -8,13 +8,14 @@ import triton.language as tl
 from ..._runtime.device.dependent_launch import prefetch
 from ..._runtime.device.formats import row_offsets, slot_offsets
 from ..._runtime.device.fp8 import load_scale
+from ..._runtime.device.relocation import relocated
 from ..checks import NO_KEY
 
 _LINE_BYTES, _NO_KEY = tl.constexpr(128), tl.constexpr(NO_KEY)
 
 
 class Pool(NamedTuple):
-    """One KV head of the caches."""
+    """The caches, from one of their KV heads on."""
 
     key_cache: tl.tensor
     value_cache: tl.tensor
@@ -23,13 +24,19 @@ class Pool(NamedTuple):
 
 
 @triton.jit
-def pool_of(
-    key_cache, value_cache, table, pages: tl.tensor, kv_head: tl.tensor, P: tl.constexpr
-) -> Pool:
-    key_cache += kv_head.to(tl.int64) * P.key_format.head_stride
-    return Pool(
-        key_cache, value_cache + kv_head.to(tl.int64) * P.value_format.head_stride, table, pages
-    )
+def current_pool(key_cache, value_cache, table, pages: tl.tensor, address) -> Pool:
+    """With all its heads. An `address` must be written before any kernel that overlaps this one."""
+    key_cache, value_cache = relocated(key_cache, value_cache, address)
+    if address is not None:
+        pages = tl.load(address + 1).to(tl.int32)
+    return Pool(key_cache, value_cache, table, pages)
+
+
+@triton.jit
+def pool_of(caches: Pool, kv_head: tl.tensor, P: tl.constexpr) -> Pool:
+    keys = caches.key_cache + kv_head.to(tl.int64) * P.key_format.head_stride
+    values = caches.value_cache + kv_head.to(tl.int64) * P.value_format.head_stride
+    return Pool(keys, values, caches.table, caches.pages)
 
 
 @triton.jit

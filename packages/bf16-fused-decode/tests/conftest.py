@@ -3,9 +3,11 @@ import contextlib
 import pytest
 import torch
 
-from bf16_fused_decode import norm, reference
-from bf16_fused_decode._invariant import linear, step
-from bf16_fused_decode._step import cache_write, checked_ops, decoder, ops
+from bf16_fused_decode import reference
+from bf16_fused_decode._engine import runner
+from bf16_fused_decode._model import base_ops, invariant, op_checks
+from bf16_fused_decode._ops import cache_write, chained_linear, norm, pages
+from bf16_fused_decode._paged import operator as paged
 from kernel_testing import assert_close_to_float64, assert_same_bits, chained_dots, share_differing
 
 
@@ -34,9 +36,25 @@ def assert_like_eager(device):
 
 @pytest.fixture
 def _exact_ops(device, monkeypatch):
-    """The interpreter's sums are numpy's, so tests of the loop run the step's eager twin there."""
+    """The interpreter's sums are numpy's, so there the tests of the loop run the model's own ops."""
     if device.type == "cpu":
-        monkeypatch.setattr(checked_ops, "FusedOps", ops.EagerOps)
+        monkeypatch.setattr(op_checks.OpChecks, "_passes", lambda *_, **__: False)
+        monkeypatch.setattr(op_checks.OpChecks, "one_chain", lambda *_, **__: False)
+        monkeypatch.setattr(cache_write.cache_write_op, "run", write_plainly)
+        monkeypatch.setattr(pages.read_op, "run", read_plainly)
+
+
+def read_plainly(call):
+    entries, _, ends, _ = call.spans[:, :, None].long()
+    length = call.is_token.shape[1]
+    slots = (ends - length).clamp(min=call.skipped) + torch.arange(length)
+    places, within = entries + slots.minimum(ends - 1).clamp(min=0) // 16, slots % 16
+    holes = call.holes[places].masked_fill(slots >= ends, -1)
+    call.is_token.copy_(holes >> within & 1 == 0)
+    live = holes != -1 if call.with_padding else call.is_token != 0
+    for source, out in ((call.keys, call.keys_out), (call.values, call.values_out)):
+        found = source[call.table[places], :, within]
+        out.copy_(found.masked_fill(~live[:, :, None, None], 0).transpose(1, 2))
 
 
 def write_plainly(call):
@@ -52,10 +70,9 @@ def write_plainly(call):
         return torch.cat([part.to(heads.dtype), rest], -1)
 
     call.query_out.copy_(turned(call.query, call.query_gains, call.query_eps).flatten(2))
-    rows, tokens = map(torch.arange, call.query.shape[:2])
-    places = rows[:, None], slice(None), call.slot.reshape(-1, 1) + tokens
-    call.keys[places] = turned(call.key, call.key_gains, call.key_eps)
-    call.values[places] = call.value.unflatten(2, (-1, call.values.shape[3]))
+    places = call.slots // 16, slice(None), call.slots % 16
+    call.keys[places] = turned(call.key, call.key_gains, call.key_eps).flatten(0, 1)
+    call.values[places] = call.value.unflatten(2, (-1, call.values.shape[3])).flatten(0, 1)
 
 
 @pytest.fixture
@@ -64,28 +81,40 @@ def _plain_norms_and_rotary(device, monkeypatch):
     if device.type == "cpu":
         monkeypatch.setattr(norm.norm_op, "run", norm._run_reference)
         monkeypatch.setattr(cache_write.cache_write_op, "run", write_plainly)
+        monkeypatch.setattr(pages.read_op, "run", read_plainly)
+
+
+def attend_plainly(call):
+    out = paged.reference.paged_decode_attention(
+        call.query.double(), call.key_cache, call.value_cache, call.block_table,
+        call.seq_lens, scale=call.scale, cu_seqlens_q=call.cu_seqlens_q, table_rows=call.table_rows,
+        window=call.window or None, softcap=call.softcap or None, sinks=call.sinks,
+    )  # fmt: skip
+    call.out.copy_(out)
 
 
 @pytest.fixture
-def _plain_linears(device, monkeypatch):
+def _plain_sums(device, monkeypatch):
     """For the invariant mode. In float64, the order of a sum does not show."""
 
-    def product(states, weight, bias, dtype, _):
+    def product(states, weight, bias, dtype, _=None):
         return (states.double() @ weight.double().T + (0 if bias is None else bias)).to(dtype)
 
     def experts(_, module, *given):
         return module(*given)
 
     if device.type == "cpu":
-        monkeypatch.setattr(linear, "_product", product)
-        monkeypatch.setattr(step, "MOST_ROWS", 0)
-        monkeypatch.setattr(step.InvariantOps, "mixture", experts)
-        monkeypatch.setattr(step.InvariantOps, "activate", ops.EagerOps.activate)
+        monkeypatch.setattr(chained_linear, "chained_product", product)
+        monkeypatch.setattr(base_ops, "chained_product", product)
+        monkeypatch.setattr(base_ops, "MOST_ROWS", 0)
+        monkeypatch.setattr(invariant.InvariantOps, "mixture", experts)
+        monkeypatch.setattr(invariant.InvariantOps, "activate", base_ops.EagerOps.activate)
+        monkeypatch.setattr(paged.attention_op, "run", attend_plainly)
 
 
 @pytest.fixture
 def _checked_anywhere(monkeypatch):
-    monkeypatch.setattr(checked_ops, "checks_orders", lambda _: True)
+    monkeypatch.setattr(op_checks, "checks_orders", lambda _: True)
 
 
 @pytest.fixture
@@ -97,23 +126,20 @@ def _chained_dots(device):
 class RunsAtLaunch:
     """A graph's stand-in, for the interpreter."""
 
-    def __init__(self, step):
-        self._step, self._launched = step, False
+    def __init__(self, step, *_):
+        self._step = step
 
     def launch(self):
-        self.result, self._launched = self._step(), True
+        self.result = self._step()
 
     def join(self):
-        launched, self._launched = self._launched, False
-        return launched
+        pass
 
 
 @pytest.fixture
-def _graphs_anywhere(device, monkeypatch):
-    """So that fused steps are launched ahead on a CPU too."""
-    if device.type == "cpu":
-        monkeypatch.setattr(
-            decoder.Decoder,
-            "capture",
-            lambda self: setattr(self, "_recording", RunsAtLaunch(self._run)),
-        )
+def captures(device, monkeypatch):
+    """One item for each graph that the engine makes, on a CPU too."""
+    made, kind = [], runner.CudaGraph if device.type == "cuda" else RunsAtLaunch
+    monkeypatch.setattr(runner, "has_graphs", lambda _: True)
+    monkeypatch.setattr(runner, "CudaGraph", lambda *given: (made.append(1), kind(*given))[1])
+    return made

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from bf16_fused_decode import gated_activation, reference
-from bf16_fused_decode.activation import ACTIVATIONS
+from bf16_fused_decode._ops.activation import ACTIVATIONS
 from kernel_testing import assert_close_to_float64, assert_same_bits, every_value, share_differing
 
 

@@ -6,14 +6,17 @@ import pytest
 import torch
 
 import bf16_fused_decode as ops
-from bf16_fused_decode._experts_op import expert_linear
-from bf16_fused_decode._guess_op import guess_op
-from bf16_fused_decode._joint_linear import joint_linear
-from bf16_fused_decode._lora_op import add_updates
-from bf16_fused_decode._matmul_op import chained_matmul
-from bf16_fused_decode._routing_op import choose_experts, sum_experts
-from bf16_fused_decode._step import attending
-from bf16_fused_decode._transformers import guessing
+from bf16_fused_decode._engine import sampler
+from bf16_fused_decode._model import attending
+from bf16_fused_decode._model.attention_trials import as_layer
+from bf16_fused_decode._ops.experts import expert_linear
+from bf16_fused_decode._ops.guess import guess_op
+from bf16_fused_decode._ops.joint_linear import joint_linear
+from bf16_fused_decode._ops.logprobs import logprobs_of
+from bf16_fused_decode._ops.lora import add_updates
+from bf16_fused_decode._ops.matmul import chained_matmul
+from bf16_fused_decode._ops.pages import read_pages
+from bf16_fused_decode._ops.routing import choose_experts, sum_experts
 from kernel_testing import compile_without_gpu
 
 pytestmark = pytest.mark.host
@@ -45,9 +48,13 @@ def every_kernel():
     for rows, splits in ((1, 4), (8, 3), (32, 1), (128, 2)):
         joint_linear(zeros(rows, 8192), [zeros(2048, 8192)], [None], [splits])
     joint_linear(zeros(128, 1024), zeros(2, 16384, 1024), [None, None], [1, 1], "silu")
-    guess = guessing._call_for(zeros(2, 151936).float(), {"top_k": 50})
+    guess = sampler._call_for(zeros(2, 151936).float(), {"top_k": 50})
     guess.noise, guess.running = zeros(2, 151936).float(), zeros(2).bool()
     guess_op.run(guess)
+    guess.logits, guess.noise, guess.key = zeros(1, 151936), None, zeros(2).long()
+    guess.sources = zeros(2).int()
+    guess_op.run(guess)
+    logprobs_of(zeros(2, 151936), zeros(2).long(), 0.7)
     chosen = torch.zeros(4, dtype=torch.long)
     expert_linear(zeros(1, 2048), zeros(2, 1536, 2048), None, chosen, activation="silu")
     expert_linear(zeros(4, 768), zeros(2, 2048, 768), None, chosen, factors=zeros(4))
@@ -55,19 +62,24 @@ def every_kernel():
     choose_experts(zeros(1, 128), 8, True, torch.bfloat16)
     sum_experts(zeros(1, 8, 2048), torch.bfloat16)
     add_updates(zeros(1, 1024), [512, 512], [(zeros(1, 512).float(), 2.0)] * 2, "silu")
-    recipe = attending.Recipe(None, 0.1, None, None, False, object)
+    options = attending.AttentionOptions(None, 0.1, None, None, False, object)
     for dim, length in ((64, 18432), (128, 4608), (256, 2048)):
         causal = attending.Causal(torch.ones(1, 99, dtype=torch.long), 0, length, length)
-        attending.fused_prompt(recipe, zeros(1, 8, 99, dim), zeros(2, 1, 2, 99, dim), causal)
-    recipe = recipe._replace(sinks=zeros(8), fixed_order=True)
-    attending.fused_prompt(recipe, zeros(1, 8, 99, 64), zeros(2, 1, 2, 99, 64), causal)
+        attending.fused_prompt(options, zeros(1, 8, 99, dim), zeros(2, 1, 2, 99, dim), causal)
+    for rows, length, dim in ((1, 256, 64), (1, 18432, 128), (128, 2048, 128), (128, 2560, 256)):
+        layer = as_layer(zeros(2, 1, 2, length, dim), zeros(rows, length).bool())
+        attending.paged_token(options, zeros(rows, 8, 1, dim), layer, length)
+    keys, values, is_token = read_pages(layer.pages, layer.rows, 99)
+    ragged = layer.rows._replace(bounds=layer.rows.holes), 0, 99
+    causal = attending.Causal(is_token, 0, 4608, 4608)
+    attending.fused_prompt(options, zeros(1, 8, 99, 256), (keys, values), causal, ragged)
     for rows, weight in ((32, zeros(2048, 2048)), (4096, zeros(2048, 2048)), (32, zeros(64, 64).T)):
         chained_matmul(zeros(rows, weight.shape[1]), weight, zeros(len(weight)), torch.bfloat16)
 
 
 def test_compiles_for(arch):
     kernels = compile_without_gpu(every_kernel, arch)
-    assert len({kernel.name for kernel in kernels}) == 19
+    assert len({kernel.name for kernel in kernels}) == 21
     for kernel in kernels:
         if (
             kernel.name == "attend_prompt"

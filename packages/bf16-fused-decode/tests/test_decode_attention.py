@@ -3,18 +3,19 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bf16_fused_decode import _heuristics, decode_attention, reference
-from bf16_fused_decode._orders.cancelling import cancel_along
+from bf16_fused_decode import decode_attention, reference
+from bf16_fused_decode._ops import heuristics
+from bf16_fused_decode._ops.orders.cancelling import cancel_along
+from bf16_fused_decode._ops.softmax import Softmax, softmax_op
 from bf16_fused_decode._runtime.hardware import hardware_for
 from bf16_fused_decode._runtime.operator import forget_plans
-from bf16_fused_decode._softmax_op import Softmax, softmax_op
 from kernel_testing import assert_same_bits, sparse_view
 
 
 @pytest.fixture(params=["short rows", "many rows", "three launches"])
 def length(request, monkeypatch):
     """With it, the call takes each of attention's plans in turn."""
-    monkeypatch.setattr(_heuristics, "fills_card", lambda *_: request.param == "many rows")
+    monkeypatch.setattr(heuristics, "fills_card", lambda *_: request.param == "many rows")
     forget_plans()
     yield 200 if request.param == "short rows" else 1032
     forget_plans()

@@ -57,7 +57,7 @@ def assert_promise(model, tokens, **options):
 
 
 def assert_same_caches(ours, theirs):
-    """`theirs` is static. A dynamic layer holds the latest of its keys."""
+    """`theirs` is static. A dynamic layer holds the latest of its keys. Short prompts keep their padding."""
     tokens = int(theirs.get_seq_length())
     assert int(ours.get_seq_length()) == tokens
     for our_layer, their_layer in zip(ours.layers, theirs.layers, strict=True):

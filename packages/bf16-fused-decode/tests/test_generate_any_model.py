@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from bf16_fused_decode import Run, accelerate, last_run, restore, verify
-from bf16_fused_decode._step import attending
-from bf16_fused_decode._transformers import compat
+from bf16_fused_decode._compat import compat
+from bf16_fused_decode._model import attending
 from kernel_testing import assert_same_bits
 
 transformers = pytest.importorskip("transformers")

@@ -13,7 +13,7 @@ from kernel_testing.inputs.models import small_model  # noqa: E402
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples/grpo.py"))
 pytestmark = pytest.mark.usefixtures(
-    "_chained_dots", "_plain_norms_and_rotary", "_plain_linears", "_exact_ops"
+    "_chained_dots", "_plain_norms_and_rotary", "_plain_sums", "_exact_ops"
 )
 
 

@@ -11,9 +11,9 @@ import torch
 
 from bf16_fused_decode import accelerate, last_run, restore, verify
 from bf16_fused_decode.__main__ import main
-from bf16_fused_decode._orders.cancelling import cancel_along
-from bf16_fused_decode._step import attention_trials, checked_ops, ops
-from bf16_fused_decode._transformers import compat
+from bf16_fused_decode._compat import compat
+from bf16_fused_decode._model import attending, attention_trials, base_ops, exact, op_checks
+from bf16_fused_decode._ops.orders.cancelling import cancel_along
 from kernel_testing import assert_same_bits, stand_in_card, unusual_defaults
 
 transformers = pytest.importorskip("transformers")
@@ -85,7 +85,7 @@ def test_cpu_model_has_nothing_to_speed_up():
 
 
 def slightly_off(method):
-    return functools.wraps(method)(lambda *arguments: method(*arguments) * 1.01)
+    return functools.wraps(method)(lambda *given, **named: method(*given, **named) * 1.01)
 
 
 def assert_equal_to_eager(model):
@@ -97,7 +97,7 @@ def assert_equal_to_eager(model):
 
 @pytest.mark.usefixtures("_checked_anywhere")
 def test_a_kernel_that_differs_costs_speed_not_bits(device, monkeypatch):
-    monkeypatch.setattr(ops.FusedOps, "attend", slightly_off(ops.FusedOps.attend))
+    monkeypatch.setattr(attending, "_token", slightly_off(attending._token))
     model = small_model("llama", device)
     with pytest.warns(UserWarning, match="run eagerly: .*attention of .*its bits differ"):
         assert_equal_to_eager(model)
@@ -108,7 +108,7 @@ def test_a_kernel_that_does_not_compile_costs_speed_too(device, monkeypatch):
     def fail(*_):
         raise RuntimeError("PassManager::run failed")
 
-    monkeypatch.setattr(ops.FusedOps, "gate", fail)
+    monkeypatch.setattr(base_ops.FusedOps, "gate", fail)
     with pytest.warns(UserWarning, match="run eagerly: .*gated linear of .*PassManager"):
         assert_equal_to_eager(small_model("llama", device))
 
@@ -119,7 +119,6 @@ def test_a_bug_in_a_check_is_not_hidden(device, monkeypatch):
         raise RuntimeError("Expected a 'cuda' device type for generator")
 
     monkeypatch.setattr(attention_trials, "cancel_along", fail)
-    monkeypatch.setattr(checked_ops, "FusedOps", ops.EagerOps)
     with pytest.raises(RuntimeError, match="device type for generator"):
         assert_equal_to_eager(small_model("llama", device))
 
@@ -128,7 +127,8 @@ def test_a_bug_in_a_check_is_not_hidden(device, monkeypatch):
 @pytest.mark.parametrize("family", SMALL_MODELS)
 def test_no_kernel_refuses_a_family(device, monkeypatch, family):
     """Each kernel runs and is then said to differ, since in the interpreter any of them may."""
-    monkeypatch.setattr(checked_ops.CheckedOps, "_agree", runs_but_differs)
+    monkeypatch.setattr(op_checks.OpChecks, "_agree", runs_but_differs)
+    monkeypatch.setattr(op_checks, "same_attention", attends_but_differs)
     model = accelerate(small_model(family, device))
     model.generate(torch.ones(1, 2, dtype=torch.long, device=device), max_new_tokens=2)
     names, causes = zip(*(op.split(": ", 1) for op in last_run(model).eager_ops), strict=True)
@@ -136,6 +136,11 @@ def test_no_kernel_refuses_a_family(device, monkeypatch, family):
     assert {cause for cause in causes if "no order of summation" not in cause} == {
         "its bits differ"
     }
+
+
+def attends_but_differs(*given):
+    attention_trials.same_attention(*given)
+    return False
 
 
 def runs_but_differs(checked, run):
@@ -176,12 +181,12 @@ def test_verify_names_the_first_op_that_differs(device, monkeypatch):
     verdict = verify(model, steps=2)
     assert verdict
     assert str(verdict).startswith("no layer or op differs in 2 steps")
-    attend, layers = checked_ops.CheckedOps.attend, itertools.cycle([0, 1])
+    attend, layers = exact.StepOps.attend, itertools.cycle([0, 1])
 
     def wrong_in_layer_1(self, *given):
         return attend(self, *given) * (1 + 0.01 * next(layers))
 
-    monkeypatch.setattr(checked_ops.CheckedOps, "attend", wrong_in_layer_1)
+    monkeypatch.setattr(exact.StepOps, "attend", wrong_in_layer_1)
     verdict = verify(model)
     assert not verdict
     assert verdict.first_difference.startswith(
@@ -299,7 +304,8 @@ def store_swapped(cache, index, keys, values, tokens, store=compat.set_dynamic_l
 def test_untested_transformers_proves_itself_or_runs_untouched(
     device, monkeypatch, version, name, replacement, cause
 ):
-    model = accelerate(small_model("llama", device))
+    # The faults lie in the way of a model's own step, which fp32 takes.
+    model = accelerate(small_model("llama", device, torch.float32 if name else torch.bfloat16))
     monkeypatch.setattr("transformers.__version__", version)
     if name:
         monkeypatch.setattr(compat, name, replacement)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from bf16_fused_decode import accelerate, last_run
-from bf16_fused_decode._transformers.masks import windows_of
+from bf16_fused_decode._compat.masks import windows_of
 from kernel_testing import assert_same_bits
 
 pytest.importorskip("transformers")

@@ -19,7 +19,7 @@ from kernel_testing.inputs.models import (  # noqa: E402
 pytestmark = [
     pytest.mark.filterwarnings("ignore:these ops run eagerly"),
     pytest.mark.filterwarnings("error:generate (runs|goes on) unaccelerated"),
-    pytest.mark.usefixtures("_exact_ops", "_graphs_anywhere"),
+    pytest.mark.usefixtures("_exact_ops"),
 ]
 TIERS = pytest.mark.parametrize("kind", ["llama", "cohere"], ids=["fused", "own step"])
 PROMPT, STEPS = 6, 7

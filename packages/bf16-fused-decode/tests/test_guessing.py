@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from bf16_fused_decode import accelerate
-from bf16_fused_decode._guess_op import guess_op
-from bf16_fused_decode._step import decoder, tables
-from bf16_fused_decode._transformers import guessing
+from bf16_fused_decode._engine import sampler
+from bf16_fused_decode._engine.call import Call
+from bf16_fused_decode._ops.guess import guess_op
 from kernel_testing import assert_same_bits
 
 transformers = pytest.importorskip("transformers")
@@ -21,11 +21,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:these ops run eagerly")
 
 
 def guessed(logits, noise, **settings):
-    call = guessing._call_for(logits, settings)
+    call = sampler._call_for(logits, settings)
     call.noise = noise
     for _ in range(2):  # the second finds the counts as the first left them
         guess_op.run(call)
-    return call.tokens[:, 0], call.doubts
+    return call.tokens[:, 0], call.uncertain
 
 
 def transformers_choice(logits, noise, temperature, top_k=None, top_p=None):
@@ -47,9 +47,11 @@ def test_sure_guesses_are_right_and_most_are_sure(device, filters, centre, sprea
     rows, vocabulary = (12, 3000) if device.type == "cpu" else (2000, 50_001)
     logits = (centre + spread * torch.randn(rows, vocabulary, device=device)).bfloat16().float()
     noise = torch.empty_like(logits).exponential_()
-    tokens, doubts = guessed(logits, noise, temperature=0.7, **filters)
-    assert torch.equal(tokens[~doubts], transformers_choice(logits, noise, 0.7, **filters)[~doubts])
-    assert doubts.sum() <= rows // 4
+    tokens, uncertain = guessed(logits, noise, temperature=0.7, **filters)
+    assert torch.equal(
+        tokens[~uncertain], transformers_choice(logits, noise, 0.7, **filters)[~uncertain]
+    )
+    assert uncertain.sum() <= rows // 4
 
 
 @pytest.mark.parametrize(
@@ -68,8 +70,8 @@ def test_sure_guesses_are_right_and_most_are_sure(device, filters, centre, sprea
 )
 def test_what_a_rounding_or_a_tie_could_change_is_in_doubt(device, logits, noise, filters):
     noise = noise and torch.tensor([noise], device=device)
-    tokens, doubts = guessed(torch.tensor([logits], device=device), noise, **filters)
-    assert doubts.item() and 0 <= tokens.item() < 3
+    tokens, uncertain = guessed(torch.tensor([logits], device=device), noise, **filters)
+    assert uncertain.item() and 0 <= tokens.item() < 3
 
 
 def test_a_doubtful_guess_keeps_the_last_of_equal_tokens(device):
@@ -77,17 +79,17 @@ def test_a_doubtful_guess_keeps_the_last_of_equal_tokens(device):
     logits = torch.full((4, 6400), -40.0, device=device).index_fill_(1, tied, 1.0)
     noise = torch.ones_like(logits).index_fill_(1, tied[2:3], 0.5)
     noise[torch.arange(4), tied] = 0.1
-    tokens, doubts = guessed(logits, noise, top_p=0.4)
-    assert tokens.tolist() == [4200, 4200, 4200, 6300] and doubts.all()
+    tokens, uncertain = guessed(logits, noise, top_p=0.4)
+    assert tokens.tolist() == [4200, 4200, 4200, 6300] and uncertain.all()
 
 
 def test_greedy_guesses_take_the_first_maximum_or_the_padding(device):
     logits = torch.randn(3, 4500, device=device)
     logits[0, [7, 9, 4400]], logits[1, 4499] = 9, 9
-    call = guessing._call_for(logits, {})
+    call = sampler._call_for(logits, {})
     call.running, call.padding = torch.tensor([True, True, False], device=device), 3
     guess_op.run(call)
-    assert (call.tokens[:, 0].tolist(), call.doubts.any()) == ([7, 4499, 3], False)
+    assert (call.tokens[:, 0].tolist(), call.uncertain.any()) == ([7, 4499, 3], False)
 
 
 def test_only_warpers_that_work_as_we_think_are_guessed(device, monkeypatch):
@@ -98,8 +100,8 @@ def test_only_warpers_that_work_as_we_think_are_guessed(device, monkeypatch):
     top_p = transformers.TopPLogitsWarper
 
     def serves(*processors, like=like):
-        monkeypatch.setattr(guessing, "_proven", {})
-        return guessing.guesser_for(None, like, processors, True, None) is not None
+        monkeypatch.setattr(sampler, "_proven", {})
+        return sampler._guessable(like, processors, True) is not None
 
     assert serves() and serves(cold, top_p(0.9))
     assert not serves(top_p(0.9), cold)
@@ -111,16 +113,23 @@ def test_only_warpers_that_work_as_we_think_are_guessed(device, monkeypatch):
 
 
 @pytest.fixture
-def events(_graphs_anywhere, monkeypatch):
-    """The names of the decoder's methods that launch a step ahead or take it back, as they run."""
+def events(captures, monkeypatch):
+    """The names of a call's launches and steps, as they begin. A late launch follows its step."""
     names = []
-    for method in (decoder.Decoder.launch_ahead, decoder.Decoder.take_back):
+    for method in (Call.launch, Call.step):
         monkeypatch.setattr(
-            decoder.Decoder,
+            Call,
             method.__name__,
             lambda *given, method=method: (names.append(method.__name__), method(*given))[1],
         )
     return names
+
+
+def checked_model(family, device, events, **sizes):
+    model = accelerate(small_model(family, device, **sizes))
+    model.generate(torch.ones(1, 1, dtype=torch.long, device=device), max_new_tokens=1)
+    events.clear()
+    return model
 
 
 def assert_like_the_untouched_model(model, **options):
@@ -142,54 +151,39 @@ def assert_like_the_untouched_model(model, **options):
     ids=["greedy", "sampled", "filtered"],
 )
 def test_nearly_all_steps_start_on_a_right_guess(device, events, options):
-    model = accelerate(small_model("llama", device))
+    model = checked_model("llama", device, events)
     assert_like_the_untouched_model(model, max_new_tokens=16, **options)
-    assert events.count("launch_ahead") == 15  # all but the prefill
-    assert events.count("take_back") <= 1
+    assert (events[-1], events.count("step")) == ("step", 15)  # all but the prefill
+    assert 15 <= events.count("launch") <= 16
 
 
 @pytest.mark.usefixtures("_exact_ops")
 def test_steps_are_launched_ahead_with_other_processors_too(device, events):
-    model = accelerate(small_model("llama", device))
+    model = checked_model("llama", device, events)
     assert_like_the_untouched_model(model, max_new_tokens=10, repetition_penalty=1.5)
-    assert events == ["launch_ahead"] * 9  # all but the prefill
+    assert events == ["launch", "step"] * 9  # all but the prefill
 
 
 @pytest.mark.usefixtures("_exact_ops")
 def test_wrong_guesses_are_taken_back(device, events, monkeypatch):
-    monkeypatch.setattr(tables, "_STEPS_AHEAD", 3)  # so that some of those steps refill them
-    launch_step, run = guessing.Guesser.launch_step, guess_op.run
+    guess = sampler.Sampler.guess
 
-    def spoiled(call):
-        run(call)
-        if events.count("launch_ahead") % 2:
-            call.tokens.bitwise_xor_(1)
-            call.doubts.fill_(True)
+    def spoiled(self, *given):
+        tokens = guess(self, *given)
+        if events.count("step") % 2:
+            tokens.bitwise_xor_(1)
+            self._call.uncertain.fill_(True)
+        return tokens
 
-    def launch_spoiled(*given):
-        with monkeypatch.context() as patch:
-            patch.setattr(guess_op, "run", spoiled)
-            return launch_step(*given)
-
-    monkeypatch.setattr(guessing.Guesser, "launch_step", launch_spoiled)
-    model, options = (
-        accelerate(small_model("gemma2", device, sliding_window=8)),
-        {"do_sample": True},
-    )
-    assert_like_the_untouched_model(model, max_new_tokens=12, **options)
-    assert events == []  # a step that is never asked for would replace a key of the kept cache
-    prompt = torch.randint(1, 300, (2, 10), device=device)
-    torch.manual_seed(3)
-    ours = model.generate(prompt, max_new_tokens=12, **options)
-    torch.manual_seed(3)
-    theirs = generate_eagerly(model, prompt, 256, max_new_tokens=12, **options)
-    assert torch.equal(ours, theirs.sequences)
-    assert events == ["launch_ahead", "launch_ahead", "take_back"] * 5 + ["launch_ahead"]
+    model = checked_model("gemma2", device, events, sliding_window=8)
+    monkeypatch.setattr(sampler.Sampler, "guess", spoiled)
+    assert_like_the_untouched_model(model, max_new_tokens=11, do_sample=True, top_k=0)
+    assert events == ["launch", "step", "launch", "launch", "step"] * 5
 
 
 @pytest.mark.usefixtures("_exact_ops")
 def test_a_step_that_is_never_asked_for_leaves_no_trace_in_the_cache(device, events):
-    model = accelerate(small_model("qwen2", device))
+    model = checked_model("qwen2", device, events)
 
     def at_14(text, _):
         return torch.full((2,), text.shape[1] == 14, device=device)
@@ -198,6 +192,6 @@ def test_a_step_that_is_never_asked_for_leaves_no_trace_in_the_cache(device, eve
         model, max_new_tokens=20, stopping_criteria=[at_14], eos_token_id=list(range(1, 20))
     )
     tokens = int(theirs.get_seq_length())
-    assert events.count("launch_ahead") == tokens - 9
+    assert events.count("launch") == tokens - 9
     for our_layer, their_layer in zip(ours.layers, theirs.layers, strict=True):
         assert_same_bits(our_layer.keys, their_layer.keys[:, :, :tokens])

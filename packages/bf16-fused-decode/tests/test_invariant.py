@@ -10,9 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bf16_fused_decode import accelerate, last_run, restore, verify
-from bf16_fused_decode._invariant.linear import linear
-from bf16_fused_decode._invariant.texts import find_texts
-from bf16_fused_decode._transformers import invariant_tier
+from bf16_fused_decode._model.training.texts import find_texts
+from bf16_fused_decode._ops.chained_linear import linear
 from kernel_testing import assert_close_to_float64, assert_same_bits, stand_in_card
 from kernel_testing.slow import slow_but
 
@@ -28,14 +27,8 @@ pytestmark = [
     pytest.mark.usefixtures("_chained_dots", "_plain_norms_and_rotary"),
     pytest.mark.filterwarnings("error:generate"),
 ]
-PLAIN_LINEARS = pytest.mark.usefixtures("_plain_linears")
+PLAIN_SUMS = pytest.mark.usefixtures("_plain_sums")
 NARROW = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 48}
-
-
-@pytest.fixture(autouse=True)
-def _short_self_check(device, monkeypatch):
-    if device.type == "cpu":
-        monkeypatch.setattr(invariant_tier, "_TRIAL_TOKENS", 4)
 
 
 def invariant(kind, device, **changes):
@@ -59,7 +52,7 @@ def assert_generates_its_forward_pass(model, prompt, steps=3, **options):
 
 
 @pytest.mark.parametrize("kind", SMALL_MODELS)
-@PLAIN_LINEARS
+@PLAIN_SUMS
 def test_generate_has_the_bits_of_a_forward_pass(device, kind):
     model, prompt = invariant(kind, device), tokens(device, 2, 19)
     prompt[0, :4] = 0  # this row's steps pass the window's edge
@@ -73,7 +66,6 @@ def test_generate_has_the_bits_of_a_forward_pass(device, kind):
 )
 def test_the_same_with_every_kernel(device, monkeypatch, kind):
     monkeypatch.undo()
-    monkeypatch.setattr(invariant_tier, "_TRIAL_TOKENS", 4)
     prompt = tokens(device, 2, 5)
     prompt[0, :2] = 0
     assert_generates_its_forward_pass(invariant(kind, device), prompt, steps=2)
@@ -92,7 +84,7 @@ def test_the_same_with_every_kernel(device, monkeypatch, kind):
     ],
     ids=str,
 )
-@PLAIN_LINEARS
+@PLAIN_SUMS
 def test_the_window_is_that_of_the_untouched_models_mask(device, kind, changes):
     model = small_model(kind, device, **NARROW, num_hidden_layers=1, **changes)
     prompt = tokens(device, 1, 14)
@@ -102,7 +94,7 @@ def test_the_window_is_that_of_the_untouched_models_mask(device, kind, changes):
     assert_generates_its_forward_pass(model, prompt)
 
 
-@PLAIN_LINEARS
+@PLAIN_SUMS
 def test_a_cache_that_drops_what_the_mask_shows_is_refused(device):
     model = invariant("llama", device, num_hidden_layers=1, sliding_window=6)
     first = generate_with_logits(model, tokens(device, 1, 9), max_new_tokens=1)
@@ -114,7 +106,7 @@ def test_a_cache_that_drops_what_the_mask_shows_is_refused(device):
     assert cache.get_seq_length() == 9
 
 
-@PLAIN_LINEARS
+@PLAIN_SUMS
 def test_bounds_keep_packed_texts_apart(device):
     model, text = invariant("llama", device, num_hidden_layers=1), tokens(device, 2, 7)
     bounds = text.new_tensor([0, 3, 3, 7, 8, 14], dtype=torch.int32)
@@ -150,7 +142,8 @@ def test_inputs_that_could_change_attention_are_refused_by_name(device, given, c
         model(text, **given)
 
 
-@PLAIN_LINEARS
+@PLAIN_SUMS
+@pytest.mark.usefixtures("_checked_anywhere")
 def test_a_weight_that_is_nan_is_named(device):
     model = invariant("llama", device, num_hidden_layers=1)
     model.model.layers[0].mlp.up_proj.weight.data[3, 5] = torch.nan
@@ -159,7 +152,7 @@ def test_a_weight_that_is_nan_is_named(device):
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "mixtral"])
-@PLAIN_LINEARS
+@PLAIN_SUMS
 def test_padding_packing_gradients_and_autocast_change_no_bit(device, kind):
     model, long, short = invariant(kind, device), tokens(device, 21), tokens(device, 6)
     with torch.no_grad():
@@ -175,7 +168,7 @@ def test_padding_packing_gradients_and_autocast_change_no_bit(device, kind):
 
 
 @pytest.mark.parametrize("static", [False, True])
-@PLAIN_LINEARS
+@PLAIN_SUMS
 def test_a_cache_goes_on_in_generate_and_in_a_forward_pass(device, static):
     model, prompt = invariant("qwen2", device), tokens(device, 2, 15)
     prompt[1, :9] = 0
@@ -193,8 +186,8 @@ def test_a_cache_goes_on_in_generate_and_in_a_forward_pass(device, static):
 
 def test_more_rows_than_the_fused_linears_take(device, monkeypatch):
     most = 128 if device.type == "cuda" else 16  # the interpreter would take minutes
-    for module in ("step", "linear"):
-        monkeypatch.setattr(f"bf16_fused_decode._invariant.{module}.MOST_ROWS", most)
+    for module in ("_model.base_ops", "_ops.chained_linear"):
+        monkeypatch.setattr(f"bf16_fused_decode.{module}.MOST_ROWS", most)
     model = invariant("llama", device, num_hidden_layers=1, num_attention_heads=2)
     prompt = tokens(device, most + 1, 2)
     together = generate_with_logits(model, prompt, max_new_tokens=2).logits
@@ -206,7 +199,7 @@ def test_more_rows_than_the_fused_linears_take(device, monkeypatch):
 @pytest.mark.parametrize(
     "length", [255, *(pytest.param(n, marks=pytest.mark.gpu) for n in (2047, 9215, 17000))]
 )
-@PLAIN_LINEARS
+@PLAIN_SUMS
 def test_lengths_where_eager_changes_its_order(device, kind, length):
     heads = {"num_attention_heads": 1, "num_key_value_heads": 1} if device.type == "cpu" else {}
     prompt = tokens(device, 2, length)
@@ -237,7 +230,7 @@ def test_adapters_that_are_swapped_in_place(device):
         assert last_run(model).tier == "fused"
 
 
-@PLAIN_LINEARS
+@PLAIN_SUMS
 def test_a_processor_that_replaces_a_weight_keeps_the_promise(device):
     model, prompt = invariant("llama", device, num_hidden_layers=1), tokens(device, 1, 5)
     head = model.lm_head
@@ -255,7 +248,7 @@ def test_a_processor_that_replaces_a_weight_keeps_the_promise(device):
     assert_same_bits(torch.stack(result.logits[2:], 1), expected.float())
 
 
-@PLAIN_LINEARS
+@PLAIN_SUMS
 def test_verify_finds_a_layer_with_another_order(device):
     model = invariant("llama", device, num_hidden_layers=1)
     assert verify(model, steps=1)
@@ -268,7 +261,7 @@ def test_a_compiled_model_keeps_its_bits(device):
     assert_same_bits(torch.compile(model)(text).logits, model(text).logits)
 
 
-@PLAIN_LINEARS
+@PLAIN_SUMS
 def test_restore_and_copies(device):
     untouched, text = small_model("llama", device, **NARROW), tokens(device, 1, 5)
     model = accelerate(copy.deepcopy(untouched), invariant=True)

@@ -33,7 +33,7 @@ def logits_and_gradients(model, text):
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "gemma2", "qwen3_moe", "gpt_oss", "mimo_v2_flash"])
-@pytest.mark.usefixtures("_plain_linears")
+@pytest.mark.usefixtures("_plain_sums")
 def test_as_close_to_fp32_as_the_untouched_model(device, kind):
     # With every expert chosen, no rounding can change the choice.
     experts = {"num_experts_per_tok": 4} if kind not in ("qwen3", "gemma2") else {}
@@ -72,10 +72,8 @@ import sys, torch, torch.distributed as ranks
 from kernel_testing import assert_same_bits, chained_dots, use_interpreter
 use_interpreter()
 from bf16_fused_decode import accelerate, restore, verify
-from bf16_fused_decode._transformers import invariant_tier
 from kernel_testing.inputs.models import small_model
 
-invariant_tier._TRIAL_TOKENS = 4
 rank = int(sys.argv[1])
 ranks.init_process_group("gloo", init_method=sys.argv[2], rank=rank, world_size=2)
 torch.manual_seed(0)

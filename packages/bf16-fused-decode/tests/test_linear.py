@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bf16_fused_decode import find_splits, gated_activation, linear
-from bf16_fused_decode._joint_linear import joint_linear
-from bf16_fused_decode._orders.cancelling import cancel_along
-from bf16_fused_decode.activation import ACTIVATIONS
+from bf16_fused_decode._ops.activation import ACTIVATIONS
+from bf16_fused_decode._ops.joint_linear import joint_linear
+from bf16_fused_decode._ops.orders.cancelling import cancel_along
 from kernel_testing import assert_close_to_float64, assert_same_bits, capture, unusual_defaults
 from kernel_testing.inputs.dense import normal
 

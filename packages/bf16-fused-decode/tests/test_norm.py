@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bf16_fused_decode import add_rmsnorm, reference, rmsnorm
-from bf16_fused_decode._orders.aten import mean_order
-from bf16_fused_decode.norm import STYLES, Norm, norm_op
+from bf16_fused_decode._ops.norm import STYLES, Norm, norm_op
+from bf16_fused_decode._ops.orders.aten import mean_order
 from kernel_testing import assert_same_bits, sparse_view
 
 

@@ -5,12 +5,12 @@ import types
 import pytest
 import torch
 
-from bf16_fused_decode._lora_op import add_updates
-from bf16_fused_decode._routing_op import choose_experts
-from bf16_fused_decode._step import attending
-from bf16_fused_decode._step.attending import Causal, Recipe, Window
-from bf16_fused_decode._step.families import Family
-from bf16_fused_decode._step.ops import FusedOps
+from bf16_fused_decode._model import attending
+from bf16_fused_decode._model.attending import AttentionOptions, Causal, Window
+from bf16_fused_decode._model.base_ops import FusedOps
+from bf16_fused_decode._model.families import Family
+from bf16_fused_decode._ops.lora import add_updates
+from bf16_fused_decode._ops.routing import choose_experts
 
 transformers = pytest.importorskip("transformers")
 from transformers.integrations.moe import batched_mm_experts_forward  # noqa: E402
@@ -19,24 +19,26 @@ from transformers.models.gemma2.modeling_gemma2 import eager_attention_forward  
 from kernel_testing.inputs.models import small_model  # noqa: E402
 
 
-def gemma_recipe(group, dim, softcap=None):
+def gemma_options(group, dim, softcap=None):
     layer = types.SimpleNamespace(num_key_value_groups=group, training=False, head_dim=dim)
 
     def own(*tensors):
         return eager_attention_forward(layer, *tensors, scaling=dim**-0.5, softcap=softcap)[0]
 
-    return Recipe(own, dim**-0.5, softcap, None, False, type(layer))
+    return AttentionOptions(own, dim**-0.5, softcap, None, False, type(layer))
 
 
-def whole_square(recipe, query, cache, causal):
+def whole_square(options, query, cache, causal):
     """With a mask that owes nothing to ours."""
     places = torch.arange(causal.length, device=query.device)
     own = places[causal.past : causal.past + query.shape[2], None]
-    real = torch.nn.functional.pad(causal.real, (0, causal.length - causal.real.shape[1])) == 1
+    real = (
+        torch.nn.functional.pad(causal.is_token, (0, causal.length - causal.is_token.shape[1])) == 1
+    )
     visible = real[:, None, None] & (places <= own) & (places > own - causal.window)
     mask = torch.where(visible, 0, torch.finfo(query.dtype).min).to(query.dtype)
     missing = (0, 0, 0, causal.length - cache[0].shape[2])
-    return recipe.own(query, *[torch.nn.functional.pad(part, missing) for part in cache], mask)
+    return options.own(query, *[torch.nn.functional.pad(part, missing) for part in cache], mask)
 
 
 def prompt_inputs(device, dtype, heads, dim, tokens, past, window, length):
@@ -75,24 +77,22 @@ def test_prompt_has_the_bits_of_the_whole_square(
 ):
     *sizes, softcap = case
     monkeypatch.setattr(attending, "EAGER_BYTES", 0)
-    recipe, given = gemma_recipe(2, sizes[2], softcap), prompt_inputs(device, *sizes)
-    assert_like_eager(attend(recipe, *given), whole_square(recipe, *given))
+    options, given = gemma_options(2, sizes[2], softcap), prompt_inputs(device, *sizes)
+    assert_like_eager(attend(options, *given), whole_square(options, *given))
 
 
-@pytest.mark.parametrize(
-    ("stored", "length"), [(256, 256), (320, 1024), (512, 4608), (2304, 18432)]
-)
+@pytest.mark.parametrize("length", [256, 1024, 4608])
 @pytest.mark.parametrize("filled", [1, 200, 257])
-def test_token_stops_at_the_live_keys(device, assert_like_eager, stored, length, filled):
+def test_token_stops_at_the_live_keys(device, assert_like_eager, length, filled):
     like = {"device": device, "dtype": torch.bfloat16}
-    recipe, query = gemma_recipe(4, 64), 2 * torch.randn(2, 8, 1, 64, **like)
-    cache = tuple(torch.randn(2, 2, 2, stored, 64, **like))
-    allowed = (torch.arange(stored, device=device) < filled).repeat(2, 1)
-    window = Window(allowed, length, torch.tensor([filled], device=device))
-    expected = attending.eager_token(recipe, query, cache, window)
+    options, query = gemma_options(4, 64), 2 * torch.randn(2, 8, 1, 64, **like)
+    cache = tuple(torch.randn(2, 2, 2, length, 64, **like))
+    allowed = (torch.arange(length, device=device) < filled).repeat(2, 1)
+    window = Window(allowed, torch.tensor([filled], device=device))
+    expected = attending.eager_token(options, query, cache, window)
     if length > 256:  # a shorter row is read whole
         cache[1][:, :, filled:] = torch.nan
-    assert_like_eager(attending.fused_token(recipe, query, cache, window), expected)
+    assert_like_eager(attending.fused_token(options, query, cache, window), expected)
 
 
 EXPERTS = [

@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from ...._runtime.device.dependent_launch import let_next_start, wait_for_previous
-from ...kernels.pool import Pool
+from ...kernels.pool import current_pool
 from ...kernels.queries import SOURCE_INTEGERS, QuerySource
 from ...kernels.results import Output, Partials
 from ...kernels.tasks import task_list_in
@@ -20,7 +20,7 @@ from .gluon import gl, jit
 def hopper_attention(
     query, rope_query, k_scale, alibi_slopes, tree, scale: float, k_factor: float, softcap: float,
     query_strides: tl.tuple, rope_strides: tl.tuple, slopes_row_stride: tl.tensor, tree_row_stride: int,
-    key_cache, value_cache, block_table, pages: int,
+    key_cache, value_cache, block_table, pages: int, pool_address,
     out, lse, shared_lse, sinks, v_scale, v_factor: float,
     out_row_stride: tl.tensor, out_token_stride: tl.tensor, out_head_stride: tl.tensor,
     scratch, tokens: int, window: int, lookahead: int,
@@ -43,7 +43,7 @@ def hopper_attention(
         Partials(scratch + partials_start, partials),
     )
     buffers = allocate(gl.float16 if FP8 else query.dtype.element_ty, P, W)
-    caches = Pool(key_cache, value_cache, block_table, pages)
+    caches = current_pool(key_cache, value_cache, block_table, pages, pool_address)
     wait_for_previous(W.dependent_launch)
     let_next_start(W.dependent_launch)
     gl.warp_specialize(

@@ -121,7 +121,7 @@ def copy_tiles(
     tile, served = ticket * 0, ticket * 0
     while place >= 0:
         kv_head, span, first = ticket % P.heads.kv_heads, task.span, task.span.first
-        pool = pool_of(caches.key_cache, caches.value_cache, caches.table, caches.pages, kv_head, P)
+        pool = pool_of(caches, kv_head, P)
         table, where = pool.table + task.row.table_start, (pool, task_list.poison, span)
         ids = _ids(table, first, span, P, W)
         ahead = _ids(table, first + KEYS, span, P, W)

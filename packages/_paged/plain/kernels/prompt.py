@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ...._runtime.device.dependent_launch import let_next_start, wait_for_previous
-from ...kernels.pool import pool_of
+from ...kernels.pool import current_pool, pool_of
 from ...kernels.queries import SOURCE_INTEGERS, QuerySource
 from ...kernels.results import Output, Partials, finish, store_partials
 from ...kernels.tasks import (
@@ -25,7 +25,7 @@ from .loop import attend
 def prompt_attention(
     query, rope_query, k_scale, alibi_slopes, tree, scale: float, k_factor: float, softcap: float,
     query_strides: tl.tuple, rope_strides: tl.tuple, slopes_row_stride: tl.tensor, tree_row_stride: int,
-    key_cache, value_cache, block_table, pages: int,
+    key_cache, value_cache, block_table, pages: int, pool_address,
     out, lse, shared_lse, sinks, v_scale, v_factor: float,
     out_row_stride: tl.tensor, out_token_stride: tl.tensor, out_head_stride: tl.tensor,
     scratch, tokens: int, window: int, lookahead: int,
@@ -44,13 +44,14 @@ def prompt_attention(
         task_list_in(scratch, capacity),
         Partials(scratch + partials_start, partials),
     )
+    caches = current_pool(key_cache, value_cache, block_table, pages, pool_address)
     wait_for_previous(W.dependent_launch)
     let_next_start(W.dependent_launch)
     counts, ticket = task_counts(task_list), tl.program_id(0)
     place = place_of(task_list, counts, ticket, P)
     while place >= 0:
         task, kv_head = read_task(task_list, place, ""), ticket % P.heads.kv_heads
-        pool = pool_of(key_cache, value_cache, block_table, pages, kv_head, P)
+        pool = pool_of(caches, kv_head, P)
         state = attend(
             source, pool, task.row_index, task.row, kv_head, task.first_query, task.span, None, P, W
         )

@@ -6,7 +6,7 @@ import triton.language as tl
 from ...._runtime.device.dependent_launch import let_next_start, wait_for_previous
 from ...kernels.masks import Span, keys_seen
 from ...kernels.order import last_segment, segment_at
-from ...kernels.pool import Pool, page_ids, pool_of, prefetch_keys
+from ...kernels.pool import Pool, current_pool, page_ids, pool_of, prefetch_keys
 from ...kernels.queries import SOURCE_INTEGERS, QuerySource
 from ...kernels.results import Output, Partials, finish, store_partials
 from ...kernels.rows import BATCH_INTEGERS, BATCH_TENSORS, Batch, read_row
@@ -57,7 +57,7 @@ def paged_attention(
     restart_cost: int,
     query, rope_query, k_scale, alibi_slopes, tree, scale: float, k_factor: float, softcap: float,
     query_strides: tl.tuple, rope_strides: tl.tuple, slopes_row_stride: tl.tensor, tree_row_stride: int,
-    key_cache, value_cache, block_table, pages: int,
+    key_cache, value_cache, block_table, pages: int, pool_address,
     out, lse, shared_lse, sinks, v_scale, v_factor: float,
     out_row_stride: tl.tensor, out_token_stride: tl.tensor, out_head_stride: tl.tensor,
     partials: int, block_partials: int, costs_start: int,
@@ -79,7 +79,9 @@ def paged_attention(
     )  # fmt: skip
     lane, lanes = lane_and_lanes(P)
     kv_head, query_tile = lane % P.heads.kv_heads, lane // P.heads.kv_heads
-    pool = pool_of(key_cache, value_cache, block_table, pages, kv_head, P)
+    pool = pool_of(
+        current_pool(key_cache, value_cache, block_table, pages, pool_address), kv_head, P
+    )
     sums = (scratch + costs_start).to(tl.pointer_type(tl.int32))
     if W.tiling.prefetched_keys:  # noqa: SIM102  # Triton compiles both sides of an `and`
         if rows <= ROW_BLOCK:

@@ -1,12 +1,13 @@
 """Fused decode ops with eager PyTorch's exact bits."""
 
 from . import _symlinks, reference  # noqa: F401
+from ._ops.activation import gated_activation
+from ._ops.decode_attention import decode_attention
+from ._ops.linear import find_splits, linear
+from ._ops.norm import add_rmsnorm, rmsnorm
+from ._ops.rotary import rotary_pair
 from .acceleration import Run, accelerate, last_run, restore
-from .activation import gated_activation
-from .attention import decode_attention
-from .linear import find_splits, linear
-from .norm import add_rmsnorm, rmsnorm
-from .rotary import rotary_pair
+from .logprobs import token_logprobs
 from .verification import Verdict, verify
 
 __version__ = "0.1.0"
@@ -24,5 +25,6 @@ __all__ = [
     "restore",
     "rmsnorm",
     "rotary_pair",
+    "token_logprobs",
     "verify",
 ]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ._transformers.compat import cache_keyword
+from ._compat.compat import cache_keyword
 from .acceleration import accelerate, last_run, restore
 from .verification import verify
 

@@ -1,21 +1,27 @@
-"""`accelerate` and `restore`. Only the model's `generate` is replaced; its calls run on a twin."""
+"""`accelerate` and `restore`. Only the model's `generate` is replaced; its calls run on a copy."""
 
 import dataclasses
+import functools
 import inspect
 import threading
 import warnings
 import weakref
 from typing import Any, TypeVar
 
-from ._invariant import forwards
+from ._compat.modules import OWN_ATTRIBUTES, shallow_copy
+from ._compat.request import Unsupported
+from ._hf.generate import generate_with
+from ._hf.runners import Runners
+from ._hf.self_check import require_self_check
+from ._hf.support import (
+    require_generative,
+    setting,
+    why_keywords_unsupported,
+    why_model_unsupported,
+)
+from ._model.training import forwards
 from ._runtime.hardware import hardware_for
 from ._runtime.wrappers import unwrapped
-from ._step.modules import OWN_ATTRIBUTES, shallow_copy
-from ._transformers.graphs import Graphs
-from ._transformers.loop import generate_with
-from ._transformers.probation import version_obstacle
-from ._transformers.request import Unserved
-from ._transformers.support import keywords_obstacle, model_obstacle, require_generative
 
 Model = TypeVar("Model")
 _, _ATTRIBUTE = OWN_ATTRIBUTES
@@ -47,8 +53,8 @@ def accelerate(model: Model, *, invariant: bool = False) -> Model:
         warnings.warn("the model is on the CPU, so there is nothing to speed up", stacklevel=2)
         return model
     # A trainer's model may be unfit for a graph now, and fit when it generates.
-    if not invariant and (obstacle := model_obstacle(target)):
-        raise ValueError(f"cannot accelerate this model: {obstacle}")
+    if not invariant and (cause := why_model_unsupported(target)):
+        raise ValueError(f"cannot accelerate this model: {cause}")
     if _ATTRIBUTE not in vars(target) and "generate" in vars(target):
         raise ValueError("cannot accelerate this model: it has a replaced generate")
     if invariant:
@@ -84,7 +90,7 @@ class _Accelerator:
         self._reference, self._copy = weakref.ref(model), shallow_copy(model)
         self._lock = threading.RLock()
         self._running = False
-        self._graphs: Graphs | None = None
+        self._runners: Runners | None = None
         self.last_run: Run | None = None
 
     @property
@@ -105,46 +111,52 @@ class _Accelerator:
         self._copy = state["copy"]  # the model itself is still being filled
 
     def release(self) -> None:
-        self._graphs = None
+        self._runners = None
 
     def generate(self, *arguments: Any, **keywords: Any) -> Any:
-        model = self._model
+        model, with_logprobs = self._model, keywords.pop("output_logprobs", False)
         usual = type(model).generate
+        named = _by_name(usual, model, arguments, keywords)
+        untouched = functools.partial(usual, model, *arguments, **keywords)
+        if with_logprobs:
+            if not setting(model, named, "return_dict_in_generate"):
+                raise ValueError("output_logprobs needs return_dict_in_generate=True")
+            untouched = functools.partial(_untouched_with_logprobs, model, named)
         with self._lock:  # calls from several threads would share the graph's buffers
             if self._running:  # the outer call may be using them
-                return usual(model, *arguments, **keywords)
+                return untouched()
             self._running, self._copy = True, shallow_copy(model)
             try:
                 try:
-                    return self._accelerated(model, _by_name(usual, model, arguments, keywords))
-                except Unserved as obstacle:
-                    warnings.warn(f"generate runs unaccelerated: {obstacle}", stacklevel=2)
-                    self.last_run = Run(None, False, (f"everything: {obstacle}",))
-                return usual(model, *arguments, **keywords)
+                    return self._accelerated(model, named, with_logprobs)
+                except Unsupported as cause:
+                    warnings.warn(f"generate runs unaccelerated: {cause}", stacklevel=2)
+                    self.last_run = Run(None, False, (f"everything: {cause}",))
+                return untouched()
             finally:
                 self._running = False
 
-    def _accelerated(self, model: Any, keywords: dict[str, Any]) -> Any:
+    def _accelerated(self, model: Any, keywords: dict[str, Any], with_logprobs: bool) -> Any:
         if hardware_for(model.device) is None:
-            raise Unserved("the model is on the CPU")
-        if obstacle := keywords_obstacle(model, keywords):
-            raise Unserved(obstacle)
-        graphs = self._graphs_of(model)
-        with graphs.twin.standing_in(model):
-            if obstacle := version_obstacle(model, graphs):
-                raise Unserved(obstacle)
-            result, tier = generate_with(model, graphs, keywords)
-        self.last_run = Run(tier.length, tier.graphed, tuple(tier.eager_ops), tier.name)
+            raise Unsupported("the model is on the CPU")
+        if cause := why_keywords_unsupported(model, keywords):
+            raise Unsupported(cause)
+        runners = self._runners_of(model)
+        with runners.copy.standing_in(model):
+            require_self_check(model, runners)
+            result, runner = generate_with(model, runners, keywords, with_logprobs)
+        self.last_run = Run(runner.length, runner.graphed, tuple(runner.eager_ops), runner.name)
+        runners.warn_of_eager_ops()
         return result
 
-    def _graphs_of(self, model: Any) -> Graphs:
-        if not (self._graphs and self._graphs.are_for(model)):
-            if obstacle := model_obstacle(model):
-                raise Unserved(obstacle)
+    def _runners_of(self, model: Any) -> Runners:
+        if not (self._runners and self._runners.snapshot.holds(model)):
+            if cause := why_model_unsupported(model):
+                raise Unsupported(cause)
             self.release()
-            self._graphs = Graphs(model)
+            self._runners = Runners(model)
             self._release_with(next(model.parameters()))
-        return self._graphs
+        return self._runners
 
     def _release_with(self, weight: Any) -> None:
         """A model that leaves the card takes our memory with it."""
@@ -155,6 +167,15 @@ class _Accelerator:
                 alive.release()
 
         self._watched_storage = weakref.ref(weight.untyped_storage(), release)
+
+
+def _untouched_with_logprobs(model: Any, keywords: dict[str, Any]) -> Any:
+    try:
+        if cause := why_keywords_unsupported(model, keywords):
+            raise Unsupported(cause)
+        return generate_with(model, None, keywords, True)[0]
+    except Unsupported as cause:
+        raise ValueError(f"output_logprobs cannot be served: {cause}") from None
 
 
 def _by_name(

@@ -1,32 +1,24 @@
 """`verify`: run both paths side by side and name the first place where they part."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
+from ._compat.request import Unsupported
+from ._hf.request import read_request
+from ._hf.runners import Runners, require_finite_weights
+from ._hf.self_check import Turn, require_self_check, turns
+from ._hf.support import require_generative, why_keywords_unsupported, why_model_unsupported
+from ._hf.toolchain import needing_triton
 from ._runtime.arguments import integer
 from ._runtime.hardware import hardware_for
 from ._runtime.wrappers import unwrapped
-from ._step.families import Family, family_of
-from ._transformers import caches, compat
-from ._transformers.fused_tier import FusedTier
-from ._transformers.graphs import Graphs, on_card, require_finite_weights
-from ._transformers.loop import generate_with, read_request
-from ._transformers.probation import version_obstacle
-from ._transformers.request import NOT_FINITE, Unserved
-from ._transformers.support import (
-    fused_obstacle,
-    keywords_obstacle,
-    model_obstacle,
-    require_generative,
-)
-from ._transformers.toolchain import needing_triton
-from ._transformers.trial_call import trial_settings
 
 Tensor = torch.Tensor
-Trace = dict[tuple[Any, str], Tensor]
+Trace = dict[tuple[Any, str], list[Tensor]]  # a module's input or output at each pass's last token
 _EVERYTHING = "everything: "
 # What lies between the last module that agreed and these modules' inputs.
 _FEEDERS = {"o_proj": "rotary and attention", "down_proj": "gate, up and activation"}
@@ -51,7 +43,7 @@ class Verdict(NamedTuple):
 def verify(model: Any, input_ids: Tensor | None = None, *, steps: int = 8) -> Verdict:
     """Compare `steps` greedy steps after `input_ids [B, T]`, by default 16 random tokens.
 
-    The verdict is true if every module's result, and the graph's logits, equal the eager model's. An
+    The verdict is true if all logits equal the eager model's, and else names the first op that differs. An
     invariant model's logits are compared with its forward pass's. A model that is on the CPU, or
     is not served with its own generation config, gives a false verdict of 0 steps.
     """
@@ -61,35 +53,43 @@ def verify(model: Any, input_ids: Tensor | None = None, *, steps: int = 8) -> Ve
     try:
         with needing_triton():
             return _verify(model, input_ids, steps)
-    except Unserved as obstacle:
-        return Verdict(0, None, (f"{_EVERYTHING}{obstacle}",))
+    except Unsupported as cause:
+        return Verdict(0, None, (f"{_EVERYTHING}{cause}",))
 
 
 def _verify(model: Any, input_ids: Tensor | None, steps: int) -> Verdict:
-    if obstacle := model_obstacle(model) or keywords_obstacle(model, {}):
-        raise Unserved(obstacle)
+    if cause := why_model_unsupported(model) or why_keywords_unsupported(model, {}):
+        raise Unsupported(cause)
     if hardware_for(model.device) is None:
-        raise Unserved("the model is on the CPU")
+        raise Unsupported("the model is on the CPU")
     if input_ids is None:
         seeded, vocabulary = (
             torch.Generator().manual_seed(0),
             model.config.get_text_config().vocab_size,
         )
         input_ids = torch.randint(vocabulary, (1, 16), generator=seeded, device="cpu")
-    graphs, family, input_ids = Graphs(model), family_of(model), input_ids.to(model.device)
+    runners, text = Runners(model), input_ids.to(model.device)
+    mask, copy = torch.ones_like(text), runners.copy.model
     require_finite_weights(model)
-    with graphs.twin.standing_in(model):
-        if obstacle := version_obstacle(model, graphs):
-            raise Unserved(obstacle)
-        _require_served_settings(graphs.twin.model, input_ids, steps)
-        if graphs.invariant:
-            return _verify_invariant(model, graphs, input_ids, steps)
-        if family and not fused_obstacle(model):
-            return _verify_fused(graphs.twin.model, family, input_ids, steps)
-        return _verify_own_step(model, graphs, input_ids, steps)
+    if runners.invariant:  # the rows are generated together and padded, and then pass alone
+        text, mask = (torch.nn.functional.pad(x, (3, 0)) for x in (text, mask))
+    with runners.copy.standing_in(model):
+        if runners.not_fused:  # a fused step is checked here, by name
+            require_self_check(model, runners)
+        _require_served_settings(copy, text, steps)
+        turn = next(turns(model, runners, text, mask, steps))
+        if (differing := _first_step_that_differs(turn)) is None:
+            return Verdict(steps, None, tuple(turn.eager_ops))
+        step, cause = differing
+        if not (runners.invariant or runners.not_fused):
+            with _tracing(copy, runners) as traces:
+                next(turns(model, runners, text, mask, step))
+            step, cause = _first_op_that_differs(copy, *traces) or differing
+    place = f"step {step - 1}" if step else "the prefill"
+    return Verdict(max(step, 1), f"{place}, {cause}", tuple(turn.eager_ops))
 
 
-def _require_served_settings(twin: Any, input_ids: Tensor, steps: int) -> None:
+def _require_served_settings(copy: Any, input_ids: Tensor, steps: int) -> None:
     """Let transformers settle the model's generation config, as for any call, and go no further."""
 
     def loop(model: Any, input_ids: Tensor, generation_config: Any, **inputs: Any) -> None:
@@ -97,92 +97,47 @@ def _require_served_settings(twin: Any, input_ids: Tensor, steps: int) -> None:
         read_request(model, input_ids, generation_config, inputs, False)
 
     given = {"attention_mask": torch.ones_like(input_ids), "max_new_tokens": steps + 1}
-    twin.generate(input_ids, **given, stop_strings=None, custom_generate=loop)
+    copy.generate(input_ids, **given, stop_strings=None, custom_generate=loop)
 
 
-def _verify_invariant(model: Any, graphs: Graphs, input_ids: Tensor, steps: int) -> Verdict:
-    """The rows are generated together and padded; each then passes alone and whole."""
-    padded = [torch.nn.functional.pad(x, (3, 0)) for x in (input_ids, torch.ones_like(input_ids))]
-    with trial_settings(graphs.twin.model, steps + 1):
-        result, _ = generate_with(model, graphs, {"inputs": padded[0], "attention_mask": padded[1]})
-    texts = result.sequences[:, None, 3:-1]
-    passes = torch.cat([model(text, logits_to_keep=steps + 1).logits for text in texts])
-    return _compared(result.logits, passes.unbind(1), ())
+def _difference(place: str, ours: Tensor, theirs: Tensor) -> str | None:
+    count = int((ours.flatten() != theirs.flatten()).sum())
+    return f"{place}: {count} of {ours.numel()} values differ" if count else None
 
 
-def _compared(
-    ours: Sequence[Tensor], theirs: Sequence[Tensor], eager_ops: Sequence[str]
-) -> Verdict:
-    """The logits of a prefill and of each step."""
-    for step, (left, right) in enumerate(zip(ours, theirs, strict=True), -1):
-        if differing := int((left != right).sum()):
-            place = "the prefill" if step < 0 else f"step {step}"
-            difference = f"{place}, logits: {differing} of {left.numel()} values differ"
-            return Verdict(max(step, 0) + 1, difference, tuple(eager_ops))
-    return Verdict(len(ours) - 1, None, tuple(eager_ops))
-
-
-def _verify_own_step(model: Any, graphs: Graphs, input_ids: Tensor, steps: int) -> Verdict:
-    twin, given = (
-        graphs.twin.model,
-        {"inputs": input_ids, "attention_mask": torch.ones_like(input_ids)},
-    )
-    with trial_settings(twin, steps + 1):
-        ours, tier = generate_with(model, graphs, given)
-        if tier.length is None:
-            raise Unserved(NOT_FINITE)
-        theirs = twin.generate(
-            **given, **{compat.cache_name(twin): caches.empty_static(twin, tier.length)}
-        )
-    return _compared(ours.logits, theirs.logits, tier.eager_ops)
-
-
-def _verify_fused(model: Any, family: Family, input_ids: Tensor, steps: int) -> Verdict:
-    rows, length = input_ids.shape
-    with on_card(model.device), contextlib.ExitStack() as after_prefill:
-        tier = FusedTier(model, family, rows, caches.rounded_length(length + steps), length + steps)
-        decoder, ours, cache = tier.decoder, tier.cache, caches.empty_static(model, tier.length)
-        theirs = {compat.cache_keyword(): cache}
-        logits = model(input_ids, logits_to_keep=1, **theirs).logits
-        after_prefill.enter_context(compat.decoding(model))
-        caches.load(ours, cache, length)
-        decoder.start(length, None, torch.full((rows, 1), length, device=model.device))
-        for step in range(steps):
-            tokens, fused = logits.argmax(-1), Trace()
-            positions = torch.full_like(tokens, length + step)
-            with _tracing(model) as eager:
-                logits = model(tokens, position_ids=positions, **theirs).logits
-
-            def observe(module: Any, side: str, value: Tensor, trace: Trace = fused) -> None:
-                trace[module, side] = value
-
-            # The last step replays the graph, which cannot be observed.
-            fused_logits = decoder.step(tokens, observe if step < max(steps - 1, 1) else None)
-            fused[model, "output"], eager[model, "output"] = fused_logits, logits
-            if difference := _first_difference(model, fused, eager):
-                return Verdict(step + 1, f"step {step}, {difference}", tuple(tier.eager_ops))
-    return Verdict(steps, None, tuple(tier.eager_ops))
+def _first_step_that_differs(turn: Turn) -> tuple[int, str] | None:
+    for step, pair in enumerate(zip(turn.ours, turn.theirs, strict=True)):
+        if difference := _difference("logits", *pair):
+            return step, difference
+    return None
 
 
 @contextlib.contextmanager
-def _tracing(model: Any) -> Iterator[Trace]:
-    trace = Trace()
+def _tracing(model: Any, runners: Runners) -> Iterator[tuple[Trace, Trace]]:
+    """Ours, and the eager model's. Our ops may call its modules, which then leave no trace."""
+    ours, theirs, inside = Trace(), Trace(), [False]
 
-    def record(module: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
-        trace[module, "input"], trace[module, "output"] = inputs[0], output
+    def note(trace: Trace, module: Any, side: str, value: Tensor) -> None:
+        trace.setdefault((module, side), []).append(value[:, -1].clone())
+
+    def record(module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        if inside[0]:
+            note(theirs, module, "input", inputs[0])
+            note(theirs, module, "output", output)
 
     with contextlib.ExitStack() as hooks:
+        hooks.enter_context(model.register_forward_pre_hook(lambda *_: inside.__setitem__(0, True)))
         for module in model.modules():
             if type(module).__name__.endswith(("RMSNorm", "Linear")):
                 hooks.enter_context(module.register_forward_hook(record))
-        yield trace
+        runners.engine.observe = functools.partial(note, ours)
+        yield ours, theirs
 
 
-def _first_difference(model: Any, fused: Trace, eager: Trace) -> str | None:
-    names = {module: name or "logits" for name, module in model.named_modules()}
-    for (module, side), ours in fused.items():
-        differing = ours.flatten() != eager[module, side].flatten()
-        if differing.any():
+def _first_op_that_differs(model: Any, ours: Trace, theirs: Trace) -> tuple[int, str] | None:
+    names = {module: name for name, module in model.named_modules()}
+    for step in range(max(map(len, ours.values()))):
+        for (module, side), values in ours.items():
             owner, _, leaf = names[module].rpartition(".")
             fed = (
                 f"{owner} ({_FEEDERS[leaf]})"
@@ -190,5 +145,6 @@ def _first_difference(model: Any, fused: Trace, eager: Trace) -> str | None:
                 else f"the input of {names[module]}"
             )
             place = names[module] if side == "output" else fed
-            return f"{place}: {int(differing.sum())} of {len(differing)} values differ"
+            if difference := _difference(place, values[step], theirs[module, side][step]):
+                return step, difference
     return None

@@ -1,0 +1,1 @@
+"""A graph of any model's own step, on a static cache."""

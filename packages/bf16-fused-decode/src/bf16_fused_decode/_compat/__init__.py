@@ -1,0 +1,1 @@
+"""What we know of transformers: its private names, its masks, and a call of `generate`."""

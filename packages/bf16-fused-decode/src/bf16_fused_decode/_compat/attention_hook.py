@@ -1,0 +1,40 @@
+"""An eager copy's attention, routed to a function of ours through transformers' attention interface."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from . import compat
+
+Tensor = torch.Tensor
+# Of the layer, its query, its cache, its mask and its other keywords. Gives [B, T, Hq, Dv].
+Attend = Callable[[Any, Tensor, tuple[Tensor, Tensor], Any, dict[str, Any]], Tensor]
+_NAME = "bf16_fused_decode"
+_current: ContextVar[Attend] = ContextVar(_NAME)
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **keywords: Any
+) -> tuple[Tensor, None]:
+    return _current.get()(module, query, (key, value), attention_mask, keywords), None
+
+
+@contextlib.contextmanager
+def attention_through(configs: Sequence[Any], attend: Attend) -> Iterator[None]:
+    """For the layers with these configs. Their masks stay eager's."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register(_NAME, _attention)
+    AttentionMaskInterface.register(_NAME, AttentionMaskInterface()["eager"])
+    token = _current.set(attend)
+    for config in configs:
+        compat.use_attention(config, _NAME)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+        for config in configs:
+            compat.use_attention(config, "eager")

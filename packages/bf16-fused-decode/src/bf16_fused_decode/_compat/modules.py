@@ -1,0 +1,54 @@
+"""Copies of modules, and passing changes to those of such a copy."""
+
+import contextlib
+import copy
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+OWN_ATTRIBUTES = ("generate", "_fused_decode")  # what `accelerate` puts on a model
+
+
+class Forward:
+    """A lasting forward pass, `function(*modules, ...)`. It keeps no module alive, and can be copied."""
+
+    def __init__(self, function: Callable[..., Any], *modules: Any) -> None:
+        # A compiler would fuse away the roundings between our ops.
+        self._plain, self._function = function, torch.compiler.disable(function)
+        self.displaced: Callable[..., Any] | None = None  # the module's `forward` before this one
+        self._references = [None if module is None else weakref.ref(module) for module in modules]
+
+    def _modules(self) -> list[Any]:
+        return [reference and reference() for reference in self._references]
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._function(*self._modules(), *arguments, **keywords)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Forward, (self._plain, *self._modules()), {"displaced": self.displaced}
+
+
+def shallow_copy(module: Any) -> Any:
+    """It shares the children and the tensors, but can be given others."""
+    copied = object.__new__(type(module))
+    for name, value in module.__getstate__().items():  # which leaves out a compiled forward
+        if name not in (*OWN_ATTRIBUTES, "forward"):  # each is bound to the original
+            vars(copied)[name] = copy.copy(value) if isinstance(value, dict) else value
+    return copied
+
+
+@contextlib.contextmanager
+def replaced(method: str, functions: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Give each object its function as that method. A lasting one would be a reference cycle."""
+    before = {owner: vars(owner)[method] for owner in functions if method in vars(owner)}
+    for owner, function in functions.items():
+        vars(owner)[method] = function
+    try:
+        yield
+    finally:
+        for owner in functions:
+            del vars(owner)[method]
+        for owner, function in before.items():
+            vars(owner)[method] = function

@@ -1,0 +1,1 @@
+"""Runs the fused families on a paged cache. It knows nothing of transformers."""

@@ -1,0 +1,84 @@
+"""The pages' memory, which lasts for one call, and their table, which graphs are bound to."""
+
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._model.batch import head_shapes
+from .._ops.pages import NO_PAGE, PAGE, Pages
+from .._runtime.integers import power_of_two_above
+from .pages import SPARE_PAGE
+from .scheduler import Entry
+
+Tensor = torch.Tensor
+_LEAST_ENTRIES = 1 << 17  # so that the table seldom grows, which takes new graphs
+
+
+def upload(numbers: "array[int]", device: torch.device) -> Tensor:
+    """It does not wait for the card."""
+    dtype = torch.int32 if numbers.typecode == "i" else torch.int64
+    on_host = torch.frombuffer(numbers, dtype=dtype)
+    return on_host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else on_host
+
+
+class PagedCache:
+    """Layers with the same window share a pool's page numbers."""
+
+    def __init__(self, model: Any, windows: Sequence[int | None]) -> None:
+        self._shapes, self._dtype, self._device = head_shapes(model), model.dtype, model.device
+        self.windows = list(dict.fromkeys(windows))
+        self.pool_of = [self.windows.index(window) for window in windows]
+        self._addresses = self._lasting(len(windows), 2, dtype=torch.int64)
+        # [pools, pages and holes, entries]. The second half is never used; see `InvariantOps`.
+        self.table = self._lasting(len(self.windows), 2, 0)
+        self.row_entries = 0
+        self.close()
+
+    def _lasting(self, *shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+        with torch.inference_mode(False):  # or a later call outside that mode could not write it
+            return torch.zeros(shape, dtype=dtype, device=self._device)
+
+    def open(self, rows: int, row_entries: int) -> None:
+        self.close()
+        self.row_entries, used = row_entries, rows * row_entries
+        if 2 * used > self.table.shape[2]:
+            size = max(power_of_two_above(used), _LEAST_ENTRIES)
+            self.table = self._lasting(len(self.windows), 2, 2 * size)
+        self.table[:, 0, :used], self.table[:, 1, :used] = SPARE_PAGE, NO_PAGE
+
+    def close(self) -> None:
+        self._memory: dict[int, Tensor] = {}
+        self.layers: dict[int, Pages] = {}
+        self.sizes = [0] * len(self.windows)
+
+    def grow(self, pool: int, pages: int) -> None:
+        """A layer at a time, so that little is held twice."""
+        for layer, (heads, *dims) in enumerate(self._shapes):
+            if self.pool_of[layer] == pool:
+                widths = [heads * PAGE * dim for dim in dims]
+                memory = torch.empty(pages, sum(widths), dtype=self._dtype, device=self._device)
+                if layer in self._memory:
+                    memory[: self.sizes[pool]] = self._memory[layer]
+                keys, values = (x.view(pages, heads, PAGE, -1) for x in memory.split(widths, 1))
+                self._memory[layer] = memory
+                self.layers[layer] = Pages(keys, values, self._addresses[layer])
+        self.sizes[pool], addresses = pages, array("q", bytes(self._addresses.nbytes))
+        for layer, memory in self._memory.items():
+            addresses[2 * layer], addresses[2 * layer + 1] = memory.data_ptr(), len(memory)
+        self._addresses.view(-1).copy_(upload(addresses, self._device))
+
+    def enter(self, entries: Sequence[Entry]) -> None:
+        plane, numbers = self.table.shape[2], array("i")
+        for pool, row, block, page, holes in entries:
+            place = 2 * pool * plane + row * self.row_entries + block
+            numbers.extend((place, page, place + plane, holes))
+        places, values = upload(numbers, self._device).view(-1, 2).unbind(1)
+        self.table.view(-1)[places] = values
+
+    def locate(self, layer: int, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """The pages of `slots [rows, n]`, and their places there. -1 gives the spare page."""
+        starts = torch.arange(len(slots), device=slots.device)[:, None] * self.row_entries
+        pages = self.table[self.pool_of[layer], 0][starts + slots.clamp(min=0) // PAGE]
+        return pages.masked_fill_(slots < 0, SPARE_PAGE), slots % PAGE

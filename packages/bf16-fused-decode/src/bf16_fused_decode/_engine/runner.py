@@ -1,0 +1,92 @@
+"""Runs passes of one model, by a graph where one fits. Its graphs outlast the calls and their pages."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from .._model.forward import Observer, hidden_states, logits_of, unobserved
+from .._model.mode import Mode, ModeOps
+from .._ops.cuda_graph import CudaGraph, wait_for_graphs
+from .cache import PagedCache
+from .layout import Layout
+
+Tensor = torch.Tensor
+_KEPT_GRAPHS = 48  # each holds its result
+
+
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+class Runner:
+    def __init__(self, model: Any, mode: Mode, windows: Sequence[int | None]) -> None:
+        self.model, self.mode, self.cache = model, mode, PagedCache(model, windows)
+        self.device: torch.device = model.device
+        self.observe: Observer | None = None  # which then sees every pass, at the padded shape
+        self._graphs: OrderedDict[Hashable, tuple[CudaGraph[Tensor], list[Tensor]]] = OrderedDict()
+        self._bound_table = self.cache.table
+        self._launched: CudaGraph[Tensor] | None = None
+
+    def open(self, rows: int, row_entries: int) -> None:
+        wait_for_graphs(self.device)
+        self.cache.open(rows, row_entries)
+        if self.cache.table is not self._bound_table:
+            self._graphs.clear()
+            self._bound_table = self.cache.table
+
+    def close(self) -> None:
+        wait_for_graphs(self.device)
+        self.cache.close()
+
+    def can_capture(self, ops: ModeOps) -> bool:
+        return has_graphs(self.device) and ops.graph_key is not None and not self.observe
+
+    def launch(
+        self,
+        ops: ModeOps,
+        layout: Layout,
+        inputs: Sequence[Tensor],
+        is_step: bool,
+        capture: bool = True,
+    ) -> Tensor:
+        """A step's logits or a prompt's hidden states, which are valid from `join` to the next launch.
+
+        `inputs` are the tokens or their embeddings, the layout's integers, and any rotary tables.
+        """
+
+        def run(tokens: Tensor, packed: Tensor, *tables: Tensor) -> Tensor:
+            model = self.model
+            embeddings = tokens if tokens.dim() == 3 else model.model.embed_tokens(tokens)
+            batch, positions = layout.unpack(packed, self.cache)
+            observe = self.observe or unobserved
+            hidden = hidden_states(model, ops, embeddings, batch, positions, tables, observe)
+            return logits_of(model, ops, hidden) if is_step else hidden
+
+        self.join()
+        if not (capture and ops.checked and self.can_capture(ops)):
+            result, ops.checked = run(*inputs), True
+            return result
+        key = layout, is_step, ops.graph_key, tuple([(x.shape, x.dtype) for x in inputs])
+        if key not in self._graphs:
+            result = run(*inputs)  # compiles, and tries what cuBLAS does at this size
+            with torch.inference_mode(False), torch.no_grad():
+                buffers = [x.clone() for x in inputs]
+                sibling = next((graph for graph, _ in self._graphs.values()), None)
+                self._graphs[key] = CudaGraph(lambda: run(*buffers), self.device, sibling), buffers
+            if len(self._graphs) > _KEPT_GRAPHS:
+                self._graphs.popitem(last=False)
+            return result
+        self._graphs.move_to_end(key)
+        self._launched, buffers = self._graphs[key]
+        for buffer, given in zip(buffers, inputs, strict=True):
+            buffer.copy_(given)
+        self._launched.launch()
+        return self._launched.result
+
+    def join(self) -> None:
+        """Order the current stream after the latest launch."""
+        if self._launched:
+            self._launched.join()
+            self._launched = None

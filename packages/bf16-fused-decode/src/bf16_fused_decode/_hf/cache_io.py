@@ -1,0 +1,39 @@
+"""Between a cache of transformers, with its padded columns, and the engine's pages."""
+
+from typing import Any
+
+import torch
+
+from .._compat.request import Unsupported
+from .._engine.cache import PagedCache
+from .._engine.call import Call
+from .._engine.pages import SPARE_PAGE
+
+Tensor = torch.Tensor
+
+
+def load(call: Call, ours: PagedCache, theirs: Any, past: int) -> None:
+    slots = call.slots(0, past)
+    for index, layer in enumerate(theirs.layers):
+        held = min(layer.keys.shape[2], past)  # a window has only the latest columns
+        pages, places = ours.locate(index, slots[:, past - held :])
+        for target, source in zip(ours.layers[index], (layer.keys, layer.values), strict=False):
+            if (target.shape[1::2], target.dtype) != (source.shape[1::2], source.dtype):
+                raise Unsupported("the cache has another shape or dtype than this model's")
+            target[pages, :, places] = source[:, :, :held].transpose(1, 2)
+
+
+def store(call: Call, ours: PagedCache, theirs: Any, past: int) -> None:
+    """Append the call's columns. Padding that was never computed gets zeros."""
+    slots = call.slots(past, call.columns)
+    for index in range(len(ours.layers)):
+        # A window would keep a view of all that its last update brought.
+        slides = index < len(theirs.layers) and theirs.layers[index].is_sliding
+        for part in slots.tensor_split([-1], 1) if slides and slots.shape[1] > 1 else [slots]:
+            pages, places = ours.locate(index, part)
+            absent = (pages == SPARE_PAGE)[:, :, None, None]
+            keys, values = (
+                x[pages, :, places].masked_fill_(absent, 0).transpose(1, 2)
+                for x in ours.layers[index][:2]
+            )
+            theirs.update(keys, values, index)

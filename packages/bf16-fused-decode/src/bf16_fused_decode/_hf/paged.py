@@ -1,0 +1,106 @@
+"""A request of transformers, served by the engine."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from .._compat.masks import require_visible_keys, windows_kept
+from .._compat.request import Request, require_room
+from .._engine.call import Call, Logits
+from .._engine.prompts import Prompts
+from .._engine.runner import Runner
+from .._model.rotary_tables import tables_branch
+from .._model.training.texts import dropped_slots, find_texts
+from . import cache_io
+
+Tensor = torch.Tensor
+
+
+class PagedRunner:
+    """For one call."""
+
+    name = "fused"
+
+    def __init__(self, runner: Runner, length: int, ends: bool) -> None:
+        """`length` is that of the static cache whose bits are wanted. If it `ends`, it can fill up."""
+        self._runner, self.length, self._room = runner, length, length if ends else math.inf
+
+    @property
+    def graphed(self) -> bool:
+        return self._call.graphed
+
+    @property
+    def eager_ops(self) -> list[str]:
+        return self._runner.mode.eager_ops
+
+    def prefill(self, request: Request) -> Logits:
+        require_room(request.past + request.fed, self._room)
+        prompts, cache, self._past = self._prompts(request), self._runner.cache, request.past
+        self._call = Call(self._runner, prompts, self._kept_windows(request.cache))
+        return self._call.prefill(
+            functools.partial(cache_io.load, self._call, cache, request.cache, request.past)
+        )
+
+    def _prompts(self, request: Request) -> Prompts:
+        inputs, fed, device = request.inputs, request.fed, self._runner.device
+        embeddings, mask, positions = map(
+            inputs.get, ("inputs_embeds", "attention_mask", "position_ids")
+        )
+        tokens = (request.input_ids if embeddings is None else embeddings)[:, -fed:].to(device)
+        positions = None if positions is None else positions[:, -fed:].to(device)
+        is_token = torch.ones(len(tokens), request.past + fed, dtype=torch.bool, device="cpu")
+        is_token = is_token if mask is None else mask.cpu() != 0
+        if positions is None or not self._runner.mode.keeps_slots:
+            positions = self._text_positions(request, tokens, is_token, positions)
+        steps = int(min(request.steps, self._room - request.past - fed))
+        chunk, kept = request.settings.prefill_chunk_size, inputs.get("logits_to_keep", 0)
+        return Prompts(tokens, positions, is_token.contiguous(), steps, self.length, chunk, kept)
+
+    def _text_positions(
+        self, request: Request, tokens: Tensor, is_token: Tensor, given: Tensor | None
+    ) -> Tensor:
+        """It raises for all that the invariant forward pass would not take as one text."""
+        texts, cache = find_texts(tokens, request.past, is_token, given), self._runner.cache
+        if not torch.equal(texts.positions[:, -1].cpu() + 1, is_token.sum(1) * is_token[:, -1]):
+            raise ValueError(
+                "the invariant mode expects each row to be one text, padded on the left"
+            )
+        if request.past:
+            windows = [cache.windows[pool] for pool in cache.pool_of]
+            require_visible_keys(request.cache, windows, texts.slots)
+            for layer in request.cache.layers:
+                dropped_slots(texts, layer.keys.shape[2] + request.fed)
+        return texts.positions
+
+    def _kept_windows(self, theirs: Any) -> list[int | None]:
+        """A pool keeps what its layers see, and what the request's cache would."""
+        cache = self._runner.cache
+        kept = list(cache.windows)
+        for pool, shown in itertools.zip_longest(cache.pool_of, windows_kept(theirs)):
+            kept[pool] = (own := kept[pool]) and shown and max(own, shown)
+        return kept
+
+    def can_launch_ahead(self, for_good: bool) -> bool:
+        """A step that is never asked for leaves no trace, but in a rotary module that branches."""
+        branches = tables_branch(self._runner.model.model.rotary_emb)
+        return self._call.columns < self._room and not branches
+
+    def launch_ahead(self, text: Tensor) -> None:
+        self._call.launch(text[:, -1:].to(self._runner.device))
+
+    def drop(self, rows: Iterable[int]) -> None:
+        self._call.drop(rows)
+
+    def step(self, text: Tensor) -> Logits:
+        require_room(self._call.columns + 1, self._room)
+        return self._call.step(text[:, -1:].to(self._runner.device))
+
+    def finish(self, cache: Any | None) -> None:
+        self._runner.join()
+        if cache is not None:
+            cache_io.store(self._call, self._runner.cache, cache, self._past)
+        self._runner.close()

@@ -1,0 +1,169 @@
+"""A model's eager copy with its runners, which are checked once and kept for later calls."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import torch
+
+from .._any_model.runner import OwnStepRunner
+from .._any_model.substitutes import Substitutes
+from .._any_model.trial_call import try_static_cache
+from .._compat import caches
+from .._compat.masks import windows_of
+from .._compat.request import Request, Unsupported
+from .._engine.call import Logits
+from .._engine.runner import Runner
+from .._model.exact import ExactMode
+from .._model.families import family_of
+from .._model.invariant import InvariantMode
+from .._model.support import why_not_finite
+from .._model.training import forwards
+from .eager_copy import EagerCopy
+from .paged import PagedRunner
+from .snapshot import Snapshot
+from .support import why_call_not_fused, why_not_fused, why_own_step_unsupported
+from .toolchain import needing_triton
+
+Tensor = torch.Tensor
+_KEPT_OWN_STEPS = 2  # each holds a whole KV cache
+
+
+class CallRunner(Protocol):
+    """What the loop asks of a runner, for one call at a time."""
+
+    @property
+    def name(self) -> str | None: ...
+
+    @property
+    def length(self) -> int | None:
+        """Of the static cache whose bits it gives."""
+
+    @property
+    def graphed(self) -> bool: ...
+
+    @property
+    def eager_ops(self) -> list[str]: ...
+
+    def prefill(self, request: Request) -> Tensor | Logits:
+        """It leaves the request's cache as it is, and may raise `Unsupported`."""
+
+    def step(self, text: Tensor) -> Tensor | Logits:
+        """The logits after the text's last token. The next launch overwrites them."""
+
+    def can_launch_ahead(self, for_good: bool) -> bool:
+        """`for_good` if the cache may be looked at after a step that was never asked for."""
+
+    def launch_ahead(self, text: Tensor) -> None:
+        """Begin that step."""
+
+    def finish(self, cache: Any | None) -> None:
+        """End the call, and bring `cache` up to date."""
+
+
+class Runners:
+    def __init__(self, model: Any) -> None:
+        self.copy, self.snapshot = EagerCopy(model), Snapshot(model)
+        self.invariant = forwards.is_invariant(model)
+        if self.invariant:
+            forwards.install(self.copy.model, watched=False)
+        self.not_fused = None if self.invariant else why_not_fused(model)
+        self.self_check: tuple[str | None] | None = None  # its verdict, once it has run
+        self._own_steps: dict[object, OwnStepRunner] = {}
+        self._refusals: dict[object, str] = {}
+        self._released: torch.cuda.Event | None = None
+
+    @functools.cached_property
+    def engine(self) -> Runner:
+        model = self.copy.model
+        family, windows = family_of(model), windows_of(model.model, not self.invariant)
+        if family is None or windows is None:
+            raise Unsupported("the model's masks are not causal")
+        return Runner(
+            model, (InvariantMode if self.invariant else ExactMode)(model, family), windows
+        )
+
+    @contextlib.contextmanager
+    def using(self, request: Request) -> Iterator[tuple[CallRunner, Tensor | Logits]]:
+        """A runner, and the logits of its prefill.
+
+        This use is ordered after the one before it, which may have been on another stream.
+        """
+        device = self.copy.model.device
+        with on_card(device), contextlib.ExitStack() as afterwards:
+            if self._released:
+                self._released.wait()
+            afterwards.callback(self._release)
+            with needing_triton():
+                prefilled = self._prefilled(request, afterwards)
+            yield prefilled
+
+    def _release(self) -> None:
+        if self.copy.model.device.type == "cuda":
+            self._released = torch.cuda.current_stream().record_event()
+
+    def warn_of_eager_ops(self) -> None:
+        mode = vars(self).get("engine") and self.engine.mode
+        if isinstance(mode, ExactMode) and (surprises := mode.checks.surprises):
+            mode.checks.surprises = []
+            warnings.warn("these ops run eagerly: " + "; ".join(surprises), stacklevel=3)
+
+    def _prefilled(
+        self, request: Request, afterwards: contextlib.ExitStack
+    ) -> tuple[CallRunner, Tensor | Logits]:
+        model, rows = self.copy.model, len(request.input_ids)
+        not_fused = self.not_fused or why_call_not_fused(request, self.invariant)
+        names = frozenset(request.inputs)
+        if not_fused and (
+            refusal := not_fused if self.invariant else self._refusals.get(names) or self._trial[0]
+        ):
+            raise Unsupported(refusal)
+        given = caches.static_length(request.cache)
+        length = given or caches.rounded_length(request.past + request.fed + request.steps)
+        usual = caches.empty_static(model, length)
+        if cause := caches.why_cache_unsupported(model, request.cache, rows, usual):
+            raise Unsupported(cause)
+        if not_fused:
+            return self._own_step(request, length, (rows, caches.static_length(usual)), not_fused)
+        ends = not all(layer.is_sliding for layer in usual.layers)
+        length = length if self.invariant else caches.static_length(usual) or length
+        afterwards.callback(self.engine.close)
+        runner = PagedRunner(self.engine, length, ends)
+        return runner, runner.prefill(request)
+
+    def _own_step(
+        self, request: Request, length: int, key: object, cause: str
+    ) -> tuple[CallRunner, Tensor]:
+        model, kept = self.copy.model, self._own_steps
+        if (runner := kept.pop(key, None)) is None:
+            while len(kept) >= _KEPT_OWN_STEPS:
+                del kept[next(iter(kept))]
+            runner = OwnStepRunner(model, Substitutes(model, self._trial[1]), length, cause)
+        try:
+            logits = runner.prefill(request)
+        except Unsupported as refusal:
+            if runner.refused_for_good:
+                self._refusals[frozenset(request.inputs)] = str(refusal)
+            raise
+        kept[key] = runner
+        return runner, logits
+
+    @functools.cached_property
+    def _trial(self) -> tuple[str | None, bool]:
+        cause = why_own_step_unsupported(self.copy.model)
+        result = (cause, False) if cause else try_static_cache(self.copy.model)
+        if result[0]:
+            require_finite_weights(self.copy.model)
+        return result
+
+
+def require_finite_weights(model: Any) -> None:
+    """Before a failed self-check is remembered, since the weights may be mended in place."""
+    if cause := why_not_finite(model):
+        raise Unsupported(cause)
+
+
+def on_card(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

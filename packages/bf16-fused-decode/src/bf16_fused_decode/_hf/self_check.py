@@ -1,0 +1,114 @@
+"""Whole calls beside what the promise holds them to. A model passes one before it is served."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .._any_model.trial_call import trial_settings
+from .._compat import caches, compat
+from .._compat.request import NOT_FINITE, Unsupported
+from .._model import op_checks
+from .._model.rotary_tables import tables_branch
+from .._model.support import why_not_finite
+from .generate import generate_with
+from .runners import Runners, require_finite_weights
+
+Tensor = torch.Tensor
+_STEPS = 3  # one that checks the ops, one that is captured, and a replay
+
+
+class Turn(NamedTuple):
+    """The logits of a prefill and of each step."""
+
+    ours: Sequence[Tensor]
+    theirs: Sequence[Tensor]
+    eager_ops: Sequence[str]
+
+
+def turns(model: Any, runners: Runners, text: Tensor, mask: Tensor, steps: int) -> Iterator[Turn]:
+    """Each goes on from the cache that the one before it returned."""
+    copy, ours_kept, theirs_kept = runners.copy.model, None, None
+    keyword = compat.cache_name(copy)
+    while True:
+        given = {"inputs": text, "attention_mask": mask}
+        with trial_settings(copy, steps + 1):
+            ours, runner = generate_with(model, runners, {**given, keyword: ours_kept})
+            if runner.length is None:
+                raise Unsupported(NOT_FINITE)
+            text, ours_kept = ours.sequences, ours[compat.cache_keyword()]
+            mask = torch.nn.functional.pad(mask, (0, steps + 1), value=1)
+            if runners.invariant:  # each row passes alone and whole
+                rows = (row[flags != 0][None, :-1] for row, flags in zip(text, mask, strict=True))
+                passes = [model(row, logits_to_keep=steps + 1, use_cache=False) for row in rows]
+                theirs = torch.cat([result.logits for result in passes]).float().unbind(1)
+            else:
+                if theirs_kept is None:
+                    theirs_kept = caches.empty_static(copy, runner.length)
+                theirs = copy.generate(**given, **{keyword: theirs_kept}).logits
+        yield Turn(ours.logits, theirs, runner.eager_ops)
+
+
+def require_self_check(model: Any, runners: Runners) -> None:
+    """A model whose fused step fails it runs its own, which rehearses each graph."""
+    if runners.self_check is None:
+        runners.self_check = (_verdict(model, runners),)
+    if cause := runners.self_check[0]:
+        raise Unsupported(cause)
+
+
+def _verdict(model: Any, runners: Runners) -> str | None:
+    untested = compat.version() > compat.NEWEST_TESTED
+    if not (op_checks.checks_orders(model.device) and (untested or not runners.not_fused)):
+        return None
+    # What a change of transformers' interfaces raises.
+    changes = (AttributeError, ImportError, KeyError, TypeError) if untested else ()
+    try:
+        if _agrees(model, runners, 2 if untested else 1):
+            return None
+        cause = "its logits differ"
+    except changes as change:
+        cause = f"{type(change).__name__}: {change}"
+    if runners.invariant:
+        cause = why_not_finite(model) or f"a trial call failed ({cause})"
+        raise ValueError(f"the model cannot be invariant: {cause}")
+    require_finite_weights(model)
+    if runners.not_fused:
+        return "transformers {}.{} failed a trial call ({})".format(*compat.version(), cause)
+    runners.not_fused = "a whole fused step differs from the model's"
+    if not (verdict := _verdict(model, runners)):
+        warnings.warn(f"{runners.not_fused}, so its own step runs; see verify()", stacklevel=2)
+    return verdict
+
+
+@torch.no_grad()
+def _agrees(model: Any, runners: Runners, count: int) -> bool:
+    text = torch.tensor([[0, 0, 1, 2], [4, 3, 2, 1]], device=model.device)
+    with _keeping_rotary_state(runners.copy.model):
+        compared = zip(
+            range(count), turns(model, runners, text, (text != 0).long(), _STEPS), strict=False
+        )
+        return all(all(map(torch.equal, turn.ours, turn.theirs)) for _, turn in compared)
+
+
+@contextlib.contextmanager
+def _keeping_rotary_state(model: Any) -> Iterator[None]:
+    """Dynamic rotary modules remember the positions that they saw. A trial must leave no trace."""
+    states = [
+        (
+            module,
+            dict(vars(module)),
+            dict(module.named_buffers(recurse=False, remove_duplicate=False)),
+        )
+        for module in filter(tables_branch, model.modules())
+    ]
+    try:
+        yield
+    finally:
+        for module, attributes, buffers in states:
+            vars(module).clear()
+            vars(module).update(attributes)
+            for name, buffer in buffers.items():
+                setattr(module, name, buffer)

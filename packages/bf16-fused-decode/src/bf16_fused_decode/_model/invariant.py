@@ -1,0 +1,65 @@
+"""The invariant mode's ops: each sum has one order, which follows from a token's place in its text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._ops.chained_linear import linear
+from .attending import AttentionOptions, invariant_attention
+from .base_ops import FusedOps, kernel_activation
+from .batch import Layer, Padded
+from .families import Family
+from .mode import ModeOps
+from .training.orders import in_fixed_orders
+
+Tensor = torch.Tensor
+
+
+class InvariantMode:
+    keeps_slots = pads_tables = False
+
+    def __init__(self, model: Any, family: Family) -> None:
+        self.family, self.eager_ops = family, list[str]()
+        self._steps, self._prompts = InvariantOps(model, family), InvariantOps(model, family)
+        if any(hasattr(layer.mlp, "experts") for layer in model.model.layers):
+            self._prompts.graph_key = None  # the host counts each expert's tokens
+
+    def ops(self, padded: Padded, flat: bool = False) -> ModeOps:
+        return self._steps if padded.past is None else self._prompts
+
+
+class InvariantOps(FusedOps, ModeOps):
+    """For a model with our forward passes, which serve what has no fused kernel."""
+
+    adapter_linear, eager_rows = staticmethod(linear), 0
+
+    def splits(self, states: Tensor, weight: Tensor, bias: Tensor | None) -> int:
+        return 1
+
+    def many_rows(self, modules: Sequence[Any], states: Tensor) -> Sequence[Tensor]:
+        return ModeOps.project(self, modules, states)
+
+    def gate(self, mlp: Any, states: Tensor) -> Tensor:
+        return (FusedOps if kernel_activation(mlp) else ModeOps).gate(self, mlp, states)
+
+    def activate(self, mlp: Any, gate: Tensor, up: Tensor) -> Tensor:
+        return (FusedOps if kernel_activation(mlp) else ModeOps).activate(self, mlp, gate, up)
+
+    def mixture(self, module: Any, states: Tensor) -> Any:
+        """The step's kernel reads an expert's weights for each of its tokens."""
+        return module(states) if states.shape[1] > 1 else super().mixture(module, states)
+
+    def route(self, router: Any, states: Tensor) -> tuple[Tensor, ...]:
+        return in_fixed_orders(router, states)
+
+    def attend(self, options: AttentionOptions, query: Tensor, layer: Layer) -> Tensor:
+        (keys, values, address), rows = layer.pages, layer.rows
+        queries = query.transpose(1, 2)
+        # A row of this view starts at any entry.
+        table = rows.table.unfold(0, len(rows.table) // 2, 1)
+        mixed = invariant_attention(
+            options, layer.window, queries.flatten(0, 1), keys.transpose(1, 2),
+            values.transpose(1, 2), table, rows.spans[2], rows.spans[0], rows.bounds, address,
+        )  # fmt: skip
+        return mixed.unflatten(0, queries.shape[:2])

@@ -1,0 +1,32 @@
+"""What the engine asks of a mode."""
+
+from collections.abc import Hashable
+from typing import Protocol
+
+from .base_ops import EagerOps
+from .batch import Padded
+from .families import Family
+
+
+class Mode(Protocol):
+    family: Family
+    keeps_slots: (
+        bool  # a token's slot is its column in the padded call, and not its place in its text
+    )
+    # Whether rotary tables are made for the whole padded call, outside any graph.
+    pads_tables: bool
+
+    @property
+    def eager_ops(self) -> list[str]: ...
+
+    def ops(self, padded: Padded, flat: bool = False) -> "ModeOps":
+        """A `flat` prompt has only some of the padded pass's tokens, and may raise `PaddingNeeded`."""
+
+
+class ModeOps(EagerOps):
+    """Until they are `checked` by a pass with all rows in their places, the other facts are unknown."""
+
+    checked = True  # the runner sets it
+    rows_interact = False  # so finished ones must go on
+    rows_may_move = True
+    graph_key: Hashable | None = ()  # equal for ops that launch the same kernels; None for no graph

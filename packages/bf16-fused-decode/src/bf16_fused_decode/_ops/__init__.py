@@ -1,0 +1,1 @@
+"""Kernels, each with a host file, and CUDA graphs."""

@@ -1,1 +1,0 @@
-"""The fused decode step: its ops, their checks, and its graph."""

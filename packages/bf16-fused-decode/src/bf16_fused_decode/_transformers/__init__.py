@@ -1,1 +1,0 @@
-"""Where the step meets the `generate` of transformers."""
