@@ -4,14 +4,16 @@ import functools
 import importlib.util
 import itertools
 import json
+import os
 import statistics
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
-from bench_generate import seconds, timed
-from bf16_fused_decode import accelerate, last_run, restore
+from bench_generate import seconds
+from bf16_fused_decode import accelerate, last_run, restore, token_logprobs
+from jobs import JOBS, Call, Job, timed_calls, warm_up_calls
 from kernel_testing.bench import argument_parser, environment
 from kernel_testing.engines import Load, Trial, time_vllms
 from kernel_testing.inputs.models import REAL_SHAPES, random_config, random_model
@@ -19,28 +21,6 @@ from kernel_testing.inputs.models import REAL_SHAPES, random_config, random_mode
 Row = dict[str, Any]
 
 
-class Job(NamedTuple):
-    shape: str
-    rows: int
-    prompt: int
-    new_tokens: int
-
-    @property
-    def repeats(self) -> int:
-        return 5 if self.rows == 1 else 1
-
-    def __str__(self) -> str:
-        return f"{self.shape}, {self.rows} x {self.prompt} + {self.new_tokens}"
-
-
-JOBS = [
-    Job("Llama 1B", 1, 128, 128),
-    Job("Llama 1B", 1, 8192, 32),
-    Job("Llama 8B", 1, 128, 128),
-    Job("Qwen3-1.7B", 1, 128, 128),
-    Job("Qwen3-1.7B", 32, 256, 512),
-    Job("Qwen3-1.7B", 128, 256, 512),
-]
 PLAIN_SAMPLING = {"do_sample": True, "top_k": 0}
 SAMPLING: dict[str, dict[str, Any]] = {
     "greedy": {},
@@ -51,6 +31,7 @@ SAMPLING: dict[str, dict[str, Any]] = {
 }
 # The largest job needs 10.5 GiB. With a cache of a given size, the share is only what must be free.
 SHARED_CARD = {"kv_cache_memory_bytes": 12 << 30, "gpu_memory_utilization": 0.1}
+LONGEST = 16384 + 128
 TRAINED_SHAPE, TRAINED_TOKENS = "Qwen3-1.7B", (8, 2048)
 
 
@@ -60,52 +41,77 @@ def model_of(shape: str) -> Any:
     return random_model(kind, "cuda", **sizes)
 
 
-def rate(model: Any, job: Job, **options: Any) -> float:
-    prompt = torch.randint(1, model.config.vocab_size, (job.rows, job.prompt), device="cuda")
-    usual, _ = timed(model, prompt, job.repeats, max_new_tokens=job.new_tokens, **options)
-    if (run := last_run(model)) is None or not run.graphed or run.tier != "fused":
-        raise AssertionError(f"generate was not accelerated: {run}")
-    return job.rows * job.new_tokens / usual
+def prepared(model: Any, call: Call, options: dict[str, Any]) -> Callable[[], Any]:
+    """A stopping criterion stands in for each row's end token, unless all rows end together."""
+    width = max(map(len, call.prompts))
+    prompts = torch.tensor([[0] * (width - len(x)) + x for x in call.prompts], device="cuda")
+    given = {"attention_mask": (prompts != 0).long(), "max_new_tokens": call.max_new_tokens}
+    if set(call.answers) != {call.max_new_tokens}:
+        ends = prompts.new_tensor(call.answers) + width
+        given.update(eos_token_id=model.config.vocab_size)  # which no row ever draws
+        given.update(stopping_criteria=[lambda text, _: text.shape[1] >= ends])
+    return functools.partial(model.generate, prompts, **given, **options)
 
 
-def jobs() -> Iterator[Row]:
-    """Batches sample, as rollouts do."""
-    for job in JOBS:
-        model, options = model_of(job.shape), PLAIN_SAMPLING if job.rows > 1 else {}
-        ours = rate(accelerate(model), job, **options)
-        invariant = rate(accelerate(model, invariant=True), job, **options)
-        restore(model)
-        yield {"label": str(job), "ours": ours, "invariant": invariant}
+def job_seconds(model: Any, job: Job, options: dict[str, Any]) -> float:
+    def run(calls: list[Call]) -> float:
+        total = sum(seconds(prepared(model, call, options)) for call in calls)
+        if (last := last_run(model)) is None or not last.graphed or last.tier != "fused":
+            raise AssertionError(f"generate was not accelerated: {last}")
+        return total
+
+    run(warm_up_calls(job))
+    torch.cuda.reset_peak_memory_stats()
+    return statistics.median(map(run, timed_calls(job)))
 
 
-def in_vllm() -> Iterator[Row]:
+def jobs(labels: list[str]) -> Iterator[Row]:
+    for label in labels:
+        job, row = JOBS[label], dict[str, Any](label=label)
+        for name, invariant in (("ours", False), ("invariant", True)):
+            model = accelerate(model_of(job.shape), invariant=invariant)
+            row[name] = job_seconds(model, job, PLAIN_SAMPLING if job.samples else {})
+            row[f"{name}_gb"] = torch.cuda.max_memory_allocated() / 1e9
+            restore(model)
+        yield row
+
+
+def in_vllm(labels: list[str], batch_invariant: bool) -> Iterator[Row]:
     """The same jobs in the installed vLLM, with an engine for each shape."""
     model_of.cache_clear()
     torch.cuda.empty_cache()
-    groups = [list(group) for _, group in itertools.groupby(JOBS, lambda job: job.shape)]
+    os.environ["VLLM_BATCH_INVARIANT"] = str(int(batch_invariant))
+    groups = [
+        list(group)
+        for _, group in itertools.groupby(map(JOBS.__getitem__, labels), lambda job: job.shape)
+    ]
     timings = itertools.chain(*time_vllms([trial_of(group) for group in groups]))
-    for job in JOBS:
-        usual = statistics.median(next(timings).seconds for _ in range(job.repeats))
-        yield {"label": str(job), "vllm": job.rows * job.new_tokens / usual}
+    for label in labels:
+        times = [sum(next(timings).seconds for _ in calls) for calls in timed_calls(JOBS[label])]
+        yield {"label": label, "seconds": statistics.median(times)}
 
 
 def trial_of(jobs: list[Job]) -> Trial:
     kind, sizes = REAL_SHAPES[jobs[0].shape]
-    longest = max(job.prompt + job.new_tokens for job in jobs)
-    config = random_config(kind, **{**sizes, "max_position_embeddings": longest})
-    loads = [load_of(job) for job in jobs for _ in range(job.repeats)]
-    return Trial(config, loads, SHARED_CARD, warm_up=[load_of(job) for job in jobs])
+    config = random_config(kind, **{**sizes, "max_position_embeddings": LONGEST})
+    loads = [load for job in jobs for calls in timed_calls(job) for load in loads_of(job, calls)]
+    warm_up = [load for job in jobs for load in loads_of(job, warm_up_calls(job))]
+    return Trial(config, loads, SHARED_CARD, warm_up, own_process=True)
 
 
-def load_of(job: Job) -> Load:
-    prompts = torch.randint(1, 100_000, (job.rows, job.prompt)).tolist()
-    return Load(prompts, [job.new_tokens] * job.rows, temperature=float(job.rows > 1))
+def loads_of(job: Job, calls: list[Call]) -> list[Load]:
+    """The prefix cache lasts for a job."""
+    return [
+        Load(call.prompts, call.answers, float(job.samples), number > 0)
+        for number, call in enumerate(calls)
+    ]
 
 
 def sampling() -> Iterator[Row]:
-    model = accelerate(model_of(JOBS[0].shape))
+    job = JOBS["short, 1B"]
+    model = accelerate(model_of(job.shape))
     for label, options in SAMPLING.items():
-        yield {"label": label, "ours": rate(model, JOBS[0], **options)}
+        yield {"label": label, "ours": 128 / job_seconds(model, job, options)}
     restore(model)
 
 
@@ -114,31 +120,41 @@ def training() -> Iterator[Row]:
     tokens = torch.randint(1, model.config.vocab_size, TRAINED_TOKENS, device="cuda")
     model.gradient_checkpointing_enable()
 
-    def forward_and_backward() -> None:
-        model(tokens, labels=tokens, use_cache=False).loss.backward()
+    def forward_and_backward(label: str) -> None:
+        if label == "token_logprobs":
+            token_logprobs(model, tokens).mean().neg().backward()
+        else:
+            model(tokens, labels=tokens, use_cache=False).loss.backward()
         model.zero_grad()
 
-    for label in ("untouched", "invariant"):
+    for label in ("untouched", "invariant", "token_logprobs"):
         if label == "invariant":
             accelerate(model, invariant=True)
-        forward_and_backward()
+        step = functools.partial(forward_and_backward, label)
+        step()
         torch.cuda.reset_peak_memory_stats()
-        time = statistics.median(seconds(forward_and_backward) for _ in range(3))
+        time = statistics.median(seconds(step) for _ in range(3))
         yield {"label": label, "ms": 1e3 * time, "mb": torch.cuda.max_memory_allocated() / 1e6}
     model_of.cache_clear()
 
 
-TABLES = {"sampling": sampling, "jobs": jobs, "training": training}
+TABLES: dict[str, Callable[[list[str]], Iterator[Row]]] = {
+    "sampling": lambda _: sampling(),
+    "jobs": jobs,
+    "training": lambda _: training(),
+}
 if importlib.util.find_spec("vllm"):
-    TABLES["vllm"] = in_vllm
+    TABLES["vllm"] = functools.partial(in_vllm, batch_invariant=False)
+    TABLES["vllm-invariant"] = functools.partial(in_vllm, batch_invariant=True)
 
 
 def main() -> None:
     parser = argument_parser(__doc__, list(TABLES))
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     options = parser.parse_args()
     results: dict[str, Any] = {**environment(), "rows": []}
     for table in options.tables:
-        for row in TABLES[table]():
+        for row in TABLES[table](options.jobs):
             results["rows"].append({"table": table, **row})
             print(row, flush=True)
             if options.output:

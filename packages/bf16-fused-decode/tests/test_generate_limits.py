@@ -138,9 +138,8 @@ def test_no_kernel_refuses_a_family(device, monkeypatch, family):
     }
 
 
-def attends_but_differs(*given):
-    attention_trials.same_attention(*given)
-    return False
+def attends_but_differs(ours, *given):
+    return attention_trials.same_attention(lambda *tensors: ours(*tensors) + 1, *given)
 
 
 def runs_but_differs(checked, run):

@@ -146,7 +146,7 @@ class _Accelerator:
             require_self_check(model, runners)
             result, runner = generate_with(model, runners, keywords, with_logprobs)
         self.last_run = Run(runner.length, runner.graphed, tuple(runner.eager_ops), runner.name)
-        runners.warn_of_eager_ops()
+        runners.warn_of_eager_ops(runner)
         return result
 
     def _runners_of(self, model: Any) -> Runners:

@@ -48,6 +48,10 @@ def _bucket(count: int, last_power: int) -> int:
     return min(power_of_two_above(count), ceil_div(count, last_power) * last_power)
 
 
+def _with_room(pages: int) -> int:
+    return pages + pages // 2 + 64
+
+
 class Call:
     def __init__(self, runner: Runner, prompts: Prompts, kept_windows: list[int | None]) -> None:
         """Each pool keeps so many of a row's latest slots, or all."""
@@ -55,6 +59,7 @@ class Call:
         self._rows, self.columns = prompts.is_token.shape  # which grow with each step
         self._padded = Padded(self._rows, 1, None, prompts.cache_length)
         self._ops, self._longest = runner.mode.ops(self._padded), self.columns + prompts.steps
+        self._prompt_notes: dict[str, bool] = {}
         self._finished: set[int] = set()
         self._next: _Step | None = None
         self._launched: Logits | None = None
@@ -62,6 +67,10 @@ class Call:
     @property
     def graphed(self) -> bool:
         return self._runner.can_capture(self._ops)
+
+    @property
+    def eager_ops(self) -> dict[str, bool]:
+        return {**self._prompt_notes, **self._ops.eager_ops}
 
     def prefill(self, load: Callable[[], None]) -> Logits:
         """`load` fills the cached slots, once they have pages."""
@@ -122,6 +131,7 @@ class Call:
             inputs = picked[0], self._pack(layout, chunks), *picked[1:]
             ops = mode.ops(padded, flat=True)
             hidden = runner.launch(ops, layout, inputs, False, count <= _GRAPHED_TOKENS)
+            self._prompt_notes.update(ops.eager_ops)
             runner.join()
             last[places_and_ends[count::2], 0] = hidden[0, places_and_ends[count + 1 :: 2]]
         return Logits(logits_of(runner.model, ops, last))
@@ -137,6 +147,7 @@ class Call:
             tables = rotary_tables(runner.model, ops.family, prompts.positions[:, part])
             inputs = prompts.tokens[:, part].contiguous(), self._pack(layout, chunks), *tables
             hidden = runner.launch(ops, layout, inputs, False)
+            self._prompt_notes.update(ops.eager_ops)
         return Logits(logits_of(runner.model, ops, hidden[:, -prompts.logits_kept :]).contiguous())
 
     def _pack(self, layout: Layout, chunks: Iterable[Chunk | None]) -> Tensor:
@@ -150,7 +161,7 @@ class Call:
             if pool.size > cache.sizes[number] or not cache.sizes[number]:
                 self._runner.join()
                 needed = pool.size if self._kept_windows[number] else max(pool.size, pool.held + 1)
-                cache.grow(number, min(needed + needed // 2 + 64, self._most_pages[number]))
+                cache.grow(number, min(_with_room(needed), self._most_pages[number]))
         if scheduler.entries:
             cache.enter(scheduler.entries)
             scheduler.entries.clear()

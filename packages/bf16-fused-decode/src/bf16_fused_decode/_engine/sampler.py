@@ -132,7 +132,7 @@ def _settings_of(processors: Any) -> dict[str, Any] | None:
 def _call_for(like: Tensor, settings: dict[str, Any]) -> Guess[Tensor]:
     rows = len(like)
     call = Guess(
-        like, like.new_empty(rows, 1, dtype=torch.long), like.new_empty(rows, dtype=torch.bool)
+        like, like.new_zeros(rows, 1, dtype=torch.long), like.new_empty(rows, dtype=torch.bool)
     )
     call.inverse_temperature, call.top_p = (
         1 / settings.get("temperature", 1),

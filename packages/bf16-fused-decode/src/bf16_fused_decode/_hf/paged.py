@@ -35,7 +35,12 @@ class PagedRunner:
 
     @property
     def eager_ops(self) -> list[str]:
-        return self._runner.mode.eager_ops
+        return list(self._call.eager_ops)
+
+    @property
+    def surprises(self) -> list[str]:
+        """The eager ops that a kernel should have served."""
+        return [note for note, surprising in self._call.eager_ops.items() if surprising]
 
     def prefill(self, request: Request) -> Logits:
         require_room(request.past + request.fed, self._room)

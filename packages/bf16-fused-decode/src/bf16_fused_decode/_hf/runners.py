@@ -73,6 +73,7 @@ class Runners:
         self.self_check: tuple[str | None] | None = None  # its verdict, once it has run
         self._own_steps: dict[object, OwnStepRunner] = {}
         self._refusals: dict[object, str] = {}
+        self._warned: set[str] = set()
         self._released: torch.cuda.Event | None = None
 
     @functools.cached_property
@@ -104,11 +105,11 @@ class Runners:
         if self.copy.model.device.type == "cuda":
             self._released = torch.cuda.current_stream().record_event()
 
-    def warn_of_eager_ops(self) -> None:
-        mode = vars(self).get("engine") and self.engine.mode
-        if isinstance(mode, ExactMode) and (surprises := mode.checks.surprises):
-            mode.checks.surprises = []
-            warnings.warn("these ops run eagerly: " + "; ".join(surprises), stacklevel=3)
+    def warn_of_eager_ops(self, runner: CallRunner) -> None:
+        surprises = runner.surprises if isinstance(runner, PagedRunner) else []
+        if new := [note for note in surprises if note not in self._warned]:
+            self._warned.update(new)
+            warnings.warn("these ops run eagerly: " + "; ".join(new), stacklevel=3)
 
     def _prefilled(
         self, request: Request, afterwards: contextlib.ExitStack

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import sys
 import warnings
 from collections.abc import Callable, Hashable
@@ -181,7 +182,8 @@ def fused_prompt(
     out = query.new_empty(rows, tokens, heads, cache[1].shape[3])
     call = Prefill(
         query, *cache, causal.is_token, out, **_scoring(options), past=causal.past,
-        window=causal.window, length=causal.length,
+        window=causal.window, length=causal.length, scale_is_positive=options.scale > 0,
+        scale_is_power_of_two=math.frexp(options.scale)[0] == 0.5,
     )  # fmt: skip
     if ragged:
         call.bounds, call.spans = ragged[0].bounds, ragged[0].spans

@@ -29,16 +29,12 @@ class ExactMode:
     keeps_slots = True
 
     def __init__(self, model: Any, family: Family) -> None:
-        self.family, self.checks = family, OpChecks(model, family)
+        self.family, checks = family, OpChecks(model, family)
         # With TF32 on, cuBLAS rounds the angles' factors in some of its kernels alone.
         rounds = torch.backends.cuda.matmul.fp32_precision == "tf32"
         self.pads_tables = rounds or tables_branch(model.model.rotary_emb)
-        self._prompt = functools.partial(PromptOps, model, self.checks)
-        self._step = functools.lru_cache(256)(functools.partial(StepOps, model, self.checks))
-
-    @property
-    def eager_ops(self) -> list[str]:
-        return list(self.checks.eager_ops)
+        self._prompt = functools.partial(PromptOps, model, checks)
+        self._step = functools.lru_cache(256)(functools.partial(StepOps, model, checks))
 
     def ops(self, padded: Padded, flat: bool = False) -> ModeOps:
         return self._step(padded) if padded.past is None else self._prompt(padded, flat)
@@ -51,7 +47,8 @@ class _ExactOps(FusedOps, ModeOps):
 
     def __init__(self, model: Any, checks: OpChecks, padded: Padded) -> None:
         super().__init__(model, checks.family)
-        self._checks, self._padded, self.eager_rows = checks, padded, padded.rows * padded.tokens
+        self._checks, self._padded = checks.anew(), padded
+        self.eager_rows, self.eager_ops = padded.rows * padded.tokens, self._checks.eager_ops
         self._proven: dict[object, bool] = {}
         self._orders: set[Hashable] = set()
 
@@ -91,7 +88,7 @@ class _ExactOps(FusedOps, ModeOps):
             dim, samples = pages.keys.shape[3], list(map(self._sample, new))
             for part in new[: len(norms)]:
                 self._orders.add(mean_order(self.eager_rows * part.shape[2] // dim, dim))
-            cos, sin = (x[-1:, -1:].expand(*samples[0].shape[:2], -1) for x in tables)
+            cos, sin = (x.new_empty(*samples[0].shape[:2], x.shape[2]) for x in tables)
             return self._checks.rotary(samples, norms, (cos, sin), pages)
 
         key = *[(part.shape[2], part.dtype) for part in new], tables[0].shape[2]
@@ -203,7 +200,7 @@ class PromptOps(_ExactOps):
     def project(self, modules: Sequence[Any], states: Tensor) -> Sequence[Tensor]:
         if not self._flat:
             return [self._own_linear(module, states) for module in modules]
-        if not all(self._checks.one_chain(m, self.eager_rows, noted=False) for m in modules):
+        if not all(self._checks.one_chain(m, self.eager_rows) for m in modules):
             raise PaddingNeeded
         return self.many_rows(modules, states)
 

@@ -30,9 +30,11 @@ def hidden_states(
     observe: Observer = unobserved,
 ) -> Tensor:
     """The last norm's result for `embeddings [B, T, hidden]`. Rotary `tables` replace `positions`."""
-    family = ops.family
-    with forked(embeddings.device, 4) as wait_for_tables:  # a dozen tiny kernels
-        pairs = by_layer(model, list(tables) or rotary_tables(model, family, positions))
+    family, wait_for_tables = ops.family, None
+    if not tables:
+        with forked(embeddings.device, 4) as wait_for_tables:  # a dozen tiny kernels
+            tables = rotary_tables(model, family, positions)
+    pairs = by_layer(model, tables)
 
     def norm(owner: Any, name: str | None, update: Tensor, residual: Tensor | None = None) -> Pair:
         """(The sum, normed if the family has this norm; the sum.)"""
@@ -61,7 +63,7 @@ def hidden_states(
             query, key = norm(module, "q_norm", query)[0], norm(module, "k_norm", key)[0]
         if hasattr(module, "v_scale"):
             value = value * module.v_scale
-        if layer is batch[0]:
+        if wait_for_tables and layer is batch[0]:
             wait_for_tables()
         if not getattr(module, "use_rope", True):
             pair = pair[0][..., :0], pair[1][..., :0]

@@ -20,7 +20,7 @@ class InvariantMode:
     keeps_slots = pads_tables = False
 
     def __init__(self, model: Any, family: Family) -> None:
-        self.family, self.eager_ops = family, list[str]()
+        self.family = family
         self._steps, self._prompts = InvariantOps(model, family), InvariantOps(model, family)
         if any(hasattr(layer.mlp, "experts") for layer in model.model.layers):
             self._prompts.graph_key = None  # the host counts each expert's tokens

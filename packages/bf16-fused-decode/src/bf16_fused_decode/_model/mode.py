@@ -1,6 +1,7 @@
 """What the engine asks of a mode."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from types import MappingProxyType
 from typing import Protocol
 
 from .base_ops import EagerOps
@@ -16,9 +17,6 @@ class Mode(Protocol):
     # Whether rotary tables are made for the whole padded call, outside any graph.
     pads_tables: bool
 
-    @property
-    def eager_ops(self) -> list[str]: ...
-
     def ops(self, padded: Padded, flat: bool = False) -> "ModeOps":
         """A `flat` prompt has only some of the padded pass's tokens, and may raise `PaddingNeeded`."""
 
@@ -27,6 +25,7 @@ class ModeOps(EagerOps):
     """Until they are `checked` by a pass with all rows in their places, the other facts are unknown."""
 
     checked = True  # the runner sets it
+    eager_ops: Mapping[str, bool] = MappingProxyType({})  # as in `OpChecks`
     rows_interact = False  # so finished ones must go on
     rows_may_move = True
     graph_key: Hashable | None = ()  # equal for ops that launch the same kernels; None for no graph

@@ -1,5 +1,7 @@
 """Whether a kernel has the bits of the model's own code, here, on these shapes."""
 
+import contextlib
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -65,9 +67,15 @@ class OpChecks:
         self._fused, self._eager = FusedOps(model, family), EagerOps(model, family)
         self._device = model.device
         self._normal = seeded_normal(torch.float32, model.device)
-        self._chosen: dict[tuple[Any, ...], bool] = {}
-        self.eager_ops: dict[str, None] = {}  # each with its shapes and its cause
-        self.surprises: list[str] = []  # those that a kernel should have served
+        self._failures: dict[tuple[Any, ...], tuple[str, bool] | None] = {}
+        # Each with its shapes and its cause, and whether a kernel should have served it.
+        self.eager_ops: dict[str, bool] = {}
+
+    def anew(self) -> "OpChecks":
+        """With the same verdicts, and notes of its own."""
+        checks = copy.copy(self)
+        checks.eager_ops = {}
+        return checks
 
     def _passes(
         self,
@@ -84,16 +92,15 @@ class OpChecks:
         """
         layouts = [None if t is None else (t.shape, t.stride(), t.dtype) for t in tensors]
         key = (name, traits, *layouts)
-        if key not in self._chosen:
-            foreseen = cause is not None
-            if not foreseen and checks_orders(self._device):
+        if key not in self._failures:
+            surprising = cause is None and not optional
+            if cause is None and checks_orders(self._device):
                 cause = _cause_of_failure(trial)
-            self._chosen[key] = not cause
             shapes = ", ".join(str(list(t.shape)) for t in tensors if t is not None)
-            if cause and (note := f"{name} of {shapes}: {cause}") not in self.eager_ops:
-                self.eager_ops[note] = None
-                self.surprises += [] if foreseen or optional else [note]
-        return self._chosen[key]
+            self._failures[key] = (f"{name} of {shapes}: {cause}", surprising) if cause else None
+        if failure := self._failures[key]:
+            self.eager_ops.update([failure])
+        return not failure
 
     def _agree(self, run: Callable[[EagerOps], Tensor | Sequence[Tensor]]) -> bool:
         fused, eager = (run(ops) for ops in (self._fused, self._eager))
@@ -138,14 +145,14 @@ class OpChecks:
         traits = tuple([len(lora.adapters(module)) for module in modules])
         return self._passes("linear", tensors, trial, traits, optional=len(states) > _FEW_ROWS)
 
-    def one_chain(self, module: Any, rows: int, noted: bool = True) -> bool:
+    def one_chain(self, module: Any, rows: int) -> bool:
         """Whether cuBLAS sums a layer of so many rows as our kernels do for any number."""
-        chained = not lora.adapters(module) and (
-            not checks_orders(self._device)
-            or cublas_has_one_chain(rows, module.weight, module.bias)
-        )
-        if noted and not chained:
-            self.eager_ops[f"linear of {[rows, *module.weight.shape]}: {_NO_CHAIN}"] = None
+        chained = not lora.adapters(module)
+        if chained and checks_orders(self._device):
+            with contextlib.suppress(torch.OutOfMemoryError):  # then eager has no bits to match
+                chained = cublas_has_one_chain(rows, module.weight, module.bias)
+        if not chained:
+            self.eager_ops[f"linear of {[rows, *module.weight.shape]}: {_NO_CHAIN}"] = False
         return chained
 
     def gated_linear(self, mlp: Any, states: Tensor) -> bool:
@@ -214,11 +221,18 @@ class OpChecks:
         def trial() -> bool:
             inputs = [self._like(part) for part in new]
             stand_ins = [_with_weight(norm, self._like(norm.weight)) for norm in norms]
+            cos, sin = self._like(tables[0]), self._like(tables[1])
+            if self.family.half_width_tables:
+                cos, sin = (x.chunk(2, -1)[0].repeat(1, 1, 2) for x in (cos, sin))
             slots = torch.arange(new[0].shape[:2].numel(), dtype=torch.int32, device=self._device)
 
             def write(ops: EagerOps) -> Sequence[Tensor]:
                 pages = empty_pages(like, len(slots))
-                return ops.cache(inputs, stand_ins, tables, pages, slots), pages.keys, pages.values
+                return (
+                    ops.cache(inputs, stand_ins, (cos, sin), pages, slots),
+                    pages.keys,
+                    pages.values,
+                )
 
             return self._agree(write) and all(
                 self._same_statistic(norm, part.unflatten(-1, (-1, len(norm.weight))))

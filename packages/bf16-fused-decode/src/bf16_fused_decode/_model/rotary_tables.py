@@ -1,5 +1,6 @@
 """Rotary tables, which always come from the model's own module."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ def rotary_tables(model: Any, family: Family, positions: Tensor) -> list[Tensor]
     return [torch.cat((x, x), -1) if family.half_width_tables else x.contiguous() for x in tables]
 
 
-def by_layer(model: Any, tables: list[Tensor]) -> list[Pair]:
+def by_layer(model: Any, tables: Sequence[Tensor]) -> list[Pair]:
     pairs = zip(tables[::2], tables[1::2], strict=True)
     by_kind = dict(zip(dict.fromkeys(_kinds(model)), pairs, strict=True))
     return [by_kind[kind] for kind in _kinds(model)]

@@ -14,7 +14,7 @@ from .driver_graph import DriverGraph
 
 Result = TypeVar("Result")
 _new_graph: Callable[[], Any] = DriverGraph if DRIVER_GRAPHS else torch.cuda.CUDAGraph
-_capturing = threading.Lock()  # whatever reaches a side stream during a capture would join it
+_capturing = threading.RLock()  # whatever reaches a side stream during a capture would join it
 
 
 class CudaGraph(Generic[Result]):
@@ -92,10 +92,12 @@ def forked(device: torch.device, branch: int) -> Iterator[Callable[[], None]]:
     if device.type != "cuda":
         yield lambda: None
         return
-    stream, current = _side_stream(device, branch), torch.cuda.current_stream()
-    stream.wait_stream(current)
-    with torch.cuda.stream(stream):
-        yield functools.partial(current.wait_stream, stream)
+    stream, finished = _side_stream(device, branch), torch.cuda.Event()
+    with _capturing:
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            yield finished.wait
+            finished.record()
 
 
 def wait_for_graphs(device: torch.device) -> None:

@@ -99,7 +99,7 @@ def three_launches(
 def softmax_tiling(lanes: int, stored: int) -> tuple[int, int]:
     """The warps, and the keys of a pass. A large block is mostly padding unless the row is long."""
     warps = 4 if lanes == 32 else 32
-    return warps, 1024 if stored <= 16384 else 256 * warps
+    return warps, 1024 if stored <= 16384 else max(1024, 128 * warps)
 
 
 class LinearTiling(NamedTuple):

@@ -38,6 +38,8 @@ class Prefill(Call[T]):
     past: int
     window: int
     length: int
+    scale_is_positive: bool = False
+    scale_is_power_of_two: bool = False
     # With these, `query` and `out` have one row, which holds some of each row's tokens and no padding.
     bounds: T | None = None
     spans: T | None = None  # as in `pages.Rows`
@@ -54,6 +56,8 @@ class _Variant(NamedTuple):
     value_block: int
     lowest: float
     softcap: bool
+    monotonic: bool  # a larger product never gives a smaller score, and no masked score counts
+    exact_scale: bool  # a scaled score needs no second rounding
     lanes: int
     vector: int
     scalar_tail: bool
@@ -78,9 +82,11 @@ def _plan(card: Hardware | None, call: Prefill[Spec]) -> Plan:
     widening = query.dtype == torch.float16
     order = softmax_order(call.length, 2 if widening else 4, widening)
     tiling = heuristics.prefill_tiling(key_block, value_block)
+    plain = query.dtype == torch.bfloat16 and not call.capped
     variant = _Variant(
         heads, heads // keys.shape[1], head_dim, key_block, values.shape[3], value_block,
-        torch.finfo(query.dtype).min, call.capped, *order, tiling.queries, tiling.keys,
+        torch.finfo(query.dtype).min, call.capped, plain and call.scale_is_positive,
+        plain and call.scale_is_power_of_two, *order, tiling.queries, tiling.keys,
     )  # fmt: skip
     launch = Launch(
         _ATTEND_PROMPT,

@@ -24,8 +24,7 @@ _LOOPBACK = {
     **dict.fromkeys(
         ("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_OFFLINE", "NCCL_IB_DISABLE"), "1"
     ),
-    **dict.fromkeys(("VLLM_ENABLE_V1_MULTIPROCESSING", "NCCL_RAS_ENABLE"), "0"),
-    **dict.fromkeys(("VLLM_USE_FLASHINFER_SAMPLER", "VLLM_USE_DEEP_GEMM"), "0"),
+    **dict.fromkeys(("NCCL_RAS_ENABLE", "VLLM_USE_FLASHINFER_SAMPLER", "VLLM_USE_DEEP_GEMM"), "0"),
 }
 _ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "TORCH_COMPILE_DISABLE": "1", "OMP_NUM_THREADS": "1"}
 _SECONDS = 900
@@ -41,6 +40,7 @@ class Job(NamedTuple):
     ranks: int = 1
     drops_last_key: bool = False  # a planted fault, which the judge must find
     rescores: bool = False  # vLLM then scores each row's tokens as a prompt too
+    own_process: bool = False  # vLLM then starts one for its engine, whose compiles are not seen
 
 
 class Engine(contextlib.AbstractContextManager["Engine"]):
@@ -50,6 +50,7 @@ class Engine(contextlib.AbstractContextManager["Engine"]):
         self._name, self._folder = name, folder
         (folder / "job.json").write_text(json.dumps(job._asdict()))
         environment = engine_environment(folder, job.device)
+        environment["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(job.own_process))
         command = [sys.executable, "-m", f"{__package__}.{name}_process", str(folder)]
         self._ranks: list[subprocess.Popen[bytes]] = []
         for rank in range(job.ranks):

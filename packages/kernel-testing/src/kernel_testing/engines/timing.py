@@ -31,6 +31,7 @@ class Trial(NamedTuple):
     loads: Sequence[Load]
     options: dict[str, Any]  # vLLM's, whose own back end is the default
     warm_up: Sequence[Load] = ()
+    own_process: bool = False  # for its scheduler and model, as vLLM has by default
 
 
 def time_vllm(
@@ -46,13 +47,13 @@ def time_vllms(trials: Sequence[Trial], device: str = "cuda") -> Iterator[list[T
 
     with contextlib.ExitStack() as stack:
         started = []
-        for config, loads, options, warm_up in trials:
+        for config, loads, options, warm_up, own_process in trials:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
             config.save_pretrained(folder / "model")
             (folder / "loads.json").write_text(json.dumps([warm_up, loads]))
             options = {"load_format": "dummy", "attention_backend": None, **options}
-            job = Job(str(folder / "model"), [], 0, device, options)
+            job = Job(str(folder / "model"), [], 0, device, options, own_process=own_process)
             started.append(stack.enter_context(Engine("vllm_timing", job, folder)))
         for engine in started:
             engine.wait_until_ready()

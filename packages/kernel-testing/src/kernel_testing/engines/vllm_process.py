@@ -7,16 +7,21 @@ from typing import Any
 from .process import JOB, RANK, RENDEZVOUS, compiles, finish, watch_attention
 
 
+def meet_through_a_file() -> None:
+    from vllm.v1.executor import uniproc_executor as executors
+
+    for executor in (executors.UniProcExecutor, executors.ExecutorWithExternalLauncher):
+        executor._distributed_args = lambda _: (RENDEZVOUS, RANK, RANK)
+
+
 def start() -> Any:
     from vllm import LLM, ModelRegistry
-    from vllm.v1.executor import uniproc_executor as executors
 
     # Else vLLM imports itself again in another process, only to inspect the class.
     for name in json.loads(Path(JOB.model, "config.json").read_text())["architectures"]:
         if name in ModelRegistry.models:
             ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
-    for executor in (executors.UniProcExecutor, executors.ExecutorWithExternalLauncher):
-        executor._distributed_args = lambda _: (RENDEZVOUS, RANK, RANK)
+    meet_through_a_file()
     options = {"skip_tokenizer_init": True, "dtype": "bfloat16", "attention_backend": "CUSTOM"}
     if JOB.device == "cpu":
         from triton.runtime.interpreter import InterpretedFunction

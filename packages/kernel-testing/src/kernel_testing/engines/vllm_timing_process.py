@@ -7,7 +7,7 @@ from typing import Any
 
 from .process import FOLDER, JOB, compiles, finish, wait_for_turn, watch_attention
 from .timing import Load, Timing
-from .vllm_process import start
+from .vllm_process import meet_through_a_file, start
 
 
 def timed(engine: Any, load: Load) -> Timing:
@@ -40,8 +40,11 @@ def main() -> None:
             timed(engine, Load(*fields))
         wait_for_turn()
         timings = [timed(engine, Load(*fields)) for fields in loads]
+    engine.llm_engine.engine_core.shutdown()
     finish(timings=timings, compiled=compiled)
 
 
 if __name__ == "__main__":
     main()
+elif __name__ == "__mp_main__":  # the engine's own process, if vLLM spawns it
+    meet_through_a_file()

@@ -21,11 +21,10 @@ def place_of(index: tl.tensor, V: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def scaled_scores(
-    queries: tl.tensor, key_tile: tl.tensor, factors: tl.tuple, CAPPED: tl.constexpr
+    products: tl.tensor, factors: tl.tuple, DTYPE: tl.constexpr, CAPPED: tl.constexpr
 ) -> tl.tensor:
-    DTYPE: tl.constexpr = queries.dtype
     scale, softcap, softcap_inverse = factors
-    scores = rounded(rounded(tl.dot(queries, tl.trans(key_tile)), DTYPE) * scale, DTYPE)
+    scores = rounded(rounded(products, DTYPE) * scale, DTYPE)
     if CAPPED:
         scores = rounded(libdevice.tanh(rounded(scores * softcap_inverse, DTYPE)), DTYPE)
         scores = rounded(scores * softcap, DTYPE)
@@ -48,7 +47,7 @@ def masked_scores(
     V: tl.constexpr,
 ) -> tl.tensor:
     """Masked scores in fp32, and -inf for the keys that are not `inside` the row."""
-    scores = scaled_scores(queries, key_tile, factors, V.softcap)
+    scores = scaled_scores(tl.dot(queries, tl.trans(key_tile)), factors, queries.dtype, V.softcap)
     if mask is not None:
         if V.additive_mask:
             bias = mask.to(tl.float32)

@@ -4,6 +4,8 @@ Eager rounds each weight after dividing it by its row's sum, so no pass can be s
 one finds the maximum, one the sum, and one mixes the values. Each computes the scores anew.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
@@ -14,54 +16,144 @@ from .pages import load_rows
 from .softmax import MINUS_INFINITY
 
 
+class Block(NamedTuple):
+    """Some queries of one head, and their keys."""
+
+    queries: tl.tensor
+    places: tl.tensor
+    keys: tl.tensor
+    key_stride: tl.tensor
+    is_token: tl.tensor
+    stored: tl.tensor
+    window: tl.tensor
+    factors: tl.tuple
+    clear_begin: tl.tensor  # each query sees all keys from here ...
+    clear_end: tl.tensor  # ... up to here
+
+
 @triton.jit
-def _scores(row: tl.tuple, positions: tl.tensor, V: tl.constexpr) -> tl.tensor:
+def _products(block: Block, positions: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    rows = block.keys + positions.to(tl.int64) * block.key_stride
+    key_tile = load_rows(rows, positions < block.stored, tl.arange(0, V.key_block), V.head_dim)
+    return tl.dot(block.queries, tl.trans(key_tile))
+
+
+@triton.jit
+def _visible(block: Block, positions: tl.tensor) -> tl.tensor:
+    flags = tl.load(block.is_token + positions, positions < block.stored, other=0)
+    key_places = tl.where(flags != 0, positions, block.stored)  # padding lies after every query
+    return (block.places[:, None] - key_places[None, :]).to(tl.uint32) < block.window.to(tl.uint32)
+
+
+@triton.jit
+def _scores(
+    block: Block, first: tl.tensor, stride: tl.tensor, KEYS: tl.constexpr, V: tl.constexpr
+) -> tl.tensor:
     """Masked scores in fp32, and -inf past the stored keys."""
-    queries, places, keys, key_stride, is_token, stored, window, factors = row
-    exists = positions < stored
-    rows = keys + positions.to(tl.int64) * key_stride
-    key_tile = load_rows(rows, exists, tl.arange(0, V.key_block), V.head_dim)
-    scores = scaled_scores(queries, key_tile, factors, V.softcap)
-    # Padding counts as lying after every query.
-    key_places = tl.where(tl.load(is_token + positions, exists, other=0) != 0, positions, stored)
-    visible = (places[:, None] - key_places[None, :]).to(tl.uint32) < window.to(tl.uint32)
-    hidden = tl.where(exists, V.lowest, MINUS_INFINITY)[None, :]
-    if queries.dtype == tl.float16:  # whose lowest value does not swallow every score
-        hidden = rounded(scores + hidden, tl.float16)
-    return tl.where(visible, scores, hidden)
+    DTYPE: tl.constexpr = block.queries.dtype
+    positions = first + stride * tl.arange(0, KEYS)
+    products = _products(block, positions, V)
+    if V.exact_scale:
+        scores = rounded(products, DTYPE) * block.factors[0]
+    else:
+        scores = scaled_scores(products, block.factors, DTYPE, V.softcap)
+    if (first < block.clear_begin) | (first + stride * KEYS > block.clear_end):
+        hidden = tl.where(positions < block.stored, V.lowest, MINUS_INFINITY)[None, :]
+        if tl.float16 == DTYPE:  # whose lowest value does not swallow every score
+            hidden = rounded(scores + hidden, tl.float16)
+        scores = tl.where(_visible(block, positions), scores, hidden)
+    return scores
+
+
+@triton.jit
+def _row_maxima(block: Block, start: tl.tensor, end: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    KEYS: tl.constexpr = V.keys
+    maxima = tl.full((V.queries, KEYS), MINUS_INFINITY, tl.float32)
+    for first in range(start, end, KEYS):
+        if V.monotonic:  # so the largest product makes the largest score
+            positions = first + tl.arange(0, KEYS)
+            scores = _products(block, positions, V)
+            if (first < block.clear_begin) | (first + KEYS > block.clear_end):
+                scores = tl.where(_visible(block, positions), scores, MINUS_INFINITY)
+        else:
+            scores = _scores(block, first, 1, KEYS, V)
+        maxima = tl.maximum(maxima, scores)
+    maximum = tl.max(maxima, 1)
+    if V.monotonic:
+        maximum = scaled_scores(maximum, block.factors, block.queries.dtype, False)
+    return tl.maximum(maximum, V.lowest)[:, None]
+
+
+@triton.jit
+def _tiles_of_lanes(
+    lane: tl.tensor, start: tl.tensor, end: tl.tensor, vectors_end: tl.tensor, V: tl.constexpr
+) -> tl.tuple:
+    """How many the lanes from this one on take by vectors, and in all. Each takes one at least."""
+    ROUND: tl.constexpr = V.lanes * V.vector
+    reach = tl.minimum(end, vectors_end) - start // ROUND * ROUND - lane * V.vector
+    by_vectors = tl.cdiv(tl.maximum(reach, 0), ROUND) * V.vector
+    singles = end - tl.maximum(start // V.lanes * V.lanes, vectors_end) - lane
+    return by_vectors, tl.maximum(by_vectors + tl.cdiv(tl.maximum(singles, 0), V.lanes), 1)
 
 
 @triton.jit
 def _row_sums(
-    row: tl.tuple,
+    block: Block,
     maximum: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
     length: tl.tensor,
     V: tl.constexpr,
 ) -> tl.tensor:
-    """In the order of ATen's softmax over `length` keys, by taking one of its warps at a time."""
+    """In the order of ATen's softmax over `length` keys, by taking a few of its warps at a time.
+
+    One loop serves them all, since each new one would drain the pipeline.
+    """
+    QUERIES: tl.constexpr = V.queries
     ROUND: tl.constexpr = V.lanes * V.vector
-    lanes = tl.arange(0, 32)
-    vectors_end = 0
+    LANES: tl.constexpr = min(V.lanes, V.keys)
+    WARPS: tl.constexpr = LANES // 32
+    vectors_end = end * 0
     if V.vector > 1:
         vectors_end = length - length % ROUND if V.scalar_tail else length
-    totals = tl.zeros((maximum.shape[0], 32), tl.float32)
-    for warp in range(tl.minimum(V.lanes // 32, tl.cdiv(end, 32))):
-        sums = tl.zeros(totals.shape, tl.float32)
+    first_lanes = tl.arange(0, V.lanes // LANES) * LANES
+    counts = _tiles_of_lanes(first_lanes, start, end, vectors_end, V)[1]
+    totals = tl.zeros((QUERIES, 32), tl.float32)
+    sums, lane, step = tl.zeros((QUERIES, LANES), tl.float32), end * 0, end * 0
+    for _ in range(tl.sum(tl.where(first_lanes < end, counts, 0))):
+        by_vectors, count = _tiles_of_lanes(lane, start, end, vectors_end, V)
+        first = tl.maximum(start // V.lanes * V.lanes, vectors_end) + lane
+        first, stride = first + (step - by_vectors) * V.lanes, 1
         if V.vector > 1:
-            base = warp * 32 * V.vector
-            rounds = tl.cdiv(tl.maximum(tl.minimum(end, vectors_end) - base, 0), ROUND)
-            for step in range(start // ROUND * V.vector, rounds * V.vector):
-                positions = step // V.vector * ROUND + base + lanes * V.vector + step % V.vector
-                scores = _scores(row, positions, V)
-                sums += tl.where(positions < vectors_end, libdevice.exp(scores - maximum), 0.0)
-        if V.vector == 1 or V.scalar_tail:
-            singles = tl.maximum(start // V.lanes * V.lanes, vectors_end) + warp * 32
-            for first in range(singles, end, V.lanes):
-                sums += libdevice.exp(_scores(row, first + lanes, V) - maximum)
-        totals = tl.where(lanes[None, :] == warp, fold_by_halves(sums)[:, None], totals)
-    return fold_by_halves(totals)[:, None]
+            in_vector = (
+                (start // ROUND + step // V.vector) * ROUND + lane * V.vector + step % V.vector
+            )
+            first = tl.where(step < by_vectors, in_vector, first)
+            stride = tl.where(step < by_vectors, V.vector, 1)
+        is_last, warp = step == count - 1, lane // 32
+        lane, step = tl.where(is_last, lane + LANES, lane), tl.where(is_last, 0, step + 1)
+        sums += libdevice.exp(_scores(block, first, stride, LANES, V) - maximum)
+        if V.lanes > 32:  # noqa: SIM102  # Triton compiles both sides of an `and`
+            if is_last:
+                folded = fold_by_halves(sums.reshape(QUERIES * WARPS, 32)).reshape(
+                    QUERIES, 1, WARPS
+                )
+                spread = tl.broadcast_to(folded, QUERIES, 32 // WARPS, WARPS).reshape(QUERIES, 32)
+                totals = tl.where(
+                    tl.arange(0, 32)[None, :] // WARPS * WARPS == warp, spread, totals
+                )
+                sums = tl.zeros_like(sums)
+    return fold_by_halves(totals if V.lanes > 32 else sums)[:, None]
+
+
+@triton.jit
+def _after_last_padding(is_token, start: tl.tensor, end: tl.tensor) -> tl.tensor:
+    latest = tl.zeros([1024], tl.int32)
+    for first in range(start, end, 1024):
+        positions = first + tl.arange(0, 1024)
+        flags = tl.load(is_token + positions, positions < end, other=1)
+        latest = tl.where(flags == 0, positions + 1, latest)
+    return tl.maximum(tl.max(latest), start)
 
 
 @triton.jit
@@ -138,8 +230,6 @@ def attend_prompt(
     is_token += batch * is_token_stride
     rows = query + indices.to(tl.int64) * query_strides[2]
     queries = load_rows(rows, live, tl.arange(0, V.key_block), V.head_dim)
-    factors = (scale, softcap, softcap_inverse)
-    row = (queries, places, keys, key_strides[2], is_token, stored, window, factors)
 
     # A query of padding may see no key. Eager then spreads its weight over the whole cache.
     padded = tl.min((tl.load(is_token + places, live, other=1) != 0).to(tl.int32)) == 0
@@ -148,19 +238,25 @@ def attend_prompt(
     )
     end = tl.where(padded, stored, tl.minimum(past + first_token + QUERIES, stored))
 
-    maxima = tl.full((QUERIES, KEYS), V.lowest, tl.float32)
-    for first in range(start, end, KEYS):
-        maxima = tl.maximum(maxima, _scores(row, first + tl.arange(0, KEYS), V))
-    maximum = tl.max(maxima, 1)[:, None]
+    last_place = past + first_token + QUERIES - 1
+    block = Block(
+        queries, places, keys, key_strides[2], is_token, stored, window,
+        (scale, softcap, softcap_inverse),
+        tl.maximum(_after_last_padding(is_token, start, end), last_place + 1 - window),
+        past + first_token + 1,
+    )  # fmt: skip
+    maximum = _row_maxima(block, start, end, V)
     unstored = (length - stored).to(tl.float32) * libdevice.exp(V.lowest - maximum)
-    total = _row_sums(row, maximum, start, end, length, V) + unstored
+    total = _row_sums(block, maximum, start, end, length, V) + unstored
     inverse = tl.div_rn(tl.full(total.shape, 1.0, tl.float32), total)
 
     channels = tl.arange(0, CHANNELS)
     result = tl.zeros((QUERIES, CHANNELS), tl.float32)
     for first in range(start, end, KEYS):
         positions = first + tl.arange(0, KEYS)
-        weights = _divided(libdevice.exp(_scores(row, positions, V) - maximum), total, inverse)
+        weights = _divided(
+            libdevice.exp(_scores(block, first, 1, KEYS, V) - maximum), total, inverse
+        )
         value_rows = values + positions.to(tl.int64) * value_strides[2]
         value_tile = load_rows(value_rows, positions < stored, channels, V.value_dim)
         result = tl.dot(weights.to(queries.dtype), value_tile, result)

@@ -108,7 +108,7 @@ def _lane_sums(
     start = span.begin // (VECTOR * LANES) * (VECTOR * LANES)
     if VECTOR > 1:
         # A row that starts between two vectors has its first round taken one by one.
-        misalignment = (row * size % VECTOR).to(tl.int32)
+        misalignment = row.to(tl.int32) % VECTOR * size % VECTOR
         if misalignment > 0:
             first_round = _load_scores(scores, sink, lanes - misalignment, span, size)
             sums += exponential(first_round, maximum, SHIFTED)
