@@ -10,9 +10,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 DispatchMode: Any = TorchDispatchMode  # private only by its path: torch's manual teaches it
+pytree: Any = _pytree  # the same
 ENABLED = os.environ.get("DECODE_KERNELS_PUBLIC_API") != "1"
 _TORCH_VERSIONS = [f"2.{minor}" for minor in range(10, 17)]
 _TRITON_VERSIONS = ["3.6", "3.7", "3.8", "3.9"]

@@ -81,10 +81,8 @@ def in_vllm(labels: list[str], batch_invariant: bool) -> Iterator[Row]:
     model_of.cache_clear()
     torch.cuda.empty_cache()
     os.environ["VLLM_BATCH_INVARIANT"] = str(int(batch_invariant))
-    groups = [
-        list(group)
-        for _, group in itertools.groupby(map(JOBS.__getitem__, labels), lambda job: job.shape)
-    ]
+    by_shape = itertools.groupby(map(JOBS.__getitem__, labels), lambda job: job.shape)
+    groups = [list(group) for _, group in by_shape]
     timings = itertools.chain(*time_vllms([trial_of(group) for group in groups]))
     for label in labels:
         times = [sum(next(timings).seconds for _ in calls) for calls in timed_calls(JOBS[label])]

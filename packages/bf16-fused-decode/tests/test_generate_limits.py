@@ -106,7 +106,9 @@ def test_a_kernel_that_differs_costs_speed_not_bits(device, monkeypatch):
 @pytest.mark.usefixtures("_checked_anywhere")
 def test_a_kernel_that_does_not_compile_costs_speed_too(device, monkeypatch):
     def fail(*_):
-        raise RuntimeError("PassManager::run failed")
+        """As a pass of the compiler does."""
+        home = {"__name__": "triton.compiler.compiler"}
+        exec('raise RuntimeError("PassManager::run failed")', home)
 
     monkeypatch.setattr(base_ops.FusedOps, "gate", fail)
     with pytest.warns(UserWarning, match="run eagerly: .*gated linear of .*PassManager"):

@@ -1,42 +1,21 @@
 """Watching an eager step for all that a graph of it would freeze, or could not hold."""
 
-import contextlib
-import threading
-import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from .._compat.request import Unsupported
-from .._runtime.internals import DispatchMode
+from .._runtime.internals import DispatchMode, pytree
 
 Tensor = torch.Tensor
 _WAITS = "the model's step waits for the host, at {}"
 _FROM_HOST_DATA = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
 
 
-def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, dict):
-        value = value.items()
-    elif not isinstance(value, (list, tuple)):
-        yield value
-        return
-    for part in value:
-        yield from leaves(part)
-
-
-def mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    if type(value) is dict:
-        return {name: mapped(function, part) for name, part in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(mapped(function, part) for part in value)
-    return function(value) if isinstance(value, Tensor) else value
-
-
 def tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 class Watch(DispatchMode):
@@ -86,33 +65,6 @@ class Watch(DispatchMode):
         )
 
 
-@contextlib.contextmanager
-def without_syncs(device: torch.device) -> Iterator[None]:
-    """Finds the waits inside an op too, which `Watch` cannot see. Other threads may sync meanwhile."""
-    if device.type != "cuda":
-        yield
-        return
-    thread, waits, mode = threading.get_ident(), [], torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings():
-        show = warnings.showwarning
-
-        def note(message: Any, *rest: Any, **keywords: Any) -> None:
-            if "ynchroniz" not in str(message):
-                show(message, *rest, **keywords)
-            elif threading.get_ident() == thread and "prototype" not in str(message):
-                waits.append(message)
-
-        warnings.showwarning = note
-        warnings.filterwarnings("always", ".*ynchroniz")
-        torch.cuda.set_sync_debug_mode(mode or "warn")
-        try:
-            yield
-        finally:
-            torch.cuda.set_sync_debug_mode(mode)
-    if waits:
-        raise Unsupported(_WAITS.format("a copy or inside an op"))
-
-
 class Constants(TorchFunctionMode):
     """Keeps the tensors that a step makes from Python numbers, as a graph cannot upload them."""
 
@@ -128,7 +80,7 @@ class Constants(TorchFunctionMode):
             return function(*given, **keywords)
         if tensors_in(given[-1]):
             raise Unsupported(_WAITS.format("a tensor made from tensors"))
-        key = repr(mapped(lambda like: like.new_empty(0), (given, keywords)))
+        key = repr(pytree.tree_map_only(Tensor, lambda like: like.new_empty(0), (given, keywords)))
         if key not in self._kept:
             self._kept[key] = function(*given, **keywords)
         return self._kept[key].clone()

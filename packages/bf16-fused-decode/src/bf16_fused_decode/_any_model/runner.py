@@ -19,8 +19,9 @@ from .._compat.state import attributes, described
 from .._model import op_checks
 from .._model.support import why_not_finite
 from .._ops.cuda_graph import CudaGraph
+from .._runtime.internals import pytree
 from . import static_cache
-from .rehearsal import Constants, Watch, leaves, mapped, tensors_in, without_syncs
+from .rehearsal import Constants, Watch, tensors_in
 from .substitutes import Substitutes
 from .windows import counting_on_device
 
@@ -173,14 +174,12 @@ class OwnStepRunner:
             before, layouts = self._state(None), []
             for text in texts:
                 layouts.append(_layouts(inputs := self._prepared(text)))
-                # The first step uploads its constants.
-                syncs = without_syncs(self._model.device) if expected else contextlib.nullcontext()
-                with watch, syncs:
+                with watch:
                     outputs = self._forward(inputs)
                 expected.append(self._finish_step(outputs))
                 _require_unchanged(before, self._state(None), layouts)
         with self._undone():
-            inputs = mapped(torch.clone, self._prepared(texts[0]))
+            inputs = pytree.tree_map_only(Tensor, torch.clone, self._prepared(texts[0]))
             self._with_kernels(inputs)  # checks them
             replay = self._record(inputs) if self._model.device.type == "cuda" else None
         self._graph = _Graph(
@@ -207,10 +206,11 @@ class OwnStepRunner:
     def _record(self, inputs: dict[str, Any]) -> CudaGraph[Any]:
         try:
             return CudaGraph(lambda: self._with_kernels(inputs), self._model.device)
-        except RuntimeError as failure:
-            if "captur" not in str(failure):
-                raise
-            raise Unsupported("the model's step makes a call that CUDA cannot capture") from failure
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as failure:  # the same step has just run outside a capture
+            cause = str(failure).strip().partition("\n")[0]
+            raise Unsupported(f"CUDA cannot capture the model's step ({cause})") from failure
 
     def _replays_as(self, texts: list[Tensor], expected: list[Tensor]) -> bool:
         with self._undone():
@@ -254,11 +254,12 @@ class OwnStepRunner:
 def _layouts(inputs: dict[str, Any]) -> list[object]:
     """A graph bakes in all but the values of the tensors on the card."""
     card = next((t.device for t in tensors_in(inputs) if t.is_cuda), torch.device("cpu"))
-    return [
+    leaves, structure = pytree.tree_flatten(inputs)
+    return [structure] + [
         described(leaf, None) if not isinstance(leaf, Tensor)
         else (leaf.shape, leaf.dtype) if leaf.device == card
         else leaf.tolist()
-        for leaf in leaves(inputs)
+        for leaf in leaves
     ]  # fmt: skip
 
 

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Sequence
+from traceback import walk_tb
 from typing import Any
 
 import torch
@@ -50,13 +51,14 @@ def checks_orders(device: torch.device) -> bool:
 
 def _cause_of_failure(trial: Callable[[], bool]) -> str | None:
     """An op may differ, refuse its arguments, or not compile for this card. All else is raised."""
-    from triton import TritonError
+    from triton import TritonError, compiler
 
     try:
         return None if trial() else "its bits differ"
     except (ValueError, TypeError, TritonError, RuntimeError) as failure:
         # A pass of Triton's compiler fails with no error class of its own.
-        if isinstance(failure, RuntimeError) and "PassManager" not in str(failure):
+        homes = (frame.f_globals.get("__name__") for frame, _ in walk_tb(failure.__traceback__))
+        if isinstance(failure, RuntimeError) and compiler.CompiledKernel.__module__ not in homes:
             raise
         return str(failure).strip().rpartition("\n")[2] or type(failure).__name__
 
