@@ -14,7 +14,7 @@ from .call import Attention, rows_of
 from .combine import combine_launch
 from .family import TokenRange, Work
 from .problem import Problem
-from .schedule import BLOCK_ROWS, row_block_sums, split_schedule, state_words
+from .schedule import BLOCK_ROWS, longest_row, row_block_sums, split_schedule, state_words
 
 USUAL_MOST_TOKENS = 8  # of a row that is split; speculation seldom has more
 _RESTART_KEYS = 128  # what a program could read while it starts a row
@@ -54,7 +54,8 @@ def runs_plan(
             num_warps=tiling.warps, num_stages=tiling.stages, **options,
             launch_pdl=work.dependent_launch, enable_fp_fusion=not problem.batch_invariant,
         ),
-        combine_launch(problem, work, schedule, shared, fills),
     ]  # fmt: skip
+    if problem.ragged or not problem.order or longest_row(call) > problem.order.segment_keys:
+        steps.append(combine_launch(problem, work, schedule, shared, fills))  # else no row is cut
     words = costs_start + (ceil_div(rows, BLOCK_ROWS) or 1) * query_tiles
     return Plan(steps, Scratch(words, torch.float32))

@@ -9,6 +9,7 @@ import torch
 
 from bf16_fused_decode import accelerate, last_run
 from bf16_fused_decode._engine import cache, call, layout, runner, scheduler
+from bf16_fused_decode._ops.logprobs import logprobs_of
 from kernel_testing import assert_same_bits
 
 transformers = pytest.importorskip("transformers")
@@ -29,7 +30,7 @@ pytestmark = [
     pytest.mark.usefixtures("_plain_norms_and_rotary"),
 ]
 MODES = pytest.mark.parametrize("invariant", [False, True], ids=["exact", "invariant"])
-END = 1
+END = 1 << 20  # which no row draws
 
 
 def uneven(device, lengths, copies=1, words=300):
@@ -109,10 +110,13 @@ def kernel_linear(ops, module, states):
 
 @pytest.mark.usefixtures("_exact_ops")
 @pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_moe", "gpt_oss"])
-@pytest.mark.parametrize("sampled", [False, True])
-def test_rows_that_end_early_leave_eagers_tokens_to_the_others(device, family, sampled):
+@pytest.mark.parametrize("sampling", [{}, {"top_k": 0, "temperature": 0.8}, {"top_k": 20}], ids=str)
+def test_rows_that_end_early_leave_eagers_tokens_to_the_others(device, family, sampling):
     model, tokens = accelerate(small_model(family, device)), uneven(device, [140, 3, 77], copies=2)
-    options, results = {**ending(tokens, [1, 24, 3, 9, 2, 5]), "do_sample": sampled, "top_k": 0}, []
+    options, results = (
+        {**ending(tokens, [1, 24, 3, 9, 2, 5]), "do_sample": bool(sampling), **sampling},
+        [],
+    )
     for generate in (
         model.generate,
         lambda *a, **k: generate_eagerly(model, *a, 256, **k).sequences,
@@ -120,6 +124,18 @@ def test_rows_that_end_early_leave_eagers_tokens_to_the_others(device, family, s
         torch.manual_seed(1)
         results += generate(tokens, **options), torch.rand(1, device=device)
     assert torch.equal(results[0], results[2]) and results[1] == results[3]
+
+
+@pytest.mark.usefixtures("_exact_ops")
+@pytest.mark.parametrize("sampled", [False, True])
+def test_end_tokens_drop_their_rows(device, model_of, passes, sampled):
+    model, tokens = model_of("llama", False), uneven(device, [9, 3, 7], copies=3)
+    options = {"max_new_tokens": 30, "eos_token_id": list(range(1, 30)), "do_sample": sampled}
+    torch.manual_seed(1)
+    ours = model.generate(tokens, attention_mask=(tokens != 0).long(), **options)
+    assert passes[-1] < len(tokens)
+    torch.manual_seed(1)
+    assert torch.equal(ours, generate_eagerly(model, tokens, 256, **options).sequences)
 
 
 @pytest.mark.gpu
@@ -152,8 +168,6 @@ def test_real_shapes_keep_eagers_bits(device, passes, shape, lengths, copies, mo
 
 def assert_logprobs_of(result, logits):
     """Equal bits here need equal logits."""
-    from bf16_fused_decode._ops.logprobs import logprobs_of
-
     chosen = result.sequences[:, -len(logits) :].unbind(1)
     expected = torch.stack([logprobs_of(*x, 1.0) for x in zip(logits, chosen, strict=True)], 1)
     assert_same_bits(result.logprobs, expected.masked_fill(result.logprobs == 0, 0))

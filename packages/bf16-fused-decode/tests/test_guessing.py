@@ -64,12 +64,10 @@ def test_sure_guesses_are_right_and_most_are_sure(device, filters, centre, sprea
         ([4096.0, 2048.0, 0.0], [1.0, 0.1, 1.0], {"top_k": 1}),
         ([1.0, torch.nan, 0.0], [1.0, 1.0, 1.0], {}),
         ([1.0, torch.nan, 0.0], [1.0, 1.0, 1.0], {"top_k": 2}),
-        ([1.0, torch.nan, 0.0], None, {}),
-        ([-torch.inf] * 3, None, {}),
     ],
 )
 def test_what_a_rounding_or_a_tie_could_change_is_in_doubt(device, logits, noise, filters):
-    noise = noise and torch.tensor([noise], device=device)
+    noise = torch.tensor([noise], device=device)
     tokens, uncertain = guessed(torch.tensor([logits], device=device), noise, **filters)
     assert uncertain.item() and 0 <= tokens.item() < 3
 
@@ -84,12 +82,13 @@ def test_a_doubtful_guess_keeps_the_last_of_equal_tokens(device):
 
 
 def test_greedy_guesses_take_the_first_maximum_or_the_padding(device):
-    logits = torch.randn(3, 4500, device=device)
-    logits[0, [7, 9, 4400]], logits[1, 4499] = 9, 9
+    logits = torch.randn(6, 4500, device=device)
+    logits[0, [7, 9, 4400]], logits[1, 4499], logits[5] = 9, 9, -torch.inf
+    logits[3:5, [5, 2100]], logits[3, [2200, 4400]] = torch.inf, torch.nan
     call = sampler._call_for(logits, {})
-    call.running, call.padding = torch.tensor([True, True, False], device=device), 3
+    call.running, call.padding = torch.arange(6, device=device) != 2, 3
     guess_op.run(call)
-    assert (call.tokens[:, 0].tolist(), call.uncertain.any()) == ([7, 4499, 3], False)
+    assert (call.tokens[:, 0].tolist(), call.uncertain.any()) == ([7, 4499, 3, 2200, 5, 0], False)
 
 
 def test_only_warpers_that_work_as_we_think_are_guessed(device, monkeypatch):
@@ -169,11 +168,11 @@ def test_wrong_guesses_are_taken_back(device, events, monkeypatch):
     guess = sampler.Sampler.guess
 
     def spoiled(self, *given):
-        tokens = guess(self, *given)
+        tokens, sure = guess(self, *given)
         if events.count("step") % 2:
             tokens.bitwise_xor_(1)
             self._call.uncertain.fill_(True)
-        return tokens
+        return tokens, sure
 
     model = checked_model("gemma2", device, events, sliding_window=8)
     monkeypatch.setattr(sampler.Sampler, "guess", spoiled)

@@ -117,7 +117,7 @@ def test_timing_runs_each_load_in_each_engine(device):
     loads = [engines.Load([[5, 6, 7], [8]], [1, 3]), engines.Load([[5, 6, 7]], [2], 1.0, True)]
     options = {**SMALL_ENGINE, "attention_backend": "CUSTOM", "disable_log_stats": False}
     trial = engines.Trial(engine_model("llama").config, loads, options, loads[:1])
-    first, second = engines.time_vllms([trial] * 2, device.type)
+    first, second = engines.time_vllms([trial, trial._replace(own_process=True)], device.type)
     assert [0 < wait < seconds for seconds, wait in first + second] == [True] * 4
 
 

@@ -24,13 +24,14 @@ CHUNK_TOKENS = 8192  # enough to hide the host's time for a pass
 _GRAPHED_TOKENS = 1024  # of a prompt; a graph keeps their activations' memory
 LEAST_FLAT_TOKENS = 512  # below, cuBLAS seldom sums in one chain, and padding costs no time
 _LEAST_SLOTS = 4096  # that a graph of the exact mode has room for
+_UNSPLIT_SLOTS = 256  # invariant attention cuts no such row, and then saves a launch
 
 
 class Logits(NamedTuple):
     values: Tensor  # [rows of the pass, vocabulary]
-    sources: Tensor | None = (
-        None  # each of the call's rows' place there; a dropped one has another's
-    )
+    # Each of the call's rows' place there, where a dropped one has another's; and the way back.
+    sources: Tensor | None = None
+    places: Tensor | None = None
 
     def by_row(self) -> Tensor:
         return self.values if self.sources is None else self.values.index_select(0, self.sources)
@@ -61,6 +62,7 @@ class Call:
         self._ops, self._longest = runner.mode.ops(self._padded), self.columns + prompts.steps
         self._prompt_notes: dict[str, bool] = {}
         self._finished: set[int] = set()
+        self._moves: tuple[object, tuple[Tensor, Tensor]] | None = None
         self._next: _Step | None = None
         self._launched: Logits | None = None
 
@@ -176,19 +178,32 @@ class Call:
             scheduler.drop(self._finished & scheduler.running.keys())
         chunks = scheduler.next_step()
         count = _bucket(len(chunks), 64) if ops.checked and ops.rows_may_move else rows
-        slots = max(power_of_two_above(chunks[0].end), _LEAST_SLOTS)
-        layout = Layout((count, 1), count, False, slots * self._runner.mode.keeps_slots)
+        layout = Layout((count, 1), count, False, self._most_slots(chunks))
         if count == rows == len(chunks):
             return _Step(layout, self._pack(layout, chunks), None, None)
         live = [chunk.sequence.row for chunk in chunks]
         by_place = dict(zip(live if count == rows else range(count), chunks, strict=False))
-        places, sources = array("i", [live[0]]) * count, array("i", [min(by_place)]) * rows
+        if self._moves is None or self._moves[0] != (count, live):
+            self._moves = (count, live), self._places_and_sources(by_place, count)
+        return _Step(layout, self._pack(layout, map(by_place.get, range(count))), *self._moves[1])
+
+    def _most_slots(self, chunks: list[Chunk]) -> int:
+        """Rounded so that few graphs serve all lengths. 0 is any number."""
+        longest = max(chunk.end for chunk in chunks)
+        if self._runner.mode.keeps_slots:
+            return max(power_of_two_above(longest), _LEAST_SLOTS)
+        return _UNSPLIT_SLOTS if longest <= _UNSPLIT_SLOTS else 0
+
+    def _places_and_sources(self, by_place: dict[int, Chunk], count: int) -> tuple[Tensor, Tensor]:
+        first = min(by_place)
+        places = array("i", [by_place[first].sequence.row]) * (
+            ceil_div(count, 4) * 4
+        )  # aligns both
+        sources = array("i", [first]) * self._rows
         for place, chunk in by_place.items():
             places[place], sources[chunk.sequence.row] = chunk.sequence.row, place
-        places.extend([0] * (-count % 4))  # so that both are aligned
         both = upload(places + sources, self._runner.device)
-        packed = self._pack(layout, map(by_place.get, range(count)))
-        return _Step(layout, packed, both[:count], both[len(places) :])
+        return both[:count], both[len(places) :]
 
     def launch(self, tokens: Tensor) -> None:
         """Start the next step on `tokens [B, 1]`, or start it again on others."""
@@ -202,7 +217,8 @@ class Call:
         if step.places is not None:
             inputs = [x.index_select(0, step.places) for x in inputs]
         inputs.insert(1, step.packed)
-        self._launched = Logits(runner.launch(self._ops, step.layout, inputs, True), step.sources)
+        values = runner.launch(self._ops, step.layout, inputs, True)
+        self._launched = Logits(values, step.sources, step.places)
 
     def step(self, tokens: Tensor) -> Logits:
         """Those of the launched step, if there is one. They are valid until the next launch."""

@@ -38,17 +38,18 @@ class Sampler:
         may_guess: bool,
     ) -> None:
         """Finished rows get the `padding`, if there is one."""
-        self._processors, self._samples, self._padding = processors, samples, padding
+        self._processors, self._samples = processors, samples
+        self._padding = None if padding is None else int(padding)
         self._settings = _guessable(like, processors, samples) if may_guess else None
         self._call = _call_for(like, self._settings or {})
-        self._call.padding = 0 if padding is None else int(padding)
+        self._call.padding = self._padding or 0
         self._shape, self._device = like.shape, like.device
         self._generator: torch.Generator | None = None
         self.guesses = False
-        self._failed = like.new_zeros((), dtype=torch.bool)
+        self._failed = like.new_zeros(len(like), dtype=torch.bool)
         if samples and keyed:
             self._call.key = torch.randint(1 << 62, (2,), device=like.device)
-            self._call.key[1] = -1
+            self._call.key[1], self._call.failed = -1, self._failed
 
     def stop_guessing(self) -> None:
         self._settings = None
@@ -56,9 +57,8 @@ class Sampler:
     def begin_token(self) -> None:
         """Draw the next token's noise, beside the step that gives its logits."""
         # The caller's code may have changed a processor.
-        self.guesses = self._settings is not None and self._settings == _settings_of(
-            self._processors
-        )
+        unchanged = self._settings == _settings_of(self._processors)
+        self.guesses = self._settings is not None and unchanged
         self._generator = None
         if self._call.key is not None:
             self._call.key[1:] += 1
@@ -69,13 +69,28 @@ class Sampler:
             noise = torch.empty(self._shape, dtype=torch.float32, device=device)
             self._call.noise = noise.exponential_()
 
-    def guess(self, logits: Logits, running: Tensor) -> Tensor:
-        """`[B, 1]`, until the next guess."""
+    def guess(self, logits: Logits, running: Tensor, next_waits: bool) -> tuple[Tensor, bool]:
+        """`[B, 1]` until the next guess, and whether it is sure without asking the card.
+
+        If the `next` step `waits` for sure tokens, a sync would leave the card idle.
+        """
         call = self._call
-        call.logits, call.sources = logits
+        # A softmax's order follows its row's alignment, and an fp16 overflow is no failure.
+        movable = self._shape[1] % 4 == 0 and logits.values.dtype == torch.bfloat16
+        if next_waits and movable and call.noise is not None and call.counts is None:
+            return self._padded(self._multinomial(logits, call.noise, running), running), True
+        call.logits, call.sources = logits.values, logits.sources
         call.running = None if self._padding is None else running
         guess_op.run(call)
-        return call.tokens
+        return call.tokens, call.noise is None and call.counts is None
+
+    def _multinomial(self, logits: Logits, noise: Tensor, running: Tensor) -> Tensor:
+        """PyTorch's own arithmetic, on the live rows alone."""
+        shares = self._processors(None, logits.values.float()).softmax(-1)
+        noise = noise if logits.places is None else noise.index_select(0, logits.places)
+        best, tokens = shares.div_(noise).max(-1, keepdim=True)
+        self._failed |= logits._replace(values=best).by_row()[:, 0].isnan() & running
+        return logits._replace(values=tokens).by_row()
 
     def is_sure(self) -> bool:
         """Of the latest guess. This syncs."""
@@ -85,23 +100,22 @@ class Sampler:
         """`[B, 1]`, from the processors' results."""
         if self._call.key is not None:
             call = _call_for(scores.to(self._device).contiguous(), {})
-            call.key = self._call.key
+            call.key, call.failed = self._call.key, self._failed
+            call.running = None if self._padding is None else running.to(self._device)
             guess_op.run(call)
-            self._failed |= (~call.logits.amax(1).isfinite() & running.to(self._device)).any()
             tokens = call.tokens.to(scores.device)
         elif self._samples:
             tokens = torch.multinomial(scores.softmax(-1), 1, generator=self._generator)
         else:
             tokens = scores.argmax(-1, keepdim=True)
-        if self._padding is None:
-            return tokens
-        return torch.where(running[:, None], tokens, self._padding.to(tokens.device))
+        return self._padded(tokens, running)
+
+    def _padded(self, tokens: Tensor, running: Tensor) -> Tensor:
+        return tokens if self._padding is None else tokens.where(running[:, None], self._padding)
 
     def finish(self) -> None:
-        if self._call.key is not None and self._failed:
-            raise RuntimeError(
-                "a row's scores held NaN or infinity, or allowed no token to be sampled"
-            )
+        if self._samples and self._failed.any():
+            raise RuntimeError("a row's scores held NaN or infinity, or left no token to sample")
 
 
 def _guessable(like: Tensor, processors: Any, samples: bool) -> dict[str, Any] | None:

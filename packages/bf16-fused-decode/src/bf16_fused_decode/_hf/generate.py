@@ -159,13 +159,16 @@ class _Loop:
         self, sampler: Sampler, logits: Logits, text: Tensor, running: Tensor, may_launch: bool
     ) -> Tensor:
         """`[B, 1]`. It notes whether the next step was launched on them."""
-        guess = sampler.guess(logits, running) if sampler.guesses else None
+        guess, sure = None, False
+        if sampler.guesses:
+            guess, sure = sampler.guess(logits, running, self._request.may_change_model)
+        may_overflow = self._model.dtype == torch.float16 and self.runner.name
         self._launched = may_launch and guess is not None
         if may_launch and guess is not None:
-            logits = logits._replace(values=logits.values.clone())
+            if may_overflow or self._outputs or self._with_logprobs or not sure:
+                logits = logits._replace(values=logits.values.clone())
             self.runner.launch_ahead(guess)
-        tokens = guess if guess is not None and sampler.is_sure() else None
-        may_overflow = self._model.dtype == torch.float16 and self.runner.name
+        tokens = guess if sure or (guess is not None and sampler.is_sure()) else None
         if may_overflow and not logits.by_row().isfinite().all():
             sampler.stop_guessing()
             logits, tokens, guess = _last(self._start_over_untouched(text)), None, None

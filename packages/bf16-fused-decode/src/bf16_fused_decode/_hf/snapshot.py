@@ -20,6 +20,7 @@ from .support import why_model_unsupported
 
 Tensor = torch.Tensor
 _DENSE = (Tensor, torch.nn.Parameter)
+_TENSOR_FACTS = Tensor.data_ptr, Tensor.size, Tensor.stride, operator.attrgetter("dtype")
 
 
 class Snapshot:
@@ -30,7 +31,8 @@ class Snapshot:
     def holds(self, model: Any) -> bool:
         """Identity proves most models unchanged, in a tenth of the time that a description takes."""
         objects = itertools.chain(attributes(model).values(), *self._views)
-        if all(map(operator.is_, objects, self._objects)) and self._facts(model) == self._known:
+        same = all(map(operator.is_, objects, self._objects)) and not any(self._empty)
+        if same and self._facts(model) == self._known:
             return True
         if why_model_unsupported(model) or self._described(model) != self._description:
             return False
@@ -47,9 +49,11 @@ class Snapshot:
         holders: list[Any] = [vars(module) for module in self._children]
         for owner in (vars(model), *holders.copy()):
             holders += [value for value in owner.values() if isinstance(value, (dict, list, set))]
-        self._views = [x.values() if isinstance(x, dict) else x for x in holders]
+        self._empty = [x for x in holders if not x]  # most are, such as a module's kinds of hooks
+        self._views = [x.values() if isinstance(x, dict) else x for x in holders if x]
         self._objects = list(itertools.chain(attributes(model).values(), *self._views))
         self._tensors = [value for value in self._objects if isinstance(value, Tensor)]
+        self._scalars = [tensor for tensor in self._tensors if tensor.dim() == 0]
         self._known = self._facts(model)
 
     def _facts(self, model: Any) -> list[object]:
@@ -58,8 +62,8 @@ class Snapshot:
             list(vars(model)),
             list(map(len, self._views)),
             classes,
-            [(t.data_ptr(), t.shape, t.stride(), t.dtype) for t in self._tensors],
-            _host_numbers(model, self._tensors),
+            [list(map(fact, self._tensors)) for fact in _TENSOR_FACTS],
+            _host_numbers(model, self._scalars),
             _surroundings(model, set(classes)),
         ]
 

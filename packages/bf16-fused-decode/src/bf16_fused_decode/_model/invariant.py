@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .._ops.chained_linear import linear
+from .._ops.pages import PAGE
 from .attending import AttentionOptions, invariant_attention
 from .base_ops import FusedOps, kernel_activation
 from .batch import Layer, Padded
@@ -57,7 +58,7 @@ class InvariantOps(FusedOps, ModeOps):
         (keys, values, address), rows = layer.pages, layer.rows
         queries = query.transpose(1, 2)
         # A row of this view starts at any entry.
-        table = rows.table.unfold(0, len(rows.table) // 2, 1)
+        table = rows.table.unfold(0, rows.most_slots // PAGE or len(rows.table) // 2, 1)
         mixed = invariant_attention(
             options, layer.window, queries.flatten(0, 1), keys.transpose(1, 2),
             values.transpose(1, 2), table, rows.spans[2], rows.spans[0], rows.bounds, address,

@@ -132,7 +132,8 @@ class OpChecks:
         """The order shows in fp32 alone: it moves one 16-bit output in a million."""
         ones, unrounded = like.new_ones(like.shape[-1]), like.new_empty(like.shape).float()
         neutral = _with_weight(module, ones.float() - (self.family.norm_style == "gemma") * 1)
-        for states in self._normal(STATISTIC_TRIALS, *like.shape).to(like.dtype):
+        trials = ceil_div(STATISTIC_TRIALS, like.shape[:-1].numel())  # each row has a statistic
+        for states in self._normal(trials, *like.shape).to(like.dtype):
             norm_op.run(Norm(states, ones, unrounded, norm_eps(module), style="olmo"))
             if not torch.equal(unrounded, neutral(states.float())):
                 return False
@@ -161,7 +162,7 @@ class OpChecks:
         def trial() -> bool:
             inputs = self._like(states)
             same = self._agree(lambda ops: ops.gate(mlp, inputs))
-            return same and _same_activation(mlp, states)
+            return same and self.activation(mlp, states)
 
         tensors, traits = (states, *mlp.parameters()), type(activation_of(mlp))
         return self._passes(

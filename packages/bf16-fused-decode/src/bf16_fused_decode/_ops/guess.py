@@ -26,6 +26,7 @@ class Guess(Call[T]):
     logits: T  # [B, vocabulary], or fewer rows with `sources`
     tokens: Written[T]
     uncertain: Written[T]
+    failed: Written[T] | None = None  # set for a sampled row that has no finite winner, and left so
     sources: T | None = None  # [B]: each row's place in `logits`
     # Exponential noise, or a seed and a count from which it follows. Else the largest logit wins.
     noise: T | None = None

@@ -96,9 +96,9 @@ def three_launches(
     return ThreeLaunches(8192 // key_block, keys, channels, 4, 4)
 
 
-def softmax_tiling(lanes: int, stored: int) -> tuple[int, int]:
+def softmax_tiling(card: Hardware, programs: int, lanes: int, stored: int) -> tuple[int, int]:
     """The warps, and the keys of a pass. A large block is mostly padding unless the row is long."""
-    warps = 4 if lanes == 32 else 32
+    warps = 4 if lanes == 32 else 32 if programs <= card.multiprocessors else 8
     return warps, 1024 if stored <= 16384 else max(1024, 128 * warps)
 
 
@@ -200,4 +200,4 @@ class PrefillTiling(NamedTuple):
 def prefill_tiling(key_block: int, value_block: int) -> PrefillTiling:
     """Exponentials bound this kernel, so it wants several programs at once more than large tiles."""
     keys = 64 if key_block + value_block <= 256 else 32
-    return PrefillTiling(64, keys, 4, 2)
+    return PrefillTiling(64, keys, 4, 3 if key_block + value_block <= 128 else 2)

@@ -41,7 +41,7 @@ class Rows(NamedTuple):
     spans: Tensor
     slots: Tensor  # of each new token: its page * PAGE + its place there
     bounds: Tensor | None  # of each row's new tokens, unless all rows have as many
-    most_slots: int  # no row has more
+    most_slots: int  # no row has more; 0 if that is unknown
 
 
 def read_pages(

@@ -36,7 +36,7 @@ def softmax_launch(
     span_stride: int = 0,
     **sources: Argument,
 ) -> Launch:
-    warps, block = heuristics.softmax_tiling(order.lanes, padded_length)
+    warps, block = heuristics.softmax_tiling(card, rows * heads, order.lanes, padded_length)
     return Launch(
         _SOFTMAX_ROWS,
         (rows * heads,),

@@ -14,6 +14,7 @@ from .softmax import MINUS_INFINITY
 _BINS, _EDGES, _FIELDS = tl.constexpr(BINS), tl.constexpr(EDGES), tl.constexpr(FIELDS)
 _OCTAVE = tl.constexpr(128)  # values of bf16
 _LEAST = tl.constexpr(105 * 128)  # the bits of 2 ** -22
+_LARGEST = tl.constexpr(3.4e38)  # above any finite logit of 16 bits
 
 
 @triton.jit
@@ -128,7 +129,7 @@ def race_blocks(
     if ~_is_running(running, tl.program_id(1)):
         return
     values, live = _load_block(logits, sources, vocabulary, float("-inf"), BLOCK)
-    scores = values
+    scores = tl.where(values > _LARGEST, _LARGEST, values)  # as in `argmax`, NaN beats infinity
     if key is not None:
         scores = values * inverse_temperature - tl.log(_keyed_noise(key, BLOCK))
     elif noise is not None:
@@ -151,7 +152,7 @@ def race_blocks(
 
 @triton.jit(do_not_specialize=["padding"])
 def choose_winner(
-    scratch, edges, running, tokens, uncertain, blocks: int, padding: int,
+    scratch, edges, running, tokens, uncertain, failed, blocks: int, padding: int,
     SAMPLED: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     row, numbers = tl.program_id(0), tl.arange(0, BLOCKS)
@@ -161,16 +162,18 @@ def choose_winner(
     places, rivals = tl.load(entries + 1, live, other=0), tl.load(entries + 2, live, other=0)
     scores = tl.load(entries, live, other=MINUS_INFINITY)
     best, winner, rival = _first_two(scores)
-    sure = tl.abs(best) < float("inf")
+    sure, runs = row >= 0, _is_running(running, row)
     if SAMPLED:
+        finite = tl.abs(best) < float("inf")
         rival = tl.maximum(rival, tl.max(tl.where(winner, rivals, MINUS_INFINITY)))
-        sure &= best > rival + _margin(best)
+        sure = finite & (best > rival + _margin(best))
+        if failed is not None:
+            tl.store(failed + row, ~finite, runs & ~finite)
     if edges is not None:
         # Top-p's sort tends to keep the last of equal tokens. This only betters a doubtful guess.
         unsure, seats = tl.load(entries + 3, live, other=0), tl.load(edges + _EDGES * row + 2)
         left_out = (rivals == scores) & (tl.sum(unsure) - tl.cumsum(unsure) >= seats)
         winner = _first_two(tl.where(left_out, MINUS_INFINITY, scores))[1]
     token = tl.max(tl.where(winner, numbers * BLOCK + places.to(tl.int32), 0))
-    runs = _is_running(running, row)
     tl.store(tokens + row, tl.where(runs, token, padding))
     tl.store(uncertain + row, runs & ~sure)
