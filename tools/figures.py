@@ -16,7 +16,6 @@ from recorded import ROOT, best_peer, engine_loads, generate_rows, job_rows, rec
 BLOCK = re.compile(r"(<!-- figures: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 VERSIONS = ("torch", "triton", "transformers", "flashinfer", "vllm")
 JOB_TABLES = {
-    "jobs": ("job", {"ours": "**ours**", "invariant": "invariant", "vllm": "vLLM"}),
     "sampling": ("sampling", {"ours": "tokens/s"}),
     "training": ("model", {"ms": "ms", "mb": "peak MB"}),
 }
@@ -101,6 +100,17 @@ def plain_table(rows: list[Any], first: str, columns: dict[str, str]) -> str:
     return markdown([first, *columns.values()], lines)
 
 
+def jobs_table() -> str:
+    def cells(row: Any) -> list[str]:
+        modes = (
+            f"{row[mode]:.3g} (**{row['vllm'] / row[mode]:.2f}x**), {row[f'{mode}_gb']:.1f} GB"
+            for mode in ("ours", "invariant")
+        )
+        return [row["label"], f"{row['vllm']:.3g}", *modes]
+
+    return markdown(["job", "vLLM", "default", "invariant"], map(cells, job_rows()))
+
+
 def models_table() -> str:
     groups: dict[tuple[str, str], list[str]] = {}
     for row in recorded("models")["rows"]:
@@ -178,14 +188,10 @@ def sweep_table() -> str:
 
 def headlines(name: str) -> list[list[str]]:
     """A work, our speed, and the strongest peer that was timed."""
-    if name == "generate":
-        works = {"ours": "`generate`", "invariant": "`generate` with a trainer's bits"}
+    if name == "jobs":
+        works = {"ours": "`generate` with eager's bits", "invariant": "`generate` with a trainer's bits"}
         return [
-            [
-                f"{work}, even batches",
-                summary([row[mode] / row["vllm"] for row in job_rows()]),
-                "vLLM",
-            ]
+            [work, summary([row["vllm"] / row[mode] for row in job_rows()]), "vLLM"]
             for mode, work in works.items()
         ]
     if name == "mla":
@@ -226,9 +232,10 @@ def block(request: str) -> str:
         case ["host"]:
             columns = {"repeated": "repeated", "new": "new size"}
             return plain_table(recorded("host")["rows"], "call", columns)
+        case ["jobs", "jobs"]:
+            return jobs_table()
         case ["jobs", table]:
-            rows = job_rows() if table == "jobs" else rows_of("jobs", table)
-            return plain_table(rows, *JOB_TABLES[table])
+            return plain_table(rows_of("jobs", table), *JOB_TABLES[table])
         case ["generate"]:
             return generate_table()
         case ["batching"]:

@@ -21,7 +21,7 @@ def plot_headlines(path: Path) -> None:
         for row in rows_of("paged", "decode")
     }
     jobs = {
-        row["label"]: {mode: row[mode] / row["vllm"] for mode in ("ours", "invariant", "vllm")}
+        row["label"]: {mode: row["vllm"] / row[mode] for mode in ("ours", "invariant", "vllm")}
         for row in job_rows()
     }
     panels = [

@@ -35,8 +35,8 @@ def generate_rows() -> list[Any]:
 
 def job_rows() -> list[Any]:
     """Ours beside vLLM's, which needs an environment of its own."""
-    peers = {row["label"]: row for row in rows_of("jobs-vllm", "vllm")}
-    return [{**peers[row["label"]], **row} for row in rows_of("jobs", "jobs")]
+    peers = {row["label"]: row["seconds"] for row in rows_of("jobs-vllm", "vllm")}
+    return [{**row, "vllm": peers[row["label"]]} for row in rows_of("jobs", "jobs")]
 
 
 def engine_loads(name: str) -> dict[str, dict[str, Any]]:

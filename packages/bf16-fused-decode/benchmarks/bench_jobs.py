@@ -46,7 +46,7 @@ def prepared(model: Any, call: Call, options: dict[str, Any]) -> Callable[[], An
     width = max(map(len, call.prompts))
     prompts = torch.tensor([[0] * (width - len(x)) + x for x in call.prompts], device="cuda")
     given = {"attention_mask": (prompts != 0).long(), "max_new_tokens": call.max_new_tokens}
-    if set(call.answers) != {call.max_new_tokens}:
+    if call.ends_early:
         ends = prompts.new_tensor(call.answers) + width
         given.update(eos_token_id=model.config.vocab_size)  # which no row ever draws
         given.update(stopping_criteria=[lambda text, _: text.shape[1] >= ends])

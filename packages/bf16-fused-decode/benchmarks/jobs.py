@@ -11,6 +11,10 @@ class Call(NamedTuple):
     answers: list[int]
     max_new_tokens: int
 
+    @property
+    def ends_early(self) -> bool:
+        return set(self.answers) != {self.max_new_tokens}
+
 
 class Job(NamedTuple):
     shape: str
@@ -80,6 +84,8 @@ def timed_calls(job: Job) -> list[list[Call]]:
 
 
 def warm_up_calls(job: Job) -> list[Call]:
-    """Another draw, with an eighth of the answers. What only the timed sizes need is built in their time."""
-    calls = job.draw(Draw(1000))
-    return [call._replace(answers=[n // 8 + 3 for n in call.answers]) for call in calls]
+    """Another draw, so that what only the timed sizes need is built in their time."""
+    return [
+        call._replace(answers=[n // 8 + 3 for n in call.answers]) if call.ends_early else call
+        for call in job.draw(Draw(1000))
+    ]

@@ -167,7 +167,7 @@ def test_a_prompt_that_no_kernel_serves_is_cut_only_if_it_does_not_fit(device, m
     )
     counts = queries_seen_by_eager_attention(model, monkeypatch)
     (whole,) = generate_with_logits(model, tokens, max_new_tokens=1).logits
-    assert [count for count in counts if count > 1] == [151, 151]
+    assert [count for count in counts if count > 4] == [151, 151]  # the self-check has 4
     queries_seen_by_eager_attention(model, monkeypatch, most=150)
     with pytest.warns(UserWarning, match="out of memory on 2 x 151 tokens"):
         (cut,) = generate_with_logits(model, tokens, max_new_tokens=1).logits
