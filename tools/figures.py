@@ -189,7 +189,10 @@ def sweep_table() -> str:
 def headlines(name: str) -> list[list[str]]:
     """A work, our speed, and the strongest peer that was timed."""
     if name == "jobs":
-        works = {"ours": "`generate` with eager's bits", "invariant": "`generate` with a trainer's bits"}
+        works = {
+            "ours": "`generate` with eager's bits",
+            "invariant": "`generate` with a trainer's bits",
+        }
         return [
             [work, summary([row["vllm"] / row[mode] for row in job_rows()]), "vLLM"]
             for mode, work in works.items()

@@ -214,6 +214,22 @@ def test_invariant_rows_get_their_own_logits_in_any_schedule(
         assert_same_bits(torch.stack(results[1].logits[:count])[:, row], alone)
 
 
+@pytest.mark.parametrize("static", [False, True])
+def test_an_invariant_chat_outlasts_the_pages_of_its_window(device, monkeypatch, model_of, static):
+    monkeypatch.setattr(scheduler, "WINDOW_MARGIN", 16)
+    model, text = model_of("gemma2", True), uneven(device, [90, 3, 60])
+    kept = transformers.StaticCache(model.config, 256) if static else None
+    for _ in range(3):
+        result = generate_with_logits(
+            model, text, max_new_tokens=20, suppress_tokens=[0], past_key_values=kept
+        )
+        kept, text = cache_of(result), result.sequences
+        with torch.no_grad():
+            whole = model(text[:, :-1], attention_mask=text[:, :-1] != 0, logits_to_keep=20).logits
+        assert_same_bits(torch.stack(result.logits, 1), whole.float())
+        text = torch.cat([text, uneven(device, [37] * 3)], 1)
+
+
 def test_a_row_that_ends_in_padding_takes_the_models_own_step(device):
     model, tokens = accelerate(small_model("llama", device)), uneven(device, [9, 4]).flip(1)
     (ours,) = generate_with_logits(model, tokens, max_new_tokens=1).logits
