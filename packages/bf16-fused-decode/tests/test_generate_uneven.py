@@ -9,6 +9,8 @@ import torch
 
 from bf16_fused_decode import accelerate, last_run
 from bf16_fused_decode._engine import cache, call, layout, runner, scheduler
+from bf16_fused_decode._model import op_checks
+from bf16_fused_decode._model.families import Family
 from bf16_fused_decode._ops.logprobs import logprobs_of
 from kernel_testing import assert_same_bits
 
@@ -228,6 +230,16 @@ def test_an_invariant_chat_outlasts_the_pages_of_its_window(device, monkeypatch,
             whole = model(text[:, :-1], attention_mask=text[:, :-1] != 0, logits_to_keep=20).logits
         assert_same_bits(torch.stack(result.logits, 1), whole.float())
         text = torch.cat([text, uneven(device, [37] * 3)], 1)
+
+
+@pytest.mark.usefixtures("_checked_anywhere")
+def test_a_trial_that_runs_out_of_memory_proves_nothing(device, monkeypatch):
+    def short_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(op_checks, "cublas_has_one_chain", short_of_memory)
+    model = small_model("llama", device)
+    assert not op_checks.OpChecks(model, Family()).one_chain(model.lm_head, 512)
 
 
 def test_a_row_that_ends_in_padding_takes_the_models_own_step(device):

@@ -58,8 +58,8 @@ class Call:
         """Each pool keeps so many of a row's latest slots, or all."""
         self._runner, self._prompts, self._kept_windows = runner, prompts, kept_windows
         self._rows, self.columns = prompts.is_token.shape  # which grow with each step
-        self._padded = Padded(self._rows, 1, None, prompts.cache_length)
-        self._ops, self._longest = runner.mode.ops(self._padded), self.columns + prompts.steps
+        self._ops = runner.mode.ops(Padded(self._rows, 1, None, prompts.cache_length))
+        self._longest = self.columns + prompts.steps
         self._prompt_notes: dict[str, bool] = {}
         self._finished: set[int] = set()
         self._moves: tuple[object, tuple[Tensor, Tensor]] | None = None
@@ -195,15 +195,13 @@ class Call:
         return _UNSPLIT_SLOTS if longest <= _UNSPLIT_SLOTS else 0
 
     def _places_and_sources(self, by_place: dict[int, Chunk], count: int) -> tuple[Tensor, Tensor]:
-        first = min(by_place)
-        places = array("i", [by_place[first].sequence.row]) * (
-            ceil_div(count, 4) * 4
-        )  # aligns both
+        first, aligned = min(by_place), ceil_div(count, 4) * 4
+        places = array("i", [by_place[first].sequence.row]) * aligned
         sources = array("i", [first]) * self._rows
         for place, chunk in by_place.items():
             places[place], sources[chunk.sequence.row] = chunk.sequence.row, place
         both = upload(places + sources, self._runner.device)
-        return both[:count], both[len(places) :]
+        return both[:count], both[aligned:]
 
     def launch(self, tokens: Tensor) -> None:
         """Start the next step on `tokens [B, 1]`, or start it again on others."""

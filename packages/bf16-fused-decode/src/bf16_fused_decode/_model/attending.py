@@ -104,10 +104,14 @@ def is_small(query: Tensor, length: int) -> bool:
     return query.shape[2] + copies <= affordable_queries(query, length)
 
 
+def may_fit(size: int, device: torch.device) -> bool:
+    """Whether so many bytes would, on an empty card."""
+    return device.type != "cuda" or size < torch.cuda.get_device_properties(device).total_memory
+
+
 def square_may_fit(query: Tensor, length: int) -> bool:
-    """If it cannot, even on an empty card, then eager attention has no bits to match."""
-    least = _LEAST_BYTES_PER_SCORE * query.shape[:3].numel() * length
-    return not query.is_cuda or least < torch.cuda.get_device_properties(query.device).total_memory
+    """If it cannot, then eager attention has no bits to match."""
+    return may_fit(_LEAST_BYTES_PER_SCORE * query.shape[:3].numel() * length, query.device)
 
 
 def _scoring(options: AttentionOptions) -> dict[str, Any]:

@@ -50,7 +50,7 @@ class _ExactOps(FusedOps, ModeOps):
         self._checks, self._padded = checks.anew(), padded
         self.eager_rows, self.eager_ops = padded.rows * padded.tokens, self._checks.eager_ops
         self._proven: dict[object, bool] = {}
-        self._orders: set[Hashable] = set()
+        self._orders: dict[object, object] = {}  # all that a graph takes from the padded shape
 
     def _fused(self, key: object, check: Callable[[], bool]) -> bool:
         if key not in self._proven:
@@ -68,14 +68,13 @@ class _ExactOps(FusedOps, ModeOps):
 
     def norm(self, module: Any, states: Tensor, residual: Tensor | None) -> Pair:
         def check() -> bool:
-            self._orders.add(mean_order(self.eager_rows, states.shape[2]))
+            self._orders["norm", states.shape[2]] = mean_order(self.eager_rows, states.shape[2])
             sample = self._sample(states)
             return self._checks.norm(module, sample, None if residual is None else sample)
 
         key = type(module), states.shape[2], states.dtype, module.weight.dtype, residual is None
-        return (FusedOps if self._fused(key, check) else EagerOps).norm(
-            self, module, states, residual
-        )
+        ops = FusedOps if self._fused(key, check) else EagerOps
+        return ops.norm(self, module, states, residual)
 
     def activate(self, mlp: Any, gate: Tensor, up: Tensor) -> Tensor:
         fused = self._checks.activation(mlp, gate)  # it has no sum, so any shape will do
@@ -87,7 +86,8 @@ class _ExactOps(FusedOps, ModeOps):
         def check() -> bool:
             dim, samples = pages.keys.shape[3], list(map(self._sample, new))
             for part in new[: len(norms)]:
-                self._orders.add(mean_order(self.eager_rows * part.shape[2] // dim, dim))
+                heads = part.shape[2] // dim
+                self._orders["heads", heads, dim] = mean_order(self.eager_rows * heads, dim)
             cos, sin = (x.new_empty(*samples[0].shape[:2], x.shape[2]) for x in tables)
             return self._checks.rotary(samples, norms, (cos, sin), pages)
 
@@ -107,18 +107,17 @@ class StepOps(_ExactOps):
 
     @property
     def graph_key(self) -> Hashable | None:  # type: ignore[override]
-        return None if self._waits else frozenset(self._orders)
+        return None if self._waits else frozenset(self._orders.items())
 
     def _needs_padded_shape(self) -> None:
         self.rows_may_move = False
-        self._orders.add(("rows", self._padded.rows))
+        self._orders["rows"] = self._padded.rows
 
     def splits(self, states: Tensor, weight: Tensor, bias: Tensor | None) -> int:
         if (key := weight.data_ptr()) not in self._splits:
-            self._splits[key] = (
-                1 if len(states) > MOST_ROWS else super().splits(states, weight, bias)
-            )
-            self._orders.add((key, self._splits[key]))
+            few = len(states) <= MOST_ROWS
+            self._splits[key] = super().splits(states, weight, bias) if few else 1
+            self._orders["linear", key] = self._splits[key]
         return self._splits[key]
 
     def _linears(self, modules: Sequence[Any], states: Tensor, check: Callable[[], bool]) -> bool:
@@ -163,14 +162,15 @@ class StepOps(_ExactOps):
     def attend(self, options: AttentionOptions, query: Tensor, layer: Layer) -> Tensor:
         length = min(self._padded.cache_length, layer.window or self._padded.cache_length)
 
+        key = layer.window, layer.pages.values.shape[1::2], *options.traits
+
         def check() -> bool:
             paged = self._checks.paged_attention(options, query, layer.pages[:2], length)
-            self._orders.add(
-                variant_for(length, query.dtype, options.round_shifted) if paged else length
-            )
+            variant = variant_for(length, query.dtype, options.round_shifted)
+            self._orders[key] = variant if paged else length
             return paged
 
-        if self._fused((length, layer.pages.values.shape[1::2], *options.traits), check):
+        if self._fused(key, check):
             return attending.paged_token(options, query, layer, length)
         keys, values, is_token = read_pages(layer.pages, layer.rows, length)
         return self._checks.attend(options, query, (keys, values), Window(is_token != 0))

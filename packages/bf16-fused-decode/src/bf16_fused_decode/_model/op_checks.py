@@ -1,6 +1,5 @@
 """Whether a kernel has the bits of the model's own code, here, on these shapes."""
 
-import contextlib
 import copy
 import functools
 from collections.abc import Callable, Sequence
@@ -152,8 +151,11 @@ class OpChecks:
         """Whether cuBLAS sums a layer of so many rows as our kernels do for any number."""
         chained = not lora.adapters(module)
         if chained and checks_orders(self._device):
-            with contextlib.suppress(torch.OutOfMemoryError):  # then eager has no bits to match
+            try:
                 chained = cublas_has_one_chain(rows, module.weight, module.bias)
+            except torch.OutOfMemoryError:
+                # Eager holds twice as much in its MLP. If that cannot fit, it has no bits to match.
+                chained = not attending.may_fit(4 * rows * sum(module.weight.shape), self._device)
         if not chained:
             self.eager_ops[f"linear of {[rows, *module.weight.shape]}: {_NO_CHAIN}"] = False
         return chained
