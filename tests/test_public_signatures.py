@@ -49,7 +49,7 @@ def test_top_level_shows_only_the_public_interface(package):
         for value in (getattr(package, name) for name in package.__all__)
     ]
     shown = {module.name for module in pkgutil.iter_modules(package.__path__)}
-    expected = {home.split(".")[1] for home in homes} - {"_paged"}
+    expected = {home.split(".")[1] for home in homes} - {"_paged", "_ops"}
     assert {name for name in shown if name[0] != "_"} == expected
 
 
