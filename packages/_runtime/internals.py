@@ -62,6 +62,14 @@ def zero_all(tensors: list[torch.Tensor]) -> None:
             tensor.zero_()
 
 
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    if _KNOWN_TORCH and targets:
+        torch._foreach_copy_(targets, sources)
+    else:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+
+
 def own_parameters(module: torch.nn.Module) -> list[torch.Tensor]:
     if _KNOWN_TORCH:
         return [weight for weight in module._parameters.values() if weight is not None]

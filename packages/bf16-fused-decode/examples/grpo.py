@@ -1,92 +1,84 @@
-"""Train briefly with TRL's GRPO, and print the gap between the sampler's and the trainer's numbers.
+"""Train with TRL's stock GRPO on a toy reward, with and without `accelerate`.
 
+It prints the gap between the sampler's and the trainer's log-probabilities, and the first step's KL.
 It needs a GPU, and `pip install trl`.
 """
 
+import argparse
 import tempfile
 from typing import Any
 
 import torch
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
+from trl.models import unwrap_model_for_generation
 
-from bf16_fused_decode import accelerate, restore
+from bf16_fused_decode import accelerate, last_run
 
-Tensor = torch.Tensor
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["The sea is", "Once upon a time, there was", "My favourite food", "In the morning we"]
 
 
-def log_probabilities(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
-    return (logits.float() / temperature).log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
+def vowels(completions: list[str], **_: Any) -> list[float]:
+    """Their share of the characters."""
+    return [sum(map(text.count, "aeiou")) / max(len(text), 1) for text in completions]
 
 
-class ExactTrainer(GRPOTrainer):
-    """TRL multiplies by the last layer's weight in an order of its own. This takes the model's logits."""
-
-    def _get_per_token_logps_and_entropies(
-        self,
-        model: Any,
-        input_ids: Tensor,
-        attention_mask: Tensor,
-        logits_to_keep: int,
-        *_: Any,
-        **__: Any,
-    ) -> tuple[Tensor, Tensor, None]:
-        given = {"attention_mask": attention_mask, "logits_to_keep": logits_to_keep + 1}
-        logits = model(input_ids=input_ids, **given, use_cache=False).logits[:, :-1]
-        entropies = torch.special.entr(
-            (logits.detach().float() / self.temperature).softmax(-1)
-        ).sum(-1)
-        return (
-            log_probabilities(logits, input_ids[:, -logits_to_keep:], self.temperature),
-            entropies,
-            None,
-        )
-
-    def largest_gap(self, prompts: list[str]) -> float:
-        """Between the log-probabilities that tokens were sampled with and those that they train with."""
-        model, count = self.model.eval(), self.args.max_completion_length
-        given = self.processing_class(
-            prompts, padding=True, padding_side="left", return_tensors="pt"
-        )
-        ids, mask = (given[name].to(model.device) for name in ("input_ids", "attention_mask"))
-        sampled = model.generate(
-            ids, attention_mask=mask, do_sample=True, min_new_tokens=count, max_new_tokens=count,
-            use_cache=True, output_logits=True, return_dict_in_generate=True,
-        )  # fmt: skip
-        text, logits = sampled.sequences, torch.stack(sampled.logits, 1)
-        mask = torch.nn.functional.pad(mask, (0, count), value=1)
-        trained, *_ = self._get_per_token_logps_and_entropies(model.train(), text, mask, count)
-        gap = trained.detach() - log_probabilities(logits, text[:, -count:], self.temperature)
-        return float(gap.abs().max())
+def make_trainer(model: str, folder: str, **changes: Any) -> GRPOTrainer:
+    settings = {"beta": 0.01, "max_completion_length": 32, "per_device_train_batch_size": 16}
+    quiet = {"report_to": [], "save_strategy": "no", "logging_steps": 1}
+    config = GRPOConfig(folder, **{**settings, **quiet, **changes})
+    return GRPOTrainer(model, vowels, config, Dataset.from_dict({"prompt": PROMPTS}))
 
 
-def many_vowels(completions: list[str], **_: Any) -> list[float]:
-    return [float(sum(map(text.count, "aeiou"))) for text in completions]
+def logged(trainer: GRPOTrainer, name: str) -> list[float]:
+    return [row[name] for row in trainer.state.log_history if name in row]
 
 
-def make_trainer(
-    model: Any, tokenizer: Any, folder: str, adapter: Any = None, **changes: Any
-) -> ExactTrainer:
-    settings = {"max_steps": 10, "num_generations": 4, "max_completion_length": 32, **changes}
-    config = GRPOConfig(folder, bf16=True, report_to=[], save_strategy="no", **settings)
-    prompts = Dataset.from_dict({"prompt": PROMPTS})
-    return ExactTrainer(
-        model, many_vowels, config, prompts, processing_class=tokenizer, peft_config=adapter
+def largest_gap(trainer: GRPOTrainer) -> float:
+    """Between the log-probabilities that tokens were sampled with and those of TRL's loss."""
+    given = trainer.processing_class(
+        PROMPTS, padding=True, padding_side="left", return_tensors="pt"
     )
+    ids, mask = (
+        given[name].to(trainer.accelerator.device) for name in ("input_ids", "attention_mask")
+    )
+    count, accelerated = trainer.max_completion_length, last_run(trainer) is not None
+    with unwrap_model_for_generation(trainer.model_wrapped, trainer.accelerator) as model:
+        sampled = model.generate(
+            input_ids=ids, attention_mask=mask, do_sample=True, temperature=trainer.temperature,
+            min_new_tokens=count, max_new_tokens=count, use_cache=True, return_dict_in_generate=True,
+            **{"output_logprobs" if accelerated else "output_logits": True},
+        )  # fmt: skip
+    if accelerated:
+        logprobs = sampled.logprobs
+    else:
+        scores = (torch.stack(sampled.logits, 1) / trainer.temperature).log_softmax(-1)
+        logprobs = scores.gather(2, sampled.sequences[:, -count:, None])[:, :, 0]
+    mask = torch.nn.functional.pad(mask, (0, count), value=1)
+    score = trainer._get_per_token_logps_and_entropies  # noqa: SLF001
+    trained, *_ = score(trainer.model_wrapped, sampled.sequences, mask, count)
+    return float((trained.detach() - logprobs).abs().max())
 
 
 def main() -> None:
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="bfloat16", use_kernels=False).cuda()
-    with tempfile.TemporaryDirectory() as folder:
-        tokenizer = AutoTokenizer.from_pretrained(MODEL)
-        trainer = make_trainer(accelerate(model, invariant=True), tokenizer, folder)
-        trainer.train()
-    print(f"largest gap with invariant=True: {trainer.largest_gap(PROMPTS):.3g}")
-    restore(model)
-    print(f"largest gap of the untouched model: {trainer.largest_gap(PROMPTS):.3g}")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder"
+    )
+    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--learning-rate", type=float, default=3e-5)
+    options, lines = parser.parse_args(), []
+    for label, steps in (("stock TRL", 1), ("invariant", options.steps)):
+        with tempfile.TemporaryDirectory() as folder:
+            trainer = make_trainer(
+                options.model, folder, max_steps=steps, learning_rate=options.learning_rate
+            )
+            if label == "invariant":
+                accelerate(trainer, invariant=True)
+            trainer.train()
+        gap, kl, rewards = largest_gap(trainer), logged(trainer, "kl")[0], logged(trainer, "reward")
+        lines.append(f"{label}: largest gap {gap:.3g}, first step's KL {kl:.3g}")
+    print(*lines, f"reward: {rewards[0]:.3f} at first, {rewards[-1]:.3f} at last", sep="\n")
 
 
 if __name__ == "__main__":

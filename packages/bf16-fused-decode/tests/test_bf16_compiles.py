@@ -13,7 +13,7 @@ from bf16_fused_decode._ops.experts import expert_linear
 from bf16_fused_decode._ops.guess import guess_op
 from bf16_fused_decode._ops.joint_linear import joint_linear
 from bf16_fused_decode._ops.logprobs import logprobs_of
-from bf16_fused_decode._ops.lora import add_updates
+from bf16_fused_decode._ops.lora import add_low_rank, add_updates
 from bf16_fused_decode._ops.matmul import chained_matmul
 from bf16_fused_decode._ops.pages import read_pages
 from bf16_fused_decode._ops.routing import choose_experts, sum_experts
@@ -54,7 +54,7 @@ def every_kernel():
     guess.logits, guess.noise, guess.key = zeros(1, 151936), None, zeros(2).long()
     guess.sources = zeros(2).int()
     guess_op.run(guess)
-    logprobs_of(zeros(2, 151936), zeros(2).long(), 0.7)
+    logprobs_of(zeros(2, 151936), zeros(2).long(), 0.7, zeros(2).float())
     chosen = torch.zeros(4, dtype=torch.long)
     expert_linear(zeros(1, 2048), zeros(2, 1536, 2048), None, chosen, activation="silu")
     expert_linear(zeros(4, 768), zeros(2, 2048, 768), None, chosen, factors=zeros(4))
@@ -62,6 +62,11 @@ def every_kernel():
     choose_experts(zeros(1, 128), 8, True, torch.bfloat16)
     sum_experts(zeros(1, 8, 2048), torch.bfloat16)
     add_updates(zeros(1, 1024), [512, 512], [(zeros(1, 512).float(), 2.0)] * 2, "silu")
+    joint_linear(
+        zeros(1, 1024), zeros(3, 512, 1024), zeros(3, 512), [1] * 3, downs=[*zeros(2, 16, 1024)]
+    )
+    add_low_rank(zeros(1, 1024 + 32), [512, 512], [(zeros(512, 16), 2.0)] * 2, "silu")
+    add_low_rank(zeros(40, 1024 + 256), [512, 512], [(None, 1.0), (zeros(512, 256), 2.0)])
     options = attending.AttentionOptions(None, 0.1, None, None, False, object)
     for dim, length in ((64, 18432), (128, 4608), (256, 2048)):
         causal = attending.Causal(torch.ones(1, 99, dtype=torch.long), 0, length, length)
@@ -79,7 +84,7 @@ def every_kernel():
 
 def test_compiles_for(arch):
     kernels = compile_without_gpu(every_kernel, arch)
-    assert len({kernel.name for kernel in kernels}) == 21
+    assert len({kernel.name for kernel in kernels}) == 22
     for kernel in kernels:
         if (
             kernel.name == "attend_prompt"

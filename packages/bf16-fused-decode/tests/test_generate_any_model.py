@@ -317,3 +317,14 @@ def test_lora_costs_no_kernel_on_a_real_shape(device, settings):
     accelerate(with_lora(model, **settings))
     assert_promise(model)
     assert last_run(model) == Run(256, True, (), "fused")
+
+
+def test_fp32_weights_under_autocast_get_the_dynamic_caches_logits(device):
+    model = small_model("mistral", device, torch.float32)
+    tokens, options = torch.randint(1, 300, (2, 14), device=device), {"max_new_tokens": 5}
+    options["logits_processor"] = [lambda _, scores: torch.ones_like(scores).cumsum(1)]
+    with torch.autocast(device.type, torch.bfloat16):
+        expected = generate_with_logits(model, tokens, **options).logits
+        found = generate_with_logits(accelerate(model), tokens, **options).logits
+    assert_ran(model, "own step")
+    torch.testing.assert_close(found, expected, rtol=0, atol=0.15)

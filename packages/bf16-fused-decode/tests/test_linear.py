@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from bf16_fused_decode import find_splits, gated_activation, linear
 from bf16_fused_decode._ops.activation import ACTIVATIONS
 from bf16_fused_decode._ops.joint_linear import joint_linear
+from bf16_fused_decode._ops.lora import add_low_rank
+from bf16_fused_decode._ops.matmul import chained_matmul
 from bf16_fused_decode._ops.orders.cancelling import cancel_along
 from kernel_testing import assert_close_to_float64, assert_same_bits, capture, unusual_defaults
 from kernel_testing.inputs.dense import normal
@@ -135,3 +137,32 @@ def test_search_ignores_torchs_defaults_and_precedes_a_capture(device):
     graph, result = capture(lambda: linear(states, weight))
     graph.replay()
     assert_same_bits(result, torch.nn.functional.linear(states, weight))
+
+
+@pytest.mark.usefixtures("_chained_dots")
+@pytest.mark.parametrize(
+    ("rows", "rank", "widths", "adapted", "activation"),
+    [
+        (1, 16, (72, 40, 40), (True, False, True), None),
+        (19, 5, (48, 48), (True, True), "silu"),
+        (3, 80, (40,), (True,), None),
+        (2, 8, (40, 24, 24), (False, True, False), None),
+    ],
+)
+def test_adapters_in_the_layers_launch_have_the_bits_of_separate_products(
+    device, rows, rank, widths, adapted, activation
+):
+    states, expected, downs, ups = normal(device, rows, 200), [], [], []
+    weights, biases = ([normal(device, n, *more) for n in widths] for more in ([200], []))
+    for weight, bias, has_adapter in zip(weights, biases, adapted, strict=True):
+        expected.append(chained_matmul(states, weight, bias, states.dtype))
+        ups.append((normal(device, len(weight), rank) if has_adapter else None, 0.3))
+        if has_adapter:
+            downs.append(normal(device, rank, 200))
+            low = chained_matmul(states, downs[-1], None, states.dtype)
+            expected[-1] += chained_matmul(low, ups[-1][0], None, states.dtype) * 0.3
+    products = joint_linear(states, weights, biases, [1] * len(widths), downs=downs)
+    whole = (
+        gated_activation(*expected, activation=activation) if activation else torch.cat(expected, 1)
+    )
+    assert_same_bits(add_low_rank(products, widths, ups, activation), whole)

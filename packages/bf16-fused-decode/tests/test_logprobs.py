@@ -34,6 +34,10 @@ def test_the_kernel_is_right_and_ignores_the_layout(device, vocabulary):
     found = logprobs_of(logits, tokens, 0.7)
     exact = (logits.double() / 0.7).log_softmax(-1).gather(1, tokens[:, None])[:, 0]
     torch.testing.assert_close(found.double(), exact, rtol=1e-6, atol=1e-5)
+    entropies, logits[0, 1] = torch.empty_like(found), -torch.inf
+    found = logprobs_of(logits, tokens, 0.7, entropies)
+    exact = torch.special.entr((logits.double() / 0.7).softmax(-1)).sum(-1)
+    torch.testing.assert_close(entropies.double(), exact, rtol=1e-5, atol=1e-5)
     shifted = torch.nn.functional.pad(logits.float(), (1, 0))[2:3, 1:]
     assert_same_bits(logprobs_of(shifted, tokens[2:3], 0.7), found[2:3])
     assert logprobs_of(logits, tokens.new_tensor([-1, vocabulary] * 2), 1.0).isnan().all()

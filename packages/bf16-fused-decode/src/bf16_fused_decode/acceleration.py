@@ -8,8 +8,10 @@ import warnings
 import weakref
 from typing import Any, TypeVar
 
-from ._compat.modules import OWN_ATTRIBUTES, shallow_copy
+from . import _trl
+from ._compat.modules import OWN_ATTRIBUTES, evaluating, shallow_copy
 from ._compat.request import Unsupported
+from ._compat.sharding import reshard
 from ._hf.generate import generate_with
 from ._hf.runners import Runners
 from ._hf.self_check import require_self_check
@@ -40,6 +42,8 @@ class Run:
 def accelerate(model: Model, *, invariant: bool = False) -> Model:
     """Make `model.generate` run its decode steps as a CUDA graph.
 
+    `model` may also be a pipeline, or TRL's `GRPOTrainer` or `RLOOTrainer`. It is returned.
+
     Each step's logits equal those of the untouched model with eager attention, a static cache of
     `last_run(model).cache_length` and no compile. An unsupported model raises; an unsupported call
     runs as before, with a warning.
@@ -47,40 +51,72 @@ def accelerate(model: Model, *, invariant: bool = False) -> Model:
     If `invariant`, a token's logits depend only on the weights and the tokens up to it: they have
     the same bits in `generate` and in any forward pass. Where that cannot hold, the call raises.
     """
-    target = unwrapped(model)
+    given: Any = model
+    target, is_trainer = model_in(given), _trl.is_trainer(given)
     require_generative(target)
-    if hardware_for(target.device) is None and not invariant:
+    device = given.accelerator.device if is_trainer else target.device  # FSDP moves it later
+    if invariant:
+        forwards.require_card(device)
+    elif hardware_for(device) is None:
         warnings.warn("the model is on the CPU, so there is nothing to speed up", stacklevel=2)
         return model
-    # A trainer's model may be unfit for a graph now, and fit when it generates.
-    if not invariant and (cause := why_model_unsupported(target)):
-        raise ValueError(f"cannot accelerate this model: {cause}")
-    if _ATTRIBUTE not in vars(target) and "generate" in vars(target):
-        raise ValueError("cannot accelerate this model: it has a replaced generate")
-    if invariant:
-        forwards.install(target)
-    else:
-        forwards.uninstall(target)
-    if _ATTRIBUTE not in vars(target):
-        accelerator = vars(target)[_ATTRIBUTE] = _Accelerator(target)
-        vars(target)["generate"] = accelerator.generate
+    if not is_trainer:
+        _require_supported(target, invariant)
+        _set_mode(target, invariant)
+        return model
+    _trl.require_supported(given, invariant)
+    models = _trl.models_of(given)
+    with _trl.attaching(given, invariant, lambda: last_run(target) is not None):
+        for each in models if invariant else [target]:
+            with evaluating(each):  # as TRL turns checkpointing off to generate
+                _require_supported(each, invariant)
+        _set_mode(target, invariant)
+        for reference in models[1:]:
+            (forwards.install if invariant else forwards.uninstall)(reference)
     return model
+
+
+def _require_supported(model: Any, invariant: bool) -> None:
+    # An invariant model may be unfit for a graph now, and fit when it generates.
+    if invariant:
+        forwards.require_supported(model)
+    elif cause := why_model_unsupported(model):
+        raise ValueError(f"cannot accelerate this model: {cause}")
+    if _ATTRIBUTE not in vars(model) and "generate" in vars(model):
+        raise ValueError("cannot accelerate this model: it has a replaced generate")
+
+
+def _set_mode(model: Any, invariant: bool) -> None:
+    (forwards.install if invariant else forwards.uninstall)(model)
+    if _ATTRIBUTE not in vars(model):
+        accelerator = vars(model)[_ATTRIBUTE] = _Accelerator(model)
+        vars(model)["generate"] = accelerator.generate
 
 
 def restore(model: Model) -> Model:
     """Undo `accelerate`, and free its graphs and caches."""
-    target = unwrapped(model)
-    if accelerator := vars(target).pop(_ATTRIBUTE, None):
-        accelerator.release()
+    is_trainer = _trl.is_trainer(model)
+    for target in _trl.models_of(model) if is_trainer else [model_in(model)]:
         forwards.uninstall(target)
-        del target.generate
+        if accelerator := vars(target).pop(_ATTRIBUTE, None):
+            accelerator.release()
+            del target.generate
+    if is_trainer:
+        _trl.detach(model)
     return model
 
 
 def last_run(model: Any) -> Run | None:
     """How the latest `generate` of an accelerated model ran."""
-    accelerator = vars(unwrapped(model)).get(_ATTRIBUTE)
+    accelerator = vars(model_in(model)).get(_ATTRIBUTE)
     return accelerator.last_run if accelerator else None
+
+
+def model_in(given: Any) -> Any:
+    """The transformers model of a pipeline or a trainer, and inside any wrappers."""
+    is_pipeline = any(kind.__name__ == "Pipeline" for kind in type(given).__mro__)
+    holds_one = hasattr(given, "model") and (is_pipeline or _trl.is_trainer(given))
+    return unwrapped(given.model if holds_one else given)
 
 
 class _Accelerator:
@@ -150,6 +186,7 @@ class _Accelerator:
         return result
 
     def _runners_of(self, model: Any) -> Runners:
+        reshard(model)
         if not (self._runners and self._runners.snapshot.holds(model)):
             if cause := why_model_unsupported(model):
                 raise Unsupported(cause)

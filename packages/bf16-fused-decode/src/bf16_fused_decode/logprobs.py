@@ -1,19 +1,25 @@
 """`token_logprobs`."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
 from ._compat.modules import shallow_copy
+from ._compat.sharding import is_sharded
+from ._model.training.forwards import is_invariant
 from ._ops.gradients import with_gradient_of
-from ._ops.logprobs import logprobs_of, plain_logprobs
+from ._ops.logprobs import logprobs_of, plain_entropies, plain_logprobs
 from ._runtime.arguments import integer, positive, require_tensor
+from ._runtime.integers import ceil_div, power_of_two_below
 from ._runtime.wrappers import unwrapped
 
 Tensor = torch.Tensor
 LOGITS_AT_ONCE = 1 << 28  # the backward pass takes about 14 bytes for each
+_ROWS = 256  # products take multiples of it, since each new size costs a trial of cuBLAS
+_PACKABLE = {"input_ids", "attention_mask", "use_cache", "output_router_logits"}
 
 
 def token_logprobs(
@@ -42,44 +48,90 @@ def token_logprobs(
         )
     if "labels" in model_inputs:
         raise ValueError("got labels; expected none, as no loss is computed")
-    target, first = unwrapped(model), columns - last
-    inputs = {"use_cache": False, **model_inputs, "logits_to_keep": 1}
-    decoded = _decoder_output(
-        model, target, input_ids=input_ids, attention_mask=attention_mask, **inputs
-    )
-    is_token = torch.ones_like(input_ids) if attention_mask is None else attention_mask
-    scored = (is_token[:, first:] != 0) & (is_token[:, first - 1 : -1] != 0)
-    hidden, tokens = (
-        decoded.last_hidden_state[:, first - 1 : -1][scored],
-        input_ids[:, first:][scored],
-    )
+    scored = input_ids.new_zeros(rows, columns - 1, dtype=torch.bool)
+    scored[:, columns - 1 - last :] = True
+    inputs = {**model_inputs, "input_ids": input_ids, "attention_mask": attention_mask}
+    return score_tokens(model, scored, temperature, inputs).logprobs[:, columns - 1 - last :]
 
-    def score(hidden: Tensor, tokens: Tensor) -> Tensor:
+
+class Scores(NamedTuple):
+    logprobs: Tensor  # [B, T - 1]
+    entropies: Tensor | None
+    aux_loss: Tensor | None  # of the routers, if their logits are asked for
+
+
+def score_tokens(
+    model: Any, scored: Tensor, temperature: float, inputs: dict[str, Any], entropies: bool = False
+) -> Scores:
+    """Of the tokens from the second on, where `scored [B, T - 1]` is true. The others get 0."""
+    target, tokens, mask = unwrapped(model), inputs["input_ids"], inputs["attention_mask"]
+    is_token = torch.ones_like(tokens, dtype=torch.bool) if mask is None else mask != 0
+    scored = scored & is_token[:, 1:] & is_token[:, :-1]
+    tokens, places = tokens[:, 1:][scored], pad(scored, (0, 1))
+    if is_invariant(target) and inputs.keys() <= _PACKABLE and not is_token.all():
+        inputs, places = {**inputs, **_packed(inputs["input_ids"], is_token)}, places[is_token]
+    output, decoded = _outputs(model, target, **{"use_cache": False, **inputs, "logits_to_keep": 1})
+    hidden = decoded.last_hidden_state.flatten(0, 1)[places.flatten().nonzero()[:, 0]]
+    count, filler = len(tokens), -len(tokens) % _ROWS if len(tokens) > _ROWS else 0
+    hidden, tokens = pad(hidden, (0, 0, 0, filler)), pad(tokens, (0, filler))
+
+    def score(hidden: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
         logits = _head(target, type(decoded), hidden)
-        plain, exact = (
-            functools.partial(function, temperature=temperature)
-            for function in (plain_logprobs, logprobs_of)
-        )
-        return with_gradient_of(plain, exact, logits, tokens)
+        found = logits.new_empty(len(logits), dtype=torch.float32) if entropies else None
+        exact = functools.partial(logprobs_of, temperature=temperature, entropies=found)
+        plain = functools.partial(plain_logprobs, temperature=temperature)
+        logprobs = with_gradient_of(plain, exact, logits, tokens)
+        if found is None:
+            return (logprobs,)
+        plain = functools.partial(plain_entropies, temperature=temperature)
+        return logprobs, with_gradient_of(plain, lambda _: found, logits)
 
-    size = max(LOGITS_AT_ONCE // target.config.get_text_config().vocab_size // 256, 1) * 256
+    size = max(LOGITS_AT_ONCE // target.config.get_text_config().vocab_size // _ROWS, 1) * _ROWS
+    units = _units_of_head(model, target)
+    _unshard(units)
     parts = [
         checkpoint(score, *part, use_reentrant=False, preserve_rng_state=False)
         for part in zip(hidden.split(size), tokens.split(size), strict=True)
     ]
-    return hidden.new_zeros(scored.shape, dtype=torch.float32).masked_scatter(
-        scored, torch.cat(parts)
-    )
+    results = [torch.cat(kind)[:count] for kind in zip(*parts, strict=True)]
+    for result in results if units else ():
+        if result.requires_grad:  # FSDP's own hooks are on the logits, which no loss reads
+            result.register_hook(lambda _: _unshard(units))
+    for unit in () if results[0].requires_grad else units:
+        unit.reshard()
+    results = [x.new_zeros(scored.shape).masked_scatter(scored, x) for x in results]
+    return Scores(results[0], results[1] if entropies else None, getattr(output, "aux_loss", None))
 
 
-def _decoder_output(model: Any, target: Any, **inputs: Any) -> Any:
-    """The call goes through the wrappers, which synchronise gradients or turn autocast on."""
-    outputs: list[Any] = []
-    with target.base_model.register_forward_hook(lambda *call: outputs.append(call[2])):
-        model(**inputs)
-    if len(outputs) != 1 or target.base_model is target:
+def _packed(tokens: Tensor, is_token: Tensor) -> dict[str, Tensor]:
+    """The texts in one row, which changes no bit of an invariant model's. Few lengths occur."""
+    positions = is_token.cumsum(1)[is_token] - 1
+    step = max(power_of_two_below(len(positions) or 1) // 16, 1)
+    filler = (0, (ceil_div(len(positions), step) or 1) * step - len(positions))
+    parts = tokens[is_token], torch.ones_like(positions), positions
+    names = "input_ids", "attention_mask", "position_ids"
+    return {name: pad(part, filler)[None] for name, part in zip(names, parts, strict=True)}
+
+
+def _outputs(model: Any, target: Any, **inputs: Any) -> tuple[Any, Any]:
+    """The model's and its decoder's. The wrappers synchronise gradients, or turn autocast on."""
+    decoded: list[Any] = []
+    with target.base_model.register_forward_hook(lambda *call: decoded.append(call[2])):
+        output = model(**inputs)
+    if len(decoded) != 1 or target.base_model is target:
         raise ValueError(f"model is a {type(target).__name__}; expected a decoder under a head")
-    return outputs[0]
+    return output, decoded[0]
+
+
+def _units_of_head(model: Any, target: Any) -> list[Any]:
+    """FSDP's, that may hold its weights."""
+    head = target.get_output_embeddings()
+    return [unit for unit in filter(is_sharded, model.modules()) if head in unit.modules()]
+
+
+def _unshard(units: list[Any]) -> None:
+    for unit in units:
+        unit.unshard()
 
 
 class _Decoded(torch.nn.Module):
@@ -95,4 +147,8 @@ def _head(model: Any, output_type: type, hidden: Tensor) -> Tensor:
     """All that the model does after its decoder, such as scaling or capping the logits."""
     head = shallow_copy(model)
     setattr(head, model.base_model_prefix, _Decoded(output_type(last_hidden_state=hidden[None])))
-    return type(model).forward(head, return_dict=True).logits[0]
+    for name, child in head.named_children():
+        if is_sharded(child):  # whose hooks expect one call in a pass
+            vars(head)[name] = child.forward
+    keywords = {"output_router_logits": False} if hasattr(model, "router_aux_loss_coef") else {}
+    return type(model).forward(head, return_dict=True, **keywords).logits[0]

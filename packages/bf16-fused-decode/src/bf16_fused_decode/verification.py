@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ._compat.request import Unsupported
+from ._compat.sharding import reshard
 from ._hf.request import read_request
 from ._hf.runners import Runners, require_finite_weights
 from ._hf.self_check import Turn, require_self_check, turns
@@ -15,7 +16,7 @@ from ._hf.support import require_generative, why_keywords_unsupported, why_model
 from ._hf.toolchain import needing_triton
 from ._runtime.arguments import integer
 from ._runtime.hardware import hardware_for
-from ._runtime.wrappers import unwrapped
+from .acceleration import model_in
 
 Tensor = torch.Tensor
 Trace = dict[tuple[Any, str], list[Tensor]]  # a module's input or output at each pass's last token
@@ -47,7 +48,7 @@ def verify(model: Any, input_ids: Tensor | None = None, *, steps: int = 8) -> Ve
     invariant model's logits are compared with its forward pass's. A model that is on the CPU, or
     is not served with its own generation config, gives a false verdict of 0 steps.
     """
-    model = unwrapped(model)
+    model = model_in(model)
     require_generative(model)
     steps = integer("steps", steps, 1)
     try:
@@ -68,12 +69,13 @@ def _verify(model: Any, input_ids: Tensor | None, steps: int) -> Verdict:
             model.config.get_text_config().vocab_size,
         )
         input_ids = torch.randint(vocabulary, (1, 16), generator=seeded, device="cpu")
+    reshard(model)
     runners, text = Runners(model), input_ids.to(model.device)
     mask, copy = torch.ones_like(text), runners.copy.model
-    require_finite_weights(model)
     if runners.invariant:  # the rows are generated together and padded, and then pass alone
         text, mask = (torch.nn.functional.pad(x, (3, 0)) for x in (text, mask))
     with runners.copy.standing_in(model):
+        require_finite_weights(copy)
         if runners.not_fused:  # a fused step is checked here, by name
             require_self_check(model, runners)
         _require_served_settings(copy, text, steps)

@@ -1,9 +1,6 @@
 """A tiny call that shows whether a model works with a static cache at all."""
 
-import ast
 import contextlib
-import inspect
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -61,23 +58,9 @@ def try_static_cache(model: Any) -> tuple[str | None, bool]:
         def own(module: Any, query: Any, cache: Any, mask: Any, keywords: Any) -> torch.Tensor:
             return AttentionOptions.of(module, keywords, False).own(query, cache[0], cache[1], mask)
 
-        if _knows_eager_by_name(model):
-            return None, False
         with contextlib.suppress(*_FAILURES), attention_through(attention_configs(model), own):
             return None, torch.equal(_logits(model, caches.empty_static(model, _LENGTH)), static)
     return None, False
-
-
-def _knows_eager_by_name(model: Any) -> bool:
-    """Such code may do more than call its function, and only on long texts: a sparse mask, say."""
-    for name in {type(module).__module__ for module in model.get_decoder().modules()}:
-        try:
-            code = ast.parse(inspect.getsource(sys.modules[name]))
-        except (KeyError, OSError, TypeError):  # there is no source to read
-            return True
-        if any(isinstance(node, ast.Constant) and node.value == "eager" for node in ast.walk(code)):
-            return True
-    return False
 
 
 def _logits(model: Any, static: Any | None, padding: int = 2) -> torch.Tensor:

@@ -16,6 +16,21 @@ _NAME = "bf16_fused_decode"
 _current: ContextVar[Attend] = ContextVar(_NAME)
 
 
+class _AlsoEager(str):
+    """A name that finds our function, and that a model's code takes for "eager".
+
+    Such code may do more under that name than call its function: build a sparse mask, say.
+    """
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return other in ("eager", _NAME)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **keywords: Any
 ) -> tuple[Tensor, None]:
@@ -31,7 +46,7 @@ def attention_through(configs: Sequence[Any], attend: Attend) -> Iterator[None]:
     AttentionMaskInterface.register(_NAME, AttentionMaskInterface()["eager"])
     token = _current.set(attend)
     for config in configs:
-        compat.use_attention(config, _NAME)
+        compat.use_attention(config, _AlsoEager(_NAME))
     try:
         yield
     finally:

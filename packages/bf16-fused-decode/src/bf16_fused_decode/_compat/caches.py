@@ -1,8 +1,10 @@
 """What a cache of transformers holds, and whether we can serve it."""
 
+import functools
 from typing import Any
 
 from .._runtime.integers import ceil_div, power_of_two_below
+from . import compat
 from .request import Unsupported
 
 
@@ -13,9 +15,20 @@ def rounded_length(needed: int) -> int:
 
 
 def empty_static(model: Any, length: int) -> Any:
+    return _static_type()(model.config, length)
+
+
+@functools.cache
+def _static_type() -> Any:
     from transformers import StaticCache
 
-    return StaticCache(model.config, length)
+    class WideningCache(StaticCache):
+        """Under autocast, fp32 weights give fp32 keys and 16-bit values. A dynamic cache widens those."""
+
+        def update(self, key_states: Any, value_states: Any, *more: Any, **keywords: Any) -> Any:
+            return super().update(key_states, value_states.to(key_states.dtype), *more, **keywords)
+
+    return WideningCache if compat.version() < (5, 25) else StaticCache
 
 
 def has_keys(layer: Any) -> bool:
@@ -26,7 +39,7 @@ def has_keys(layer: Any) -> bool:
 def static_length(cache: Any) -> int | None:
     from transformers import StaticCache
 
-    if type(cache) is not StaticCache:
+    if type(cache) not in (StaticCache, _static_type()):
         return None
     return max((layer.max_cache_len for layer in filter(has_keys, cache.layers)), default=None)
 

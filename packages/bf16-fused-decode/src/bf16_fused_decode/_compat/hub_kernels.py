@@ -7,6 +7,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from .._runtime.wrappers import class_of
+
 _FUNCTIONS = "_kernel_funcs"  # a module's stand-ins for the plain functions that it calls
 
 
@@ -16,7 +18,7 @@ def hub_forward(module: Any) -> Callable[..., Any] | None:
     if "_kernel_repo" not in own or not isinstance(forward := own.get("forward"), types.MethodType):
         return None
     # Another class may have no code of its own, and a plain function is the user's later choice.
-    known = type(module).__module__.startswith(("transformers.", "torch."))
+    known = class_of(module).__module__.startswith(("transformers.", "torch."))
     return forward.__func__ if known and forward.__qualname__.endswith(".forward") else None
 
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from .._runtime.wrappers import class_of
+
 OWN_ATTRIBUTES = ("generate", "_fused_decode")  # what `accelerate` puts on a model
 
 
@@ -52,3 +54,26 @@ def replaced(method: str, functions: Mapping[Any, Callable[..., Any]]) -> Iterat
             del vars(owner)[method]
         for owner, function in before.items():
             vars(owner)[method] = function
+
+
+@contextlib.contextmanager
+def evaluating(model: Any) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def inner(module: Any) -> Any:
+    """The module that computes, inside PEFT's trainable copy or a wrapper for checkpointing."""
+    kind = class_of(module)
+    if (kind.__module__, kind.__name__) == ("peft.utils.other", "ModulesToSaveWrapper"):
+        names = [] if module.disable_adapters else module.active_adapters
+        saved = names and all(name in module.modules_to_save for name in names)
+        return module.modules_to_save[names[0]] if saved else module.original_module
+    if kind.__module__.endswith(".checkpoint_wrapper") and kind.__module__.startswith("torch."):
+        return next(module.children())
+    return module

@@ -40,10 +40,14 @@ class PagedCache:
         with torch.inference_mode(False):  # or a later call outside that mode could not write it
             return torch.zeros(shape, dtype=dtype, device=self._device)
 
+    def has_room(self, entries: int) -> bool:
+        """Else `open` makes a new table."""
+        return 2 * entries <= self.table.shape[2]
+
     def open(self, rows: int, row_entries: int) -> None:
         self.close()
         self.row_entries, used = row_entries, rows * row_entries
-        if 2 * used > self.table.shape[2]:
+        if not self.has_room(used):
             size = max(power_of_two_above(used), _LEAST_ENTRIES)
             self.table = self._lasting(len(self.windows), 2, 2 * size)
         self.table[:, 0, :used], self.table[:, 1, :used] = SPARE_PAGE, NO_PAGE

@@ -68,7 +68,7 @@ class Call:
 
     @property
     def graphed(self) -> bool:
-        return self._runner.can_capture(self._ops)
+        return self._runner.graph_key(self._ops) is not None
 
     @property
     def eager_ops(self) -> dict[str, bool]:

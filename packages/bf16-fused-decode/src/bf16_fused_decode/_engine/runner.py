@@ -26,22 +26,28 @@ class Runner:
         self.device: torch.device = model.device
         self.observe: Observer | None = None  # which then sees every pass, at the padded shape
         self._graphs: OrderedDict[Hashable, tuple[CudaGraph[Tensor], list[Tensor]]] = OrderedDict()
-        self._bound_table = self.cache.table
         self._launched: CudaGraph[Tensor] | None = None
+        self._weights: list[int] = []
+
+    def bind(self, weights: list[int]) -> None:
+        """The addresses of those that may move between calls."""
+        if weights != self._weights:
+            self._graphs.clear()
+            self._weights = weights
 
     def open(self, rows: int, row_entries: int) -> None:
         wait_for_graphs(self.device)
-        self.cache.open(rows, row_entries)
-        if self.cache.table is not self._bound_table:
+        if not self.cache.has_room(rows * row_entries):
             self._graphs.clear()
-            self._bound_table = self.cache.table
+        self.cache.open(rows, row_entries)
 
     def close(self) -> None:
         wait_for_graphs(self.device)
         self.cache.close()
 
-    def can_capture(self, ops: ModeOps) -> bool:
-        return has_graphs(self.device) and ops.graph_key is not None and not self.observe
+    def graph_key(self, ops: ModeOps) -> Hashable | None:
+        """None if their passes get no graph."""
+        return ops.graph_key if has_graphs(self.device) and not self.observe else None
 
     def launch(
         self,
@@ -59,16 +65,18 @@ class Runner:
         def run(tokens: Tensor, packed: Tensor, *tables: Tensor) -> Tensor:
             model = self.model
             embeddings = tokens if tokens.dim() == 3 else model.model.embed_tokens(tokens)
+            if self.mode.dtype:
+                embeddings = embeddings.to(self.mode.dtype)
             batch, positions = layout.unpack(packed, self.cache)
             observe = self.observe or unobserved
             hidden = hidden_states(model, ops, embeddings, batch, positions, tables, observe)
             return logits_of(model, ops, hidden) if is_step else hidden
 
         self.join()
-        if not (capture and ops.checked and self.can_capture(ops)):
+        if not (capture and ops.checked) or (kernels := self.graph_key(ops)) is None:
             result, ops.checked = run(*inputs), True
             return result
-        key = layout, is_step, ops.graph_key, tuple([(x.shape, x.dtype) for x in inputs])
+        key = layout, is_step, kernels, tuple([(x.shape, x.dtype) for x in inputs])
         if key not in self._graphs:
             result = run(*inputs)  # compiles, and tries what cuBLAS does at this size
             with torch.inference_mode(False), torch.no_grad():

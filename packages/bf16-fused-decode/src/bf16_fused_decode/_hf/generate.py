@@ -88,6 +88,7 @@ class _Loop:
         wanted = {"scores": settings.output_scores, "logits": settings.output_logits}
         self._outputs: dict[str, Any] = {name: () for name in wanted if wanted[name] and as_dict}
         self._logprobs: list[Tensor] = []
+        self._in_fp16 = model.dtype == torch.float16
         self._storages = self._runners.snapshot.storages() if self._runners and foreign else []
 
         with self._prefilled() as (self.runner, logits):
@@ -125,7 +126,8 @@ class _Loop:
         )
         running = torch.ones(len(text), dtype=torch.bool, device=text.device)
         if self._streamer is not None:
-            self._streamer.put(text.cpu())
+            with self._calling_back():
+                self._streamer.put(text.cpu())
         sampler.begin_token()
         while True:
             goes_on = text.shape[1] + 1 < settings.max_length
@@ -134,9 +136,11 @@ class _Loop:
             text = torch.cat([text, tokens], -1)
             if ahead and not (foreign or self._launched):
                 self.runner.launch_ahead(text)
-            running = running & ~self._criteria(text, self._outputs.get("scores"))
-            if self._streamer is not None:
-                self._streamer.put(text[:, -1].cpu())
+            with self._calling_back():
+                ended = self._criteria(text, self._outputs.get("scores"))
+                if self._streamer is not None:
+                    self._streamer.put(text[:, -1].cpu())
+            running = running & ~ended
             if ahead and foreign:
                 self.runner.launch_ahead(text)
             changed = foreign and self._model_has_changed()
@@ -162,7 +166,7 @@ class _Loop:
         guess, sure = None, False
         if sampler.guesses:
             guess, sure = sampler.guess(logits, running, self._request.may_change_model)
-        may_overflow = self._model.dtype == torch.float16 and self.runner.name
+        may_overflow = self._in_fp16 and self.runner.name
         self._launched = may_launch and guess is not None
         if may_launch and guess is not None:
             if may_overflow or self._outputs or self._with_logprobs or not sure:
@@ -175,7 +179,8 @@ class _Loop:
         if tokens is None or self._outputs:
             step = {"logits": logits.by_row().to(text.device, torch.float32, copy=True)}
             if tokens is None or "scores" in self._outputs:
-                step["scores"] = self._processors(text, step["logits"])
+                with self._calling_back():
+                    step["scores"] = self._processors(text, step["logits"])
             for name in self._outputs:
                 self._outputs[name] += (step[name],)
         if tokens is None:
@@ -186,6 +191,11 @@ class _Loop:
             found = logprobs_of(logits.by_row(), chosen.to(logits.values.device), temperature)
             self._logprobs.append(torch.where(running, found.to(text.device), 0))
         return tokens
+
+    def _calling_back(self) -> contextlib.AbstractContextManager[None]:
+        if self._runners and self._request.may_change_model:
+            return self._runners.copy.weights.following(self._model)
+        return contextlib.nullcontext()
 
     def _model_has_changed(self) -> bool:
         """Under our steps, and in more than its tensors' values, which they follow."""

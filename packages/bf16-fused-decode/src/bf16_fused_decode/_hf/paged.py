@@ -108,4 +108,3 @@ class PagedRunner:
         self._runner.join()
         if cache is not None:
             cache_io.store(self._call, self._runner.cache, cache, self._past)
-        self._runner.close()

@@ -65,16 +65,21 @@ class CallRunner(Protocol):
 
 class Runners:
     def __init__(self, model: Any) -> None:
-        self.copy, self.snapshot = EagerCopy(model), Snapshot(model)
         self.invariant = forwards.is_invariant(model)
         if self.invariant:
+            forwards.install(model)  # the copy's roundings would hide a dtype that it refuses
+        self.copy, self.snapshot = EagerCopy(model, self.invariant), Snapshot(model)
+        if self.invariant:
             forwards.install(self.copy.model, watched=False)
-        self.not_fused = None if self.invariant else why_not_fused(model)
         self.self_check: tuple[str | None] | None = None  # its verdict, once it has run
         self._own_steps: dict[object, OwnStepRunner] = {}
         self._refusals: dict[object, str] = {}
         self._warned: set[str] = set()
         self._released: torch.cuda.Event | None = None
+
+    @functools.cached_property
+    def not_fused(self) -> str | None:
+        return None if self.invariant else why_not_fused(self.copy.model, bool(self.copy.autocast))
 
     @functools.cached_property
     def engine(self) -> Runner:
@@ -131,6 +136,7 @@ class Runners:
         ends = not all(layer.is_sliding for layer in usual.layers)
         length = length if self.invariant else caches.static_length(usual) or length
         afterwards.callback(self.engine.close)
+        self.engine.bind(self.copy.weights.addresses)
         runner = PagedRunner(self.engine, length, ends)
         return runner, runner.prefill(request)
 

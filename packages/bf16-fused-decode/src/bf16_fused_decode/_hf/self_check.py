@@ -42,7 +42,8 @@ def turns(model: Any, runners: Runners, text: Tensor, mask: Tensor, steps: int) 
             mask = torch.nn.functional.pad(mask, (0, steps + 1), value=1)
             if runners.invariant:  # each row passes alone and whole
                 rows = (row[flags != 0][None, :-1] for row, flags in zip(text, mask, strict=True))
-                passes = [model(row, logits_to_keep=steps + 1, use_cache=False) for row in rows]
+                scorer = copy if runners.copy.weights.sharded else model  # it takes no collective
+                passes = [scorer(row, logits_to_keep=steps + 1, use_cache=False) for row in rows]
                 theirs = torch.cat([result.logits for result in passes]).float().unbind(1)
             else:
                 if theirs_kept is None:
@@ -72,9 +73,9 @@ def _verdict(model: Any, runners: Runners) -> str | None:
     except changes as change:
         cause = f"{type(change).__name__}: {change}"
     if runners.invariant:
-        cause = why_not_finite(model) or f"a trial call failed ({cause})"
+        cause = why_not_finite(runners.copy.model) or f"a trial call failed ({cause})"
         raise ValueError(f"the model cannot be invariant: {cause}")
-    require_finite_weights(model)
+    require_finite_weights(runners.copy.model)
     if runners.not_fused:
         return "transformers {}.{} failed a trial call ({})".format(*compat.version(), cause)
     runners.not_fused = "a whole fused step differs from the model's"

@@ -9,14 +9,20 @@ from .._compat import compat
 from .._compat.foreign_code import foreign_module
 from .._compat.masks import windows_kept, windows_of
 from .._compat.request import Request
+from .._compat.sharding import own_hooks
 from .._compat.wrapped_forward import own_forward
 from .._model.families import family_of
 from .._model.rotary_tables import tables_branch
-from .._model.support import RANDOM, REPLACED, is_random, why_no_kernels
+from .._model.support import RANDOM, REPLACED, source_of_noise, why_no_kernels
 from .._runtime.internals import forward_hooks, own_parameters
+from .._runtime.spec import HALF_DTYPES
 
 # transformers' own: one collects hidden states in calls that ask for them, one serves checkpointing.
-_HARMLESS_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
+# TRL's rounds the embeddings that an fp32 head shares.
+_HARMLESS_HOOKS = (
+    *("output_capturing_hook", "make_inputs_require_grads"),
+    "cast_outputs_to_original_dtype",
+)
 _KNOWN_INPUTS = {
     *("attention_mask", "position_ids", "inputs_embeds", "use_cache"),
     "logits_to_keep",
@@ -49,14 +55,14 @@ def why_model_unsupported(model: Any) -> str | None:
 
 def _why_module_unsupported(module: Any, device: torch.device, is_root: bool) -> str | None:
     own = vars(module)
-    if any(getattr(hook, "__name__", "") not in _HARMLESS_HOOKS for hook in forward_hooks(module)):
+    if any(getattr(hook, "__name__", "") not in _HARMLESS_HOOKS for hook in own_hooks(module)):
         return "has forward hooks, which a graph would skip; remove them for the call"
     if module.training and own.get("gradient_checkpointing"):
         return "drops its cache, as it trains with gradient checkpointing; call model.eval()"
     usual, autocast = own_forward(module)
     if not usual or (autocast and not is_root):
         return REPLACED
-    if is_random(module):
+    if module.training and source_of_noise(module):
         return RANDOM
     for weight in own_parameters(module):
         if weight.device != device:
@@ -64,9 +70,12 @@ def _why_module_unsupported(module: Any, device: torch.device, is_root: bool) ->
     return None
 
 
-def why_not_fused(model: Any) -> str | None:
-    if family_of(model) and (torch.is_autocast_enabled(model.device.type) or own_forward(model)[1]):
+def why_not_fused(model: Any, has_autocast: bool) -> str | None:
+    """Of an eager copy, in a call."""
+    if family_of(model) and (torch.is_autocast_enabled(model.device.type) or has_autocast):
         return "autocast is on"
+    if family_of(model) and model.dtype not in HALF_DTYPES:
+        return f"the model's dtype is {model.dtype}"
     if cause := why_no_kernels(model):
         return cause
     if name := foreign_module(model):

@@ -105,7 +105,6 @@ class EagerOps:
 class FusedOps(EagerOps):
     """Raises `ValueError` or `TypeError` for what the kernels cannot do."""
 
-    adapter_linear: Any = staticmethod(torch.nn.functional.linear)
     eager_rows: int | None = None  # the tokens whose order the norms take, if not their own
 
     def splits(self, states: Tensor, weight: Tensor, bias: Tensor | None) -> int:
@@ -121,7 +120,7 @@ class FusedOps(EagerOps):
     def project(self, modules: Sequence[Any], states: Tensor) -> Sequence[Tensor]:
         if not _is_few(states):
             return self.many_rows(modules, states)
-        return self._projected(modules, states, None).split([m.out_features for m in modules], -1)
+        return self.joined(modules, states, None).split([m.out_features for m in modules], -1)
 
     def many_rows(self, modules: Sequence[Any], states: Tensor) -> Sequence[Tensor]:
         """Layers with no adapter, each in one chain."""
@@ -129,12 +128,12 @@ class FusedOps(EagerOps):
         products = (chained_product(rows, m.weight, m.bias, rows.dtype) for m in modules)
         return [product.unflatten(0, states.shape[:2]) for product in products]
 
-    def _projected(self, modules: Sequence[Any], states: Tensor, activation: str | None) -> Tensor:
-        """The `activation` is for two layers with an adapter."""
+    def joined(self, modules: Sequence[Any], states: Tensor, activation: str | None) -> Tensor:
+        """The layers' results side by side. The `activation` is for two layers with an adapter."""
         layers = [(module.weight, module.bias) for module in modules]
         splits = [self.splits(states, *layer) for layer in layers]
-        with lora.updates_meanwhile(modules, states, self.adapter_linear) as updates:
-            result = _joint(states, layers, splits, None)
+        with lora.updates_meanwhile(modules, states) as updates:
+            result = joint(states, layers, splits, None)
         if all(update is None for update, _ in updates):
             return result
         return add_updates(result, [module.out_features for module in modules], updates, activation)
@@ -145,13 +144,13 @@ class FusedOps(EagerOps):
         if not _is_few(states) or (joined and lora.adapters(modules[0])):
             return EagerOps.gate(self, mlp, states)
         if any(map(lora.adapters, modules)):
-            return self._projected(modules, states, activation)
+            return self.joined(modules, states, activation)
         layers = [(module.weight, module.bias) for module in modules]
         weight, bias = layers[0]
         if joined:
             biases = (None, None) if bias is None else bias.chunk(2)
             layers = list(zip(weight.chunk(2), biases, strict=True))
-        return _joint(states, layers, [self.splits(states, weight, bias)] * 2, activation)
+        return joint(states, layers, [self.splits(states, weight, bias)] * 2, activation)
 
     def activate(self, mlp: Any, gate: Tensor, up: Tensor) -> Tensor:
         return gated_activation(gate, up, activation=_required_activation(mlp))
@@ -173,7 +172,7 @@ class FusedOps(EagerOps):
 
     def adapted(self, module: Any, name: str, states: Tensor) -> Tensor:
         base = module.base_layer(states)
-        update = lora.update_of(module, name, states, self.adapter_linear)
+        update = lora.update_of(module, name, states)
         return add_updates(base, base.shape[-1:], [update])
 
     def route(self, router: Any, states: Tensor) -> tuple[Tensor, ...]:
@@ -251,10 +250,11 @@ def fused_norm(
     return normed, states if summed is None else summed
 
 
-def _joint(
-    states: Tensor, layers: Sequence[Any], splits: list[int], activation: str | None
-) -> Tensor:
+def joint(
+    states: Tensor, layers: Sequence[Any], splits: list[int], activation: str | None,
+    downs: Sequence[Tensor] = (),
+) -> Tensor:  # fmt: skip
     weights, biases = zip(*layers, strict=True)
     if len({(weight.stride(), bias is None) for weight, bias in layers}) > 1:
         raise ValueError("the layers differ in their strides or in having a bias")
-    return joint_linear(states, weights, biases, splits, activation)
+    return joint_linear(states, weights, biases, splits, activation, downs=downs)

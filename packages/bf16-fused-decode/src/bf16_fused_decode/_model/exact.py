@@ -27,6 +27,7 @@ _SAMPLED_ROWS = 64  # ATen sums any more rows in the same order
 
 class ExactMode:
     keeps_slots = True
+    dtype: torch.dtype | None = None
 
     def __init__(self, model: Any, family: Family) -> None:
         self.family, checks = family, OpChecks(model, family)
@@ -114,7 +115,7 @@ class StepOps(_ExactOps):
         self._orders["rows"] = self._padded.rows
 
     def splits(self, states: Tensor, weight: Tensor, bias: Tensor | None) -> int:
-        if (key := weight.data_ptr()) not in self._splits:
+        if (key := id(weight)) not in self._splits:
             few = len(states) <= MOST_ROWS
             self._splits[key] = super().splits(states, weight, bias) if few else 1
             self._orders["linear", key] = self._splits[key]
@@ -136,12 +137,10 @@ class StepOps(_ExactOps):
 
     def gate(self, mlp: Any, states: Tensor) -> Tensor:
         if mlp not in self._proven:
-            few = self._padded.rows <= MOST_ROWS
-            check = functools.partial(self._checks.gated_linear, mlp, states)
-            if not few:
-                check = functools.partial(self._checks.activation, mlp, states)
+            together = functools.partial(self._checks.gated_linear, mlp, states)
             # If they fail together, each layer may still pass alone.
-            self._proven[mlp] = self._linears(gate_layers(mlp), states, check) and (few or check())
+            proven = self._linears(gate_layers(mlp), states, together)
+            self._proven[mlp] = proven and self._checks.activation(mlp, states)
         return (FusedOps if self._proven[mlp] else EagerOps).gate(self, mlp, states)
 
     def mixture(self, module: Any, states: Tensor) -> Any:
@@ -193,9 +192,6 @@ class PromptOps(_ExactOps):
     def _sample(self, states: Tensor) -> Tensor:
         rows = power_of_two_below(min(self.eager_rows, _SAMPLED_ROWS))
         return states.new_empty(size=(1, rows, states.shape[2]))
-
-    def splits(self, states: Tensor, weight: Tensor, bias: Tensor | None) -> int:
-        return 1
 
     def project(self, modules: Sequence[Any], states: Tensor) -> Sequence[Tensor]:
         if not self._flat:

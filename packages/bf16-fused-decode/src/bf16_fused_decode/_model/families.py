@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from .._runtime.wrappers import class_of
+
 
 class Family(NamedTuple):
     norm_style: str = "llama"
@@ -16,6 +18,7 @@ class Family(NamedTuple):
     half_width_tables: bool = False
     rounds_shifted_scores: bool = False
     router: str | None = None  # if it takes the top of a softmax: "rounded" or "fp32" weights
+    routes_in_fp32: bool = False  # so its router's fp32 weight is no master weight
 
 
 _GEMMA = Family(
@@ -42,7 +45,7 @@ FAMILIES = {
     "Olmo2ForCausalLM": _OLMO,
     "Olmo3ForCausalLM": _OLMO,
     "GptOssForCausalLM": Family("olmo", half_width_tables=True, rounds_shifted_scores=True),
-    "MiMoV2FlashForCausalLM": Family(rounds_shifted_scores=True),
+    "MiMoV2FlashForCausalLM": Family(rounds_shifted_scores=True, routes_in_fp32=True),
 }
 # By the class of the model's activation module.
 ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh"}
@@ -50,7 +53,7 @@ ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh"
 
 def family_of(model: Any) -> Family | None:
     """A subclass or remote code may compute anything, so only transformers' own classes count."""
-    kind = type(model)
+    kind = class_of(model)
     return (
         FAMILIES.get(kind.__name__) if kind.__module__.startswith("transformers.models.") else None
     )

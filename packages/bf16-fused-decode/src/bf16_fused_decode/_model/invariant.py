@@ -5,12 +5,16 @@ from typing import Any
 
 import torch
 
-from .._ops.chained_linear import linear
+from .._ops.activation import gated_activation
+from .._ops.chained_linear import DTYPE
+from .._ops.lora import add_low_rank
 from .._ops.pages import PAGE
+from . import lora
 from .attending import AttentionOptions, invariant_attention
-from .base_ops import FusedOps, kernel_activation
+from .base_ops import FusedOps, joint, kernel_activation
 from .batch import Layer, Padded
 from .families import Family
+from .fp32_head import Fp32Head
 from .mode import ModeOps
 from .training.orders import in_fixed_orders
 
@@ -19,6 +23,7 @@ Tensor = torch.Tensor
 
 class InvariantMode:
     keeps_slots = pads_tables = False
+    dtype: torch.dtype | None = DTYPE
 
     def __init__(self, model: Any, family: Family) -> None:
         self.family = family
@@ -33,13 +38,28 @@ class InvariantMode:
 class InvariantOps(FusedOps, ModeOps):
     """For a model with our forward passes, which serve what has no fused kernel."""
 
-    adapter_linear, eager_rows = staticmethod(linear), 0
+    eager_rows = 0
 
     def splits(self, states: Tensor, weight: Tensor, bias: Tensor | None) -> int:
         return 1
 
     def many_rows(self, modules: Sequence[Any], states: Tensor) -> Sequence[Tensor]:
         return ModeOps.project(self, modules, states)
+
+    def joined(self, modules: Sequence[Any], states: Tensor, activation: str | None) -> Tensor:
+        if not any(map(lora.adapters, modules)):
+            return super().joined(modules, states, activation)
+        if (factors := lora.factors(modules)) is None:
+            parts = self.many_rows(modules, states)
+            if activation:
+                return gated_activation(*parts, activation=activation)
+            return torch.cat(list(parts), -1)
+        layers = [(module.weight, module.bias) for module in modules]
+        products = joint(states, layers, [1] * len(layers), None, factors[0])
+        return add_low_rank(products, [m.out_features for m in modules], factors[1], activation)
+
+    def head(self, module: Any, hidden: Tensor) -> Tensor:
+        return module(hidden) if isinstance(module, Fp32Head) else super().head(module, hidden)
 
     def gate(self, mlp: Any, states: Tensor) -> Tensor:
         return (FusedOps if kernel_activation(mlp) else ModeOps).gate(self, mlp, states)

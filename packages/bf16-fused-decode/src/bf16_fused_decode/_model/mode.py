@@ -4,6 +4,8 @@ from collections.abc import Hashable, Mapping
 from types import MappingProxyType
 from typing import Protocol
 
+import torch
+
 from .base_ops import EagerOps
 from .batch import Padded
 from .families import Family
@@ -11,9 +13,9 @@ from .families import Family
 
 class Mode(Protocol):
     family: Family
-    keeps_slots: (
-        bool  # a token's slot is its column in the padded call, and not its place in its text
-    )
+    dtype: torch.dtype | None  # that embeddings are rounded to
+    # Whether a token's slot is its column in the padded call, and not its place in its text.
+    keeps_slots: bool
     # Whether rotary tables are made for the whole padded call, outside any graph.
     pads_tables: bool
 

@@ -163,8 +163,7 @@ class OpChecks:
     def gated_linear(self, mlp: Any, states: Tensor) -> bool:
         def trial() -> bool:
             inputs = self._like(states)
-            same = self._agree(lambda ops: ops.gate(mlp, inputs))
-            return same and self.activation(mlp, states)
+            return self._agree(lambda ops: ops.gate(mlp, inputs))
 
         tensors, traits = (states, *mlp.parameters()), type(activation_of(mlp))
         return self._passes(

@@ -20,7 +20,7 @@ def linear(
     dtype: torch.dtype = DTYPE,
     try_cublas: bool = True,
 ) -> Tensor:
-    """An fp32 adapter is rounded first, as autocast would, so that autocast changes nothing.
+    """An fp32 weight is rounded first, and autocast changes nothing.
 
     Trying cuBLAS costs a product and a sync for each new number of rows.
     """
@@ -58,5 +58,6 @@ def chained_product(
             return joint_linear(states, [weight], [bias], [1])
         tried = try_cublas and states.is_cuda and states.data_ptr() % BEST_ALIGNMENT == 0
         if tried and cublas_has_one_chain(len(states), weight, bias):
-            return torch.nn.functional.linear(states, weight, bias)
+            with torch.autocast("cuda", enabled=False):
+                return torch.nn.functional.linear(states, weight, bias)
     return chained_matmul(states, weight, bias, dtype)

@@ -27,14 +27,15 @@ def joint_linear(
     activation: str | None = None,
     out: Tensor | None = None,
     late_bias: bool = False,
+    downs: Sequence[Tensor] = (),
 ) -> Tensor:
     """Up to three layers' results side by side or, with an `activation`, gated: `f(first) * second`.
 
     The weights share one row stride, and all or none have a bias. A `late_bias` is added to the
-    rounded product.
+    rounded product. LoRA's `downs` are up to three more layers of one width, with no bias or splits.
     """
     if out is None:
-        widths = [weight.shape[0] for weight in weights]
+        widths = [weight.shape[0] for weight in (*weights, *downs)]
         out = states.new_empty(size=(*states.shape[:-1], widths[0] if activation else sum(widths)))
     call = _JointLinear(states=states, out=out, activation=activation, late_bias=late_bias)
     call.weight_0, call.bias_0, call.splits_0 = weights[0], biases[0], splits[0]
@@ -42,6 +43,8 @@ def joint_linear(
         call.weight_1, call.bias_1, call.splits_1 = weights[1], biases[1], splits[1]
     if len(weights) > 2:
         call.weight_2, call.bias_2, call.splits_2 = weights[2], biases[2], splits[2]
+    if downs:
+        call.down_0, call.down_1, call.down_2, *_ = *downs, None, None
     _joint_linear.run(call)
     return out
 
@@ -61,6 +64,12 @@ class _JointLinear(Call[T]):
     weight_2: T | None = None
     bias_2: T | None = None
     splits_2: int = 1
+    down_0: T | None = None
+    down_1: T | None = None
+    down_2: T | None = None
+
+    def downs(self) -> list[T]:
+        return [down for down in (self.down_0, self.down_1, self.down_2) if down is not None]
 
     def layers(self) -> list[tuple[T, T | None]]:
         weights = (self.weight_0, self.weight_1, self.weight_2)
@@ -93,7 +102,11 @@ def _plan(card: Hardware | None, call: _JointLinear[Spec]) -> Plan:
     splits = max(call.splits_0, call.splits_1, call.splits_2)
     outputs = width_0 + width_1 + width_2
     tiling = heuristics.linear_tiling(card, rows, outputs, depth, gated, splits)
-    widths = (width_0,) if gated else (width_0, width_1, width_2)
+    widths = [width_0] if gated else [width_0, width_1, width_2]
+    rank = call.down_0.shape[0] if call.down_0 else 0
+    for down in call.downs():
+        down.require_rows((states.dtype,), (rank, depth))
+        widths.append(rank)
     launch = Launch(
         _LINEAR,
         (sum(ceil_div(width, tiling.outputs) for width in widths) * ceil_div(rows, tiling.rows),),
@@ -107,6 +120,7 @@ def _plan(card: Hardware | None, call: _JointLinear[Spec]) -> Plan:
         width_0=width_0,
         width_1=width_1,
         width_2=width_2,
+        rank=rank,
         depth=depth,
         ACTIVATION=call.activation,
         LATE_BIAS=call.late_bias,

@@ -16,10 +16,12 @@ Tensor = torch.Tensor
 _LOGPROBS = Kernel(".kernels.logprobs", "chosen_logprobs", __package__)
 
 
-def logprobs_of(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
-    """fp32 `[B]`, from `logits [B, vocabulary]` and `tokens [B]`."""
+def logprobs_of(
+    logits: Tensor, tokens: Tensor, temperature: float, entropies: Tensor | None = None
+) -> Tensor:
+    """fp32 `[B]`, from `logits [B, vocabulary]` and `tokens [B]`. It fills `entropies [B]` too."""
     out = logits.new_empty(len(logits), dtype=torch.float32)
-    _logprobs.run(_Logprobs(logits, tokens.contiguous(), out, 1 / temperature))
+    _logprobs.run(_Logprobs(logits, tokens.contiguous(), out, entropies, 1 / temperature))
     return out
 
 
@@ -27,11 +29,19 @@ def plain_logprobs(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor
     return (logits.float() / temperature).log_softmax(-1).gather(1, tokens[:, None])[:, 0]
 
 
+def plain_entropies(logits: Tensor, temperature: float) -> Tensor:
+    logprobs = (
+        (logits.float() / temperature).log_softmax(-1).clamp(min=torch.finfo(torch.float32).min)
+    )
+    return -(logprobs.exp() * logprobs).sum(-1)
+
+
 @dataclasses.dataclass(slots=True)
 class _Logprobs(Call[T]):
     logits: T
     tokens: T
     out: Written[T]
+    entropies: Written[T] | None
     inverse_temperature: float
 
 
@@ -52,6 +62,8 @@ def _plan(card: Hardware | None, call: _Logprobs[Spec]) -> Plan:
 
 def _run_reference(call: _Logprobs[Tensor]) -> None:
     call.out.copy_(plain_logprobs(call.logits, call.tokens, 1 / call.inverse_temperature))
+    if call.entropies is not None:
+        call.entropies.copy_(plain_entropies(call.logits, 1 / call.inverse_temperature))
 
 
 _logprobs = Operator("chosen_logprobs", _Logprobs, _plan)

@@ -135,3 +135,17 @@ def assert_chat_is_eager(model: Any) -> None:
             expected = generate_eagerly(model, text, 256, **options, **{name: theirs})
             assert_same_bits(torch.stack(result.logits), torch.stack(expected.logits))
             ours, text = cache_of(result), torch.cat([result.sequences, text[:, -2:]], 1)
+
+
+def word_tokenizer(texts: list[str]) -> Any:
+    """Token 0 pads, 1 ends a text, and each word of `texts` is one."""
+    import tokenizers
+
+    words = dict.fromkeys(["<pad>", "<end>", *" ".join(texts).split()])
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: number for number, word in enumerate(words)})
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token="<pad>", eos_token="<end>"
+    )

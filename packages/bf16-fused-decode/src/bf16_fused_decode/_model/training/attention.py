@@ -24,6 +24,7 @@ def attention(
     """A function of transformers' attention interface."""
     texts: Texts = keywords[TEXTS]
     sinks, softcap = getattr(module, "sinks", None), keywords.get("softcap")
+    sinks = None if sinks is None else sinks.to(query.dtype)
     options = AttentionOptions(_no_eager, float(keywords["scaling"]), softcap, sinks, False, object)
     attend = functools.partial(_attend, options, keywords[WINDOWS][module.layer_idx])
     if texts.groups is None or texts.sources is None:

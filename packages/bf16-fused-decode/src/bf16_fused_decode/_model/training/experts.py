@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..._ops.chained_linear import linear
+from ..._ops.chained_linear import DTYPE, linear
 from ..._ops.gradients import with_gradient_of
 from ..._ops.routing import sum_experts
 from ..base_ops import expert_layer
@@ -32,4 +32,4 @@ def _by_expert(module: Any, name: str, states: Tensor, counts: list[int]) -> Ten
     results = torch.cat([linear(x, own, try_cublas=False) for x, own in parts if len(x)])
     if bias is None:
         return results
-    return results + bias.repeat_interleave(torch.tensor(counts, device=bias.device), 0)
+    return results + bias.to(DTYPE).repeat_interleave(torch.tensor(counts, device=bias.device), 0)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,9 +11,12 @@ import torch
 from ..._compat import caches, compat
 from ..._compat.hub_kernels import hub_forward, own_functions
 from ..._compat.masks import require_visible_keys, windows_of
-from ..._compat.modules import Forward
-from ..._ops.chained_linear import linear
+from ..._compat.modules import Forward, shallow_copy
+from ..._ops.chained_linear import DTYPE, linear
+from ..._runtime.hardware import hardware_for
+from ..._runtime.wrappers import class_of
 from ..families import family_of
+from ..fp32_head import Fp32Head, invariant_head
 from ..support import why_not_invariant
 from . import attention
 from .experts import experts
@@ -30,10 +33,19 @@ def is_invariant(model: Any) -> bool:
     return decoder is not None and isinstance(vars(decoder).get("forward"), Forward)
 
 
-def install(model: Any, watched: bool = True) -> None:
-    """If `watched`, each pass looks the model over first, and serves layers that were added."""
+def require_card(device: torch.device) -> None:
+    if hardware_for(device) is None:
+        raise ValueError("the model cannot be invariant: it is on the CPU")
+
+
+def require_supported(model: Any) -> None:
     if cause := why_not_invariant(model):
         raise ValueError(f"the model cannot be invariant: {cause}")
+
+
+def install(model: Any, watched: bool = True) -> None:
+    """If `watched`, each pass looks the model over first, and serves layers that were added."""
+    require_supported(model)
     if not is_invariant(model):
         model.model.forward = Forward(_decoder, model.model, model if watched else None)
     for module in model.modules():
@@ -53,13 +65,18 @@ def uninstall(model: Any) -> None:
 
 
 def _function_for(module: Any, model: Any) -> Callable[..., Any] | None:
-    name, family = type(module).__name__, family_of(model)
-    if type(module) is torch.nn.Linear:
-        return _linear
+    kind = class_of(module)
+    name, family = kind.__name__, family_of(model)
+    if issubclass(kind, torch.nn.Linear):
+        return invariant_head if kind is Fp32Head else _linear
+    if name.endswith("ScaledWordEmbedding"):
+        return _scaled_embedding
     if name.endswith("RMSNorm") and family:
         return functools.partial(norm, family.norm_style)
-    if name.endswith(("Router", "RotaryEmbedding")):
+    if name.endswith("Router"):
         return in_fixed_orders
+    if name.endswith("RotaryEmbedding"):
+        return _Tables
     if name.endswith("Experts"):
         return experts
     return _attention_layer if name.endswith("Attention") else None
@@ -73,10 +90,30 @@ def _linear(module: Any, input: Tensor) -> Tensor:
     return linear(input, module.weight, module.bias)
 
 
+def _scaled_embedding(module: Any, input_ids: Tensor) -> Tensor:
+    rounded = shallow_copy(module)
+    vars(rounded)["weight"] = module.weight.to(DTYPE)
+    return type(module).forward(rounded, input_ids)
+
+
+class _Tables(Sequence[Tensor]):
+    """A rotary module's results. FSDP would cast those in a tuple to its own dtype."""
+
+    def __init__(self, module: Any, *arguments: Any, **keywords: Any) -> None:
+        self._tables = in_fixed_orders(module, *arguments, **keywords)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._tables[index]
+
+    def __len__(self) -> int:
+        return len(self._tables)
+
+
 def _decoder(decoder: Any, model: Any, /, *arguments: Any, **keywords: Any) -> Any:
     from transformers import AttentionInterface
 
     if model is not None:
+        require_card(model.device)
         install(model)
     AttentionInterface.register(attention.NAME, attention.attention)
     usual = type(decoder).forward
@@ -84,10 +121,10 @@ def _decoder(decoder: Any, model: Any, /, *arguments: Any, **keywords: Any) -> A
     require_understood(keywords)
     if (windows := windows_of(decoder)) is None:
         raise ValueError("the invariant mode expects the model's masks to be causal")
-    tokens = keywords.get("input_ids")
-    like = keywords.get("inputs_embeds") if tokens is None else tokens
-    if like is None:
-        raise ValueError("got neither input_ids nor inputs_embeds; expected one")
+    tokens, embeddings = (keywords.pop(name, None) for name in ("input_ids", "inputs_embeds"))
+    if (tokens is None) == (embeddings is None):
+        raise ValueError("got neither or both of input_ids and inputs_embeds; expected one")
+    like = embeddings if tokens is None else tokens
     past = caches.tokens_in(cache) if (cache := compat.given_cache(keywords)) is not None else 0
     if past:
         require_visible_keys(cache, windows, past)
@@ -96,6 +133,8 @@ def _decoder(decoder: Any, model: Any, /, *arguments: Any, **keywords: Any) -> A
     # transformers builds no mask of its own if it gets one with four axes.
     keywords.update(attention_mask=texts.positions[:, None, None], position_ids=texts.positions)
     with torch.autocast(like.device.type, enabled=False):
+        embeddings = embeddings if tokens is None else decoder.embed_tokens(tokens)
+        keywords["inputs_embeds"] = embeddings.to(DTYPE)
         return usual(decoder, **keywords, **{attention.TEXTS: texts, attention.WINDOWS: windows})
 
 

@@ -39,8 +39,9 @@ def _topk(scores: Tensor, k: int, dim: int = -1, **_: Any) -> Any:
 
 
 def _linear(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A router that computes in fp32 keeps 16 bits of its weight."""
     product = functools.partial(linear, states, dtype=states.dtype, try_cublas=False)
-    if weight.dtype != torch.float32:
+    if states.dtype != torch.float32:
         return product(weight, bias)
     rounded_off = weight.detach() - weight.detach().to(DTYPE)
     return product(weight, bias) + product(rounded_off)

@@ -114,6 +114,7 @@ def _of_part(part: tl.tensor, first: tl.tensor, second, third) -> tl.tensor:
         "width_0",
         "width_1",
         "width_2",
+        "rank",
     ]
 )
 def linear(
@@ -124,6 +125,9 @@ def linear(
     bias_0,
     bias_1,
     bias_2,
+    down_0,
+    down_1,
+    down_2,
     out,
     rows: int,
     size_1: int,
@@ -137,6 +141,7 @@ def linear(
     width_0: int,
     width_1: int,
     width_2: int,
+    rank: int,
     depth: int,
     ACTIVATION: tl.constexpr,
     LATE_BIAS: tl.constexpr,
@@ -145,6 +150,7 @@ def linear(
 ) -> None:
     """Up to three layers side by side or, with an `ACTIVATION`, two as gate and up.
 
+    LoRA's `down` weights, of `rank` rows each, are further layers with no bias, after the others.
     Chunks count 64 columns. `T` is a `heuristics.FewRowsTiling`.
     """
     OUTPUTS: tl.constexpr = T.outputs
@@ -157,11 +163,20 @@ def linear(
     part = (block >= blocks_0).to(tl.int32) + (block >= blocks_0 + blocks_1).to(tl.int32)
     block -= _of_part(part, 0, blocks_0, blocks_0 + blocks_1)
     width = _of_part(part, width_0, width_1, width_2)
+    weight = _of_part(part, weight_0, weight_1, weight_2)
+    first_column, biased = _of_part(part, 0, width_0, width_0 + width_1), True
+    if down_0 is not None:
+        further, blocks = block - tl.cdiv(width, OUTPUTS), tl.cdiv(rank, OUTPUTS)
+        biased, adapter = further < 0, further // blocks
+        weight = tl.where(biased, weight, _of_part(adapter, down_0, down_1, down_2))
+        first_column = tl.where(biased, first_column, out_width + adapter * rank)
+        block, width = tl.where(biased, block, further % blocks), tl.where(biased, width, rank)
+        out_width += rank * (1 + (down_1 is not None) + (down_2 is not None))
     weight_rows = block * OUTPUTS + tl.arange(0, COPIES * OUTPUTS)[:, None] % OUTPUTS
     chunk = _of_part(part, chunk_0, chunk_1, chunk_2)
     starts, lengths = _chunk_of_each(OUTPUTS, chunk, depth, T)
     offsets = tl.minimum(weight_rows, width - 1).to(tl.int64) * weight_stride + starts
-    first = _of_part(part, weight_0, weight_1, weight_2) + offsets
+    first = weight + offsets
     second = None if ACTIVATION is None else weight_1 + offsets
     state_rows = (first_row + tl.arange(0, COPIES * ROWS) % ROWS).to(tl.int64)
     input_starts, input_lengths = _chunk_of_each(ROWS, chunk, depth, T)
@@ -187,13 +202,13 @@ def linear(
     if LATE_BIAS:
         result = rounded(result, out.dtype.element_ty)
     if bias_0 is not None:
-        result += tl.load(_of_part(part, bias_0, bias_1, bias_2) + existing).to(tl.float32)
+        biases = _of_part(part, bias_0, bias_1, bias_2) + existing
+        result += tl.load(biases, biased, other=0).to(tl.float32)
     if second is not None:
         if bias_1 is not None:
             up += tl.load(bias_1 + existing).to(tl.float32)
         result = gated(result.to(out.dtype.element_ty), up.to(out.dtype.element_ty), ACTIVATION)
     # Not from `outputs`: Triton 3.9 would hold those through the loop, and spill.
-    first_column = _of_part(part, 0, width_0, width_0 + width_1) + block * OUTPUTS
-    columns = first_column + tl.arange(0, OUTPUTS)[:, None]
+    columns = first_column + block * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
     numbers = (first_row + tl.arange(0, ROWS)[None, :]).to(tl.int64)
     tl.store(out + numbers * out_width + columns, result, (outputs < width) & (numbers < rows))

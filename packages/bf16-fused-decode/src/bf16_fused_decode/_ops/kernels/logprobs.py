@@ -18,8 +18,8 @@ def _scores(row, tokens: tl.tensor, vocabulary: tl.tensor, factor: tl.tensor) ->
 
 @triton.jit
 def chosen_logprobs(
-    logits, tokens, out, inverse_temperature: float, vocabulary: int, row_stride: tl.tensor,
-    DEPENDENT: tl.constexpr,
+    logits, tokens, out, entropies, inverse_temperature: float, vocabulary: int,
+    row_stride: tl.tensor, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """A token outside the vocabulary gives NaN."""
     row, lanes = logits + tl.program_id(0).to(tl.int64) * row_stride, tl.arange(0, _LANES)
@@ -29,12 +29,16 @@ def chosen_logprobs(
     for first in range(0, vocabulary, _LANES):
         maxima = tl.maximum(maxima, _scores(row, first + lanes, vocabulary, inverse_temperature))
     maximum = tl.max(maxima)
+    weighted = sums
     for first in range(0, vocabulary, _LANES):
-        sums += libdevice.exp(
-            _scores(row, first + lanes, vocabulary, inverse_temperature) - maximum
-        )
+        shifted = _scores(row, first + lanes, vocabulary, inverse_temperature) - maximum
+        weights = libdevice.exp(shifted)
+        sums += weights
+        weighted += tl.where(weights == 0, 0.0, weights * shifted)
     total = tl.sum(fold_by_halves(sums[None, :]))
     token = tl.load(tokens + tl.program_id(0))
     chosen = tl.load(row + token, (token >= 0) & (token < vocabulary), float("nan"))
     score = chosen.to(tl.float32) * inverse_temperature
     tl.store(out + tl.program_id(0), score - maximum - tl.log(total))
+    if entropies is not None:
+        tl.store(entropies + tl.program_id(0), tl.log(total) - tl.sum(weighted) / total)

@@ -65,7 +65,8 @@ def _has_one_chain(
     cancel_along(-1, distinct, weight)
     bias, repeats = 1e-4 * normal(width) if biased else None, ceil_div(rows, _DISTINCT_ROWS)
     expected = chained_matmul(distinct, weight, bias, dtype)
-    found = torch.nn.functional.linear(distinct.repeat(repeats, 1)[:rows], weight, bias)
+    with torch.autocast(device.type, enabled=False):
+        found = torch.nn.functional.linear(distinct.repeat(repeats, 1)[:rows], weight, bias)
     whole, rest = found.tensor_split([(repeats - 1) * _DISTINCT_ROWS])
     # In place, as the result may be far larger than all that the call itself needs.
     differs = whole.view(repeats - 1, *expected.shape).sub_(expected).any()
