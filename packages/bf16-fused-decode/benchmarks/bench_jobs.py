@@ -1,4 +1,4 @@
-"""Whole `generate` calls in both modes, what sampling costs, and a training pass."""
+"""Whole `generate` calls in both modes, what sampling costs, a second turn, and a training pass."""
 
 import functools
 import importlib.util
@@ -13,10 +13,10 @@ import torch
 
 from bench_generate import seconds
 from bf16_fused_decode import accelerate, last_run, restore, token_logprobs
-from jobs import JOBS, Call, Job, timed_calls, warm_up_calls
+from jobs import JOBS, Call, Draw, Job, timed_calls, uneven, warm_up_calls
 from kernel_testing.bench import argument_parser, environment
 from kernel_testing.engines import Load, Trial, time_vllms
-from kernel_testing.inputs.models import REAL_SHAPES, random_config, random_model
+from kernel_testing.inputs.models import REAL_SHAPES, cache_of, random_config, random_model
 
 Row = dict[str, Any]
 
@@ -113,6 +113,26 @@ def sampling() -> Iterator[Row]:
     restore(model)
 
 
+def second_turn() -> Iterator[Row]:
+    """256 uneven rows go on from the cache of their first turn, with 8 tokens each."""
+    model, call = model_of("Llama 1B"), uneven(Draw(0), 256, (40, 0.6, 128), (1, 0, 1))
+    for label in ("untouched", "default", "invariant"):
+        if label != "untouched":
+            accelerate(model, invariant=label == "invariant")
+        times = []
+        for _ in range(4):
+            first = prepared(
+                model, call, {"return_dict_in_generate": True, "suppress_tokens": [0]}
+            )()
+            text = torch.nn.functional.pad(first.sequences, (0, 7), value=5)
+            given = {"attention_mask": (text != 0).long(), "past_key_values": cache_of(first)}
+            times.append(
+                seconds(functools.partial(model.generate, text, **given, max_new_tokens=1))
+            )
+        yield {"label": label, "ms": 1e3 * statistics.median(times[1:])}
+    restore(model)
+
+
 def training() -> Iterator[Row]:
     model = model_of(TRAINED_SHAPE).train()
     tokens = torch.randint(1, model.config.vocab_size, TRAINED_TOKENS, device="cuda")
@@ -138,6 +158,7 @@ def training() -> Iterator[Row]:
 
 TABLES: dict[str, Callable[[list[str]], Iterator[Row]]] = {
     "sampling": lambda _: sampling(),
+    "second-turn": lambda _: second_turn(),
     "jobs": jobs,
     "training": lambda _: training(),
 }

@@ -43,16 +43,17 @@ class Use(NamedTuple):
     make: Callable[[], Any]
     prompt: int = 128
     new_tokens: int = 128
-    max_new_tokens: int = 128  # the call stops after `new_tokens` all the same
+    max_new_tokens: int = 128  # if it is more, a criterion stops the call
 
 
 USES = {
     "Llama 1B": Use(llama),
     "max_new_tokens=32768": Use(llama, max_new_tokens=32768),
-    "prompt of 8192, 32 new": Use(llama, 8192, 32),
-    "prompt of 24576, 32 new": Use(llama, 24576, 32),
+    "prompt of 8192, 32 new": Use(llama, 8192, 32, 32),
+    "prompt of 24576, 32 new": Use(llama, 24576, 32, 32),
     "LoRA on Q and V": Use(functools.partial(with_lora, None)),
     "LoRA on all linears": Use(functools.partial(with_lora, "all-linear")),
+    "the same, max_new_tokens=256": Use(functools.partial(with_lora, "all-linear"), 128, 128, 256),
     "Ministral, 1B shape": Use(functools.partial(llama, "ministral", head_dim=64)),
     "Qwen3-30B-A3B": Use(functools.partial(random_model, "qwen3_moe", "cuda", **QWEN3_30B)),
 }
@@ -64,10 +65,9 @@ def stop_at(length: int) -> list[Any]:
 
 def rate_and_peak(model: Any, prompt: torch.Tensor, use: Use, repeats: int) -> tuple[float, float]:
     """Tokens a second, and the most MB above the weights, set-up included."""
-    options = {
-        "max_new_tokens": use.max_new_tokens,
-        "stopping_criteria": stop_at(use.prompt + use.new_tokens),
-    }
+    options: dict[str, Any] = {"max_new_tokens": use.max_new_tokens}
+    if use.max_new_tokens > use.new_tokens:
+        options["stopping_criteria"] = stop_at(use.prompt + use.new_tokens)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     seconds, _ = timed(model, prompt, repeats, **options)
@@ -91,6 +91,8 @@ def measure(use: Use, with_untouched: bool) -> dict[str, Any]:
         theirs = generate_eagerly(model, prompt, run.cache_length, **short).logits
         if not all(map(torch.equal, ours, theirs)):
             raise AssertionError("the logits differ from the eager model's")
+    if run.tier == "fused":
+        row["invariant"], _ = rate_and_peak(accelerate(model, invariant=True), prompt, use, 5)
     if with_untouched:
         row["untouched"], row["untouched_mb"] = rate_and_peak(
             restore(model), prompt, use, repeats=1

@@ -28,8 +28,9 @@ pytestmark = [
 
 
 @pytest.fixture(autouse=True)
-def _cpu_by_default():
+def _cpu_by_default(monkeypatch):
     """TRL's data sampler fails under any other default device."""
+    monkeypatch.setenv("USE_HUB_KERNELS", "NO")  # which would be fetched
     with torch.device("cpu"):
         yield
 

@@ -58,8 +58,10 @@ def replaced(method: str, functions: Mapping[Any, Callable[..., Any]]) -> Iterat
 
 @contextlib.contextmanager
 def evaluating(model: Any) -> Iterator[None]:
+    """Not by `eval`, which may load other kernels."""
     modes = [(module, module.training) for module in model.modules()]
-    model.eval()
+    for module, _ in modes:
+        module.training = False
     try:
         yield
     finally:

@@ -14,6 +14,7 @@ from .pages import SPARE_PAGE
 from .scheduler import Chunk
 
 Tensor = torch.Tensor
+_NO_PAGES = [SPARE_PAGE]
 
 
 class Layout(NamedTuple):
@@ -32,29 +33,28 @@ class Layout(NamedTuple):
     def pack(self, chunks: Sequence[Chunk | None], cache: PagedCache, length: int) -> "array[int]":
         """None is an idle row of one token. `length` is that of eager's static cache."""
         tokens, _, _, rows = self._sizes(len(cache.windows))
-        positions, slots = array("i"), [array("i") for _ in cache.windows]
-        entries, firsts, ends, bounds = array("i"), array("i"), array("i"), array("i", [0])
-        for chunk in chunks:
-            sequence, begin, end = chunk or (None, 0, 0)
-            entries.append(sequence.row * cache.row_entries if sequence else 0)
-            firsts.append(sequence.first if sequence else 0)
-            ends.append(end)
+        entries, firsts, ends, bounds = [0] * rows, [0] * rows, [0] * rows, [0]
+        positions: list[int] = []
+        slots: list[list[int]] = [[] for _ in cache.windows]
+        for place, chunk in enumerate(chunks):
+            sequence, begin, end = chunk or (None, 0, 1)
+            if sequence:
+                entries[place], firsts[place] = sequence.row * cache.row_entries, sequence.first
+                ends[place] = end
             offset = sequence.position_offset if sequence else 0
-            positions.extend(range(begin + offset, (end or 1) + offset))
+            positions += range(begin + offset, end + offset)
             for pool, numbers in enumerate(slots):
-                pages = sequence.pages[pool] if sequence else [SPARE_PAGE]
-                _add_slots(numbers, pages, begin, end or 1)
+                pages = sequence.pages[pool] if sequence else _NO_PAGES
+                if end == begin + 1:  # as for each row of each step
+                    numbers.append(pages[begin // PAGE] * PAGE + begin % PAGE)
+                else:
+                    _add_slots(numbers, pages, begin, end)
             bounds.append(len(positions))
-        packed = array("i")
-        for part, size, filler in (
-            (positions, tokens, 0),
-            *((numbers, tokens, SPARE_PAGE * PAGE) for numbers in slots),
-            *((numbers, rows, 0) for numbers in (entries, firsts, ends)),
-            (array("i"), rows, length),
-            (bounds, rows, bounds[-1]),
-        ):
-            packed += part + array("i", [filler]) * (size - len(part))
-        return packed
+        packed = positions + [0] * (tokens - len(positions))
+        for numbers in slots:
+            packed += numbers + [SPARE_PAGE * PAGE] * (tokens - len(numbers))
+        packed += entries + firsts + ends + [length] * rows
+        return array("i", packed + bounds + bounds[-1:] * (rows - len(bounds)))
 
     def unpack(self, packed: Tensor, cache: PagedCache) -> tuple[Batch, Tensor]:
         """And the tokens' positions."""
@@ -72,7 +72,7 @@ class Layout(NamedTuple):
         return batch, positions[:tokens].view(self.shape)
 
 
-def _add_slots(numbers: "array[int]", pages: Sequence[int], begin: int, end: int) -> None:
+def _add_slots(numbers: list[int], pages: Sequence[int], begin: int, end: int) -> None:
     while begin < end:
         block, place = divmod(begin, PAGE)
         first, count = pages[block] * PAGE + place, min(PAGE - place, end - begin)

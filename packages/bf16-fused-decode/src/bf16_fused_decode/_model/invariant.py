@@ -44,13 +44,15 @@ class InvariantOps(FusedOps, ModeOps):
         return 1
 
     def many_rows(self, modules: Sequence[Any], states: Tensor) -> Sequence[Tensor]:
-        return ModeOps.project(self, modules, states)
+        if any(map(lora.adapters, modules)):
+            return ModeOps.project(self, modules, states)
+        return super().many_rows(modules, states)
 
     def joined(self, modules: Sequence[Any], states: Tensor, activation: str | None) -> Tensor:
         if not any(map(lora.adapters, modules)):
             return super().joined(modules, states, activation)
         if (factors := lora.factors(modules)) is None:
-            parts = self.many_rows(modules, states)
+            parts = ModeOps.project(self, modules, states)
             if activation:
                 return gated_activation(*parts, activation=activation)
             return torch.cat(list(parts), -1)

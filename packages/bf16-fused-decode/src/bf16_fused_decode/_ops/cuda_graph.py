@@ -31,11 +31,8 @@ class CudaGraph(Generic[Result]):
     ) -> None:
         self._sibling_pool: Any = sibling and sibling.pool
         stream = self._stream = _side_stream(device, 0)
-        current, self._finished, self._launched = (
-            torch.cuda.current_stream(),
-            torch.cuda.Event(),
-            False,
-        )
+        self._ready, self._finished = torch.cuda.Event(), torch.cuda.Event()
+        current, self._launched = torch.cuda.current_stream(), False
         # `torch.cuda.graph` would always collect garbage and empty the allocator, which takes longer.
         with _capturing, torch.cuda.stream(stream), _without_garbage_collection():
             stream.wait_stream(current)
@@ -63,18 +60,23 @@ class CudaGraph(Generic[Result]):
 
     def launch(self) -> None:
         """Always on one stream, since all graphs share its cuBLAS workspace."""
-        current = torch.cuda.current_stream()
-        with _capturing, torch.cuda.stream(self._stream):
-            self._stream.wait_stream(current)
-            self._graph.replay()
-            self._finished.record()
+        stream, current = self._stream, torch.cuda.current_stream(self._stream.device_index)
+        with _capturing:
+            self._ready.record(current)
+            self._ready.wait(stream)
+            try:
+                torch.cuda.set_stream(stream)  # the context manager's time would show in a step
+                self._graph.replay()
+            finally:
+                torch.cuda.set_stream(current)
+            self._finished.record(stream)
         self._launched = True
 
     def join(self) -> bool:
         """Order the current stream after a launch; say whether there was one."""
         launched, self._launched = self._launched, False
         if launched:
-            self._finished.wait()
+            self._finished.wait(torch.cuda.current_stream(self._stream.device_index))
         return launched
 
 

@@ -49,7 +49,7 @@ def _driver() -> ctypes.CDLL:
 
 
 def _stream() -> ctypes.c_void_p:
-    return ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+    return ctypes.c_void_p(torch.cuda.current_stream(internals.current_cuda_index()).cuda_stream)
 
 
 def _call(name: str, *arguments: object) -> None:

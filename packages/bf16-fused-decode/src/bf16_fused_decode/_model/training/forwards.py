@@ -52,7 +52,9 @@ def install(model: Any, watched: bool = True) -> None:
         if displaced := hub_forward(module):
             module.forward = Forward(_function_for(module, model) or _own_code, module)
             module.forward.displaced = displaced
-        elif "forward" not in vars(module) and (function := _function_for(module, model)):
+        elif not isinstance(vars(module).get("forward"), Forward) and (
+            function := _function_for(module, model)
+        ):
             module.forward = Forward(function, module)
 
 
