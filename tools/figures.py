@@ -14,9 +14,10 @@ from typing import Any
 from recorded import ROOT, best_peer, engine_loads, generate_rows, job_rows, recorded, rows_of
 
 BLOCK = re.compile(r"(<!-- figures: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
-VERSIONS = ("torch", "triton", "transformers", "flashinfer", "vllm")
+VERSIONS = ("torch", "triton", "transformers", "trl", "flashinfer", "vllm")
 JOB_TABLES = {
     "sampling": ("sampling", {"ours": "tokens/s"}),
+    "second-turn": ("model", {"ms": "ms"}),
     "training": ("model", {"ms": "ms", "mb": "peak MB"}),
 }
 
@@ -85,10 +86,10 @@ def comparison(name: str, *tables: str) -> str:
 
 
 def uses_table() -> str:
-    columns = {"ours": "**ours**", "untouched": "untouched", "ours_mb": "our MB"}
-    columns["untouched_mb"] = "untouched MB"
+    columns = {"ours": "**default**", "invariant": "**invariant**", "untouched": "untouched"}
+    columns.update(ours_mb="default MB", untouched_mb="untouched MB")
     lines = (
-        [row["label"], row["tier"], *(number(row[name], 0) for name in columns)]
+        [row["label"], row["tier"], *(number(row.get(name), 0) for name in columns)]
         for row in recorded("uses")["rows"]
     )
     return markdown(["use", "tier", *columns.values()], lines)
@@ -106,9 +107,26 @@ def jobs_table() -> str:
             f"{row[mode]:.3g} (**{row['vllm'] / row[mode]:.2f}x**), {row[f'{mode}_gb']:.1f} GB"
             for mode in ("ours", "invariant")
         )
-        return [row["label"], f"{row['vllm']:.3g}", *modes]
+        return [row["label"], f"{row['vllm']:.3g}", *modes, f"{row['vllm-invariant']:.3g}"]
 
-    return markdown(["job", "vLLM", "default", "invariant"], map(cells, job_rows()))
+    header = ["job", "vLLM", "default", "invariant", "vLLM, batch-invariant"]
+    return markdown(header, map(cells, job_rows()))
+
+
+def grpo_table() -> str:
+    rows = {row["label"]: row for row in recorded("grpo")["rows"]}
+    ours, stock = rows["invariant"], rows["stock"]
+    (rollout,) = (row["vllm"] for row in job_rows() if row["label"] == "rollout")
+    with_vllm = {"rollout": rollout, "seconds": rollout + stock["seconds"] - stock["rollout"]}
+    named = {"**ours, invariant**": ours, "stock TRL": stock}
+    named["vLLM's rollout plus stock TRL's update"] = with_vllm
+
+    def cells(label: str, row: Any) -> list[str]:
+        times = row["rollout"], row["seconds"] - row["rollout"], row["seconds"], row.get("gb")
+        return [label, *map(number, times), f"{row['seconds'] / ours['seconds']:.2f}x"]
+
+    header = ["trainer", "rollout", "the rest", "step", "peak GB", "time over ours"]
+    return markdown(header, (cells(*item) for item in named.items()))
 
 
 def models_table() -> str:
@@ -228,6 +246,8 @@ def block(request: str) -> str:
             return engine_table(name)
         case ["uses"]:
             return uses_table()
+        case ["grpo"]:
+            return grpo_table()
         case ["models"]:
             return models_table()
         case ["mla", "pack-sweep"]:

@@ -35,8 +35,11 @@ def generate_rows() -> list[Any]:
 
 def job_rows() -> list[Any]:
     """Ours beside vLLM's, which needs an environment of its own."""
-    peers = {row["label"]: row["seconds"] for row in rows_of("jobs-vllm", "vllm")}
-    return [{**row, "vllm": peers[row["label"]]} for row in rows_of("jobs", "jobs")]
+    rows = {row["label"]: dict(row) for row in rows_of("jobs", "jobs")}
+    for name, table in (("jobs-vllm", "vllm"), ("jobs-vllm-invariant", "vllm-invariant")):
+        for row in rows_of(name, table):
+            rows[row["label"]][table] = row["seconds"]
+    return list(rows.values())
 
 
 def engine_loads(name: str) -> dict[str, dict[str, Any]]:

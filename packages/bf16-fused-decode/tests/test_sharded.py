@@ -18,6 +18,7 @@ from kernel_testing.inputs.models import generate_with_logits, small_model
 pytestmark = [
     pytest.mark.filterwarnings("ignore:these ops run eagerly"),
     pytest.mark.filterwarnings("error:generate runs unaccelerated"),
+    pytest.mark.filterwarnings("error:FSDP2-wrapped module"),
     pytest.mark.usefixtures("_plain_norms_and_rotary", "_plain_sums", "_exact_ops"),
 ]
 

@@ -1,6 +1,7 @@
 """Real steps of TRL's stock trainers."""
 
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -203,6 +204,18 @@ def test_a_trl_that_scores_otherwise_is_no_silent_gap(make, monkeypatch):
     setattr(accelerate(trainer, invariant=True), name, usual.__get__(trainer))
     with pytest.raises(RuntimeError, match="in a way that accelerate does not know"):
         trainer.train()
+
+
+@pytest.mark.gpu
+def test_the_example_learns(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["", saved_model(tmp_path), "--learning-rate=0.003"])
+    EXAMPLE["main"]()
+    stock, ours, rewards = capsys.readouterr().out.splitlines()[-3:]
+    print(stock, ours, rewards, sep="\n")
+    assert "largest gap 0," not in stock
+    assert ours == "invariant: largest gap 0, first step's KL 0"
+    first, last = map(float, re.findall(r"\d\.\d+", rewards))
+    assert last > first + 0.1
 
 
 @pytest.mark.gpu

@@ -8,6 +8,8 @@ import warnings
 import weakref
 from typing import Any, TypeVar
 
+import torch
+
 from . import _trl
 from ._compat.modules import OWN_ATTRIBUTES, evaluating, shallow_copy
 from ._compat.request import Unsupported
@@ -54,7 +56,8 @@ def accelerate(model: Model, *, invariant: bool = False) -> Model:
     given: Any = model
     target, is_trainer = model_in(given), _trl.is_trainer(given)
     require_generative(target)
-    device = given.accelerator.device if is_trainer else target.device  # FSDP moves it later
+    # A trainer with FSDP moves its model later.
+    device = torch.empty(0, device=given.accelerator.device).device if is_trainer else target.device
     if invariant:
         forwards.require_card(device)
     elif hardware_for(device) is None:

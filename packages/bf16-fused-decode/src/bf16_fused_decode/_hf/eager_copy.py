@@ -36,14 +36,9 @@ class EagerCopy:
         copies = {id(module): module for module in model.modules() if tables_branch(module)}
         self.model = self._copy_of(model, "", None, copies)
         self._loose = [
-            (name, copies[id(module)], loose)
-            for name, module in model.named_modules()
-            if id(module) in copies
-            and (
-                loose := [
-                    n for n, x in attributes(module).items() if x is None or type(x) is Tensor
-                ]
-            )
+            (path, copies[id(module)], names)
+            for path, module in model.named_modules()
+            if id(module) in copies and (names := _loose_names(module))
         ]
         self._lent: list[tuple[dict[str, Any], dict[str, Any], str, Any]] = []
 
@@ -83,9 +78,8 @@ class EagerCopy:
             setattr(ours, name, self.weights.stand_in(source, weight, unit))
         for name, child in module.named_modules(remove_duplicate=False):
             if name and "." not in name:
-                setattr(
-                    ours, name, self._copy_of(child, f"{path}.{name}".lstrip("."), unit, copies)
-                )
+                below = f"{path}.{name}".lstrip(".")
+                setattr(ours, name, self._copy_of(child, below, unit, copies))
         return ours
 
     @contextlib.contextmanager
@@ -120,3 +114,8 @@ class EagerCopy:
     def is_behind(self) -> bool:
         """Whether a loose tensor of the model was replaced during this call."""
         return any(own.get(name) is not before for own, _, name, before in self._lent)
+
+
+def _loose_names(module: Any) -> list[str]:
+    """Of its attributes that hold, or may come to hold, a tensor that is no parameter or buffer."""
+    return [name for name, x in attributes(module).items() if x is None or type(x) is Tensor]

@@ -212,6 +212,8 @@ class _Loop:
         return logits
 
     def _hand_over(self, cache: Any | None, cause: str) -> UntouchedRunner:
+        if self._runners and self._runners.copy.weights.sharded:
+            raise RuntimeError(f"{cause}, and one rank of a sharded model cannot go on alone")
         warnings.warn(f"generate goes on unaccelerated: {cause}", stacklevel=2)
         ours, untouched = self.runner, UntouchedRunner(self._model, self._request, cause)
         self.runner = untouched

@@ -86,11 +86,8 @@ def factors(modules: Sequence[Any]) -> tuple[list[Tensor], list[Update]] | None:
     downs, ups = [], list[Update]([(None, 1.0)] * len(modules))
     for place, module in enumerate(modules):
         for name in adapters(module):
-            down, up, scaling = (
-                module.lora_A[name].weight,
-                module.lora_B[name],
-                module.scaling[name],
-            )
+            down, up = module.lora_A[name].weight, module.lora_B[name]
+            scaling = module.scaling[name]
             alike = down.stride() == module.weight.stride() and up.weight.is_contiguous()
             if not alike or up.bias is not None or isinstance(scaling, Tensor):
                 return None

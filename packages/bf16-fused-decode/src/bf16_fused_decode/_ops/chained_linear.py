@@ -24,26 +24,35 @@ def linear(
 
     Trying cuBLAS costs a product and a sync for each new number of rows.
     """
-    rows = states.to(DTYPE).reshape(-1, states.shape[-1]).contiguous()
-    given = rows, weight.to(DTYPE), None if bias is None else bias.to(DTYPE), dtype, try_cublas
-    out = _Linear.apply(*given) if torch.is_grad_enabled() else chained_product(*given)
-    return out.view(*states.shape[:-1], len(weight))
+    given = (
+        states.to(DTYPE).contiguous(),
+        weight.to(DTYPE),
+        None if bias is None else bias.to(DTYPE),
+    )
+    return (_Linear.apply if torch.is_grad_enabled() else _of_any_axes)(*given, dtype, try_cublas)
+
+
+def _of_any_axes(states: Tensor, weight: Tensor, *others: Any) -> Tensor:
+    """It returns no view, on which a change in place would drop FSDP's hook."""
+    out = chained_product(states.view(-1, states.shape[-1]), weight, *others)
+    return out.resize_(*states.shape[:-1], len(weight))
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, *others: Any) -> Tensor:
         ctx.save_for_backward(states if ctx.needs_input_grad[1] else None, weight)
-        return chained_product(states, weight, *others)
+        return _of_any_axes(states, weight, *others)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (states, weight), gradient = ctx.saved_tensors, gradient.to(DTYPE)
         of_states, of_weight, of_bias = ctx.needs_input_grad[:3]
+        rows = gradient.reshape(-1, len(weight))
         return (
             gradient @ weight if of_states else None,
-            gradient.T @ states if of_weight else None,
-            gradient.sum(0) if of_bias else None,
+            rows.T @ states.view(-1, weight.shape[1]) if of_weight else None,
+            rows.sum(0) if of_bias else None,
             None,
             None,
         )

@@ -78,7 +78,7 @@ def _function_for(module: Any, model: Any) -> Callable[..., Any] | None:
     if name.endswith("Router"):
         return in_fixed_orders
     if name.endswith("RotaryEmbedding"):
-        return _Tables
+        return _rotary
     if name.endswith("Experts"):
         return experts
     return _attention_layer if name.endswith("Attention") else None
@@ -101,14 +101,18 @@ def _scaled_embedding(module: Any, input_ids: Tensor) -> Tensor:
 class _Tables(Sequence[Tensor]):
     """A rotary module's results. FSDP would cast those in a tuple to its own dtype."""
 
-    def __init__(self, module: Any, *arguments: Any, **keywords: Any) -> None:
-        self._tables = in_fixed_orders(module, *arguments, **keywords)
+    def __init__(self, tables: Sequence[Tensor]) -> None:
+        self._tables = tables
 
     def __getitem__(self, index: Any) -> Any:
         return self._tables[index]
 
     def __len__(self) -> int:
         return len(self._tables)
+
+
+def _rotary(module: Any, *arguments: Any, **keywords: Any) -> _Tables:
+    return _Tables(in_fixed_orders(module, *arguments, **keywords))
 
 
 def _decoder(decoder: Any, model: Any, /, *arguments: Any, **keywords: Any) -> Any:
