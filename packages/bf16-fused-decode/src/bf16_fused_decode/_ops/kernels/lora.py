@@ -63,7 +63,8 @@ def add_low_rank(
     widths, total = (width_0, width_1, width_2), width_0 + width_1 + width_2
     adapters = (update_0 is not None) + (update_1 is not None) + (update_2 is not None)
     base += numbers * (total + RANK * adapters)
-    let_next_start(DEPENDENT)
+    # The down projection follows a gate. Started early, its programs crowd onto few multiprocessors.
+    let_next_start(DEPENDENT and ACTIVATION is None)
     for part in tl.static_range(3):
         if DEPENDENT and ups[part] is not None:
             prefetch(ups[part] + columns * RANK, columns < widths[part])
