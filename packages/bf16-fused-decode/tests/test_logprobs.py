@@ -155,3 +155,14 @@ def test_an_invariant_sample_follows_from_the_seed_and_its_row(device, filters):
     assert not torch.equal(sample([0, 1, 1], seed=2), together)
     with pytest.raises(RuntimeError, match="scores held NaN"):
         sample([0], logits_processor=[lambda _, scores: scores * torch.nan])
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+def test_a_compiled_model_is_scored_anew_in_each_call(device, invariant):
+    model = small_model("llama", device, num_hidden_layers=1)
+    compiled = torch.compile(accelerate(model, invariant=invariant), backend="eager")
+    compiled(prompts(device)[0], use_cache=False)
+    for _ in range(3):
+        tokens, mask = prompts(device)
+        found, expected = (token_logprobs(x, tokens, mask).detach() for x in (compiled, model))
+        torch.testing.assert_close(found, expected, rtol=0, atol=0 if invariant else 0.05)
