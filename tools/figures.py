@@ -11,7 +11,16 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from recorded import ROOT, best_peer, engine_loads, generate_rows, job_rows, recorded, rows_of
+from recorded import (
+    ROOT,
+    best_peer,
+    engine_loads,
+    files_of,
+    generate_rows,
+    job_rows,
+    recorded,
+    rows_of,
+)
 
 BLOCK = re.compile(r"(<!-- figures: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 VERSIONS = ("torch", "triton", "transformers", "trl", "flashinfer", "vllm")
@@ -132,7 +141,7 @@ def grpo_table() -> str:
 def models_table() -> str:
     groups: dict[tuple[str, str], list[str]] = {}
     for row in recorded("models")["rows"]:
-        reason = row["reason"].partition(", at ")[0] if row["result"] == "untouched" else ""
+        reason = re.split(r", at | \(", row["reason"])[0] if row["result"] == "untouched" else ""
         groups.setdefault((row["result"], reason), []).append(row["model"])
     order = ["fused", "own step", "untouched", "no static cache", "not built", "no graph", "FAILED"]
     lines = (
@@ -207,13 +216,14 @@ def sweep_table() -> str:
 def headlines(name: str) -> list[list[str]]:
     """A work, our speed, and the strongest peer that was timed."""
     if name == "jobs":
-        works = {
-            "ours": "`generate` with eager's bits",
-            "invariant": "`generate` with a trainer's bits",
-        }
+        pairs = [
+            ("`generate` with eager's bits", "ours", "vllm", "vLLM"),
+            ("`generate` with a trainer's bits", "invariant", "vllm", "vLLM"),
+            ("The same", "invariant", "vllm-invariant", "vLLM in its batch-invariant mode"),
+        ]
         return [
-            [work, summary([row["vllm"] / row[mode] for row in job_rows()]), "vLLM"]
-            for mode, work in works.items()
+            [work, summary([row[peer] / row[mode] for row in job_rows()]), over]
+            for work, mode, peer, over in pairs
         ]
     if name == "mla":
         largest = max(rows_of("mla", "pack"), key=lambda row: row["size"])
@@ -238,6 +248,8 @@ def block(request: str) -> str:
     match request.split():
         case ["headlines", *names]:
             return headline_table(names)
+        case [name, *rest] if not files_of(name):
+            return "No run is recorded.\n" if rest == ["conditions"] else ""
         case [name, "conditions"]:
             return conditions(name)
         case ["invariant"]:
