@@ -2,6 +2,7 @@ import contextlib
 
 import pytest
 import torch
+from torch.nn.functional import linear
 
 from bf16_fused_decode import reference
 from bf16_fused_decode._engine import runner
@@ -113,8 +114,18 @@ def _plain_sums(device, monkeypatch):
 
 
 @pytest.fixture
-def _checked_anywhere(monkeypatch):
+def _checked_anywhere(device, monkeypatch):
+    """No search finds the order of a CPU's products, so there a trial of ours could pass by luck."""
+
+    def joint(states, weights, biases, _, activation, downs):
+        parts = [linear(states, *layer) for layer in zip(weights, biases, strict=True)]
+        if activation:
+            return reference.gated_activation(*parts, activation=activation)
+        return torch.cat(parts, -1)
+
     monkeypatch.setattr(op_checks, "checks_orders", lambda _: True)
+    if device.type == "cpu":
+        monkeypatch.setattr(base_ops, "joint_linear", joint)
 
 
 @pytest.fixture
