@@ -248,7 +248,7 @@ def block(request: str) -> str:
     match request.split():
         case ["headlines", *names]:
             return headline_table(names)
-        case [name, *rest] if not files_of(name):
+        case ["uses" | "grpo" as name, *rest] if not files_of(name):
             return "No run is recorded.\n" if rest == ["conditions"] else ""
         case [name, "conditions"]:
             return conditions(name)
