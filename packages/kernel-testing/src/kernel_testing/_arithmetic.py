@@ -18,7 +18,7 @@ _TORCH_DTYPES = {
     "fp8e4nv": torch.float8_e4m3fn,
     "fp8e5": torch.float8_e5m2,
 }
-_LIBDEVICE = ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "tanh", "erf", "sin", "cos")
+_LIBDEVICE = ("exp", "exp2", "log", "log1p", "log2", "sqrt", "rsqrt", "tanh", "erf", "sin", "cos")
 
 
 def mend() -> None:
