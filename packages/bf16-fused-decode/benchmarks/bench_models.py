@@ -1,7 +1,11 @@
-"""Run `accelerate` on a tiny random model of each of transformers' causal language models."""
+"""Run `accelerate` on a tiny random model of each of transformers' causal language models.
+
+Each is tried in both modes.
+"""
 
 import argparse
 import collections
+import copy
 import json
 import multiprocessing
 import os
@@ -14,21 +18,32 @@ from typing import Any
 import torch
 import transformers
 
-from bf16_fused_decode import accelerate, last_run, restore
+from bf16_fused_decode import accelerate, last_run, restore, token_logprobs
 from kernel_testing.bench import environment
+from kernel_testing.inputs.invariance import (
+    assert_chat_is_invariant,
+    error_ratios,
+    logits_and_gradients,
+)
 from kernel_testing.inputs.models import assert_chat_is_eager, generate_eagerly
 from kernel_testing.inputs.tiny_models import causal_models, tiny_model
 
 DEVICE = "cuda"
+# Of the untouched bf16 model's distance from fp32. Another choice of an expert moves all gradients.
+MOST_ERROR = {"logits": 1.5, "gradients": 3.0}
 
 
-def outcome(model_type: str) -> tuple[str, str]:
-    """What became of the model, and why. Any error is a result here, so all are caught."""
+def prepare() -> None:
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     warnings.simplefilter("ignore")
     warnings.filterwarnings("error", "generate runs unaccelerated")
     torch.manual_seed(0)
     torch.set_num_threads(1)
+
+
+def outcome(model_type: str) -> tuple[str, str]:
+    """What became of the model, and why. Any error is a result here, so all are caught."""
+    prepare()
     prompt = torch.randint(1, 200, (2, 9), device=DEVICE)
     given = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": 3}
     try:
@@ -70,6 +85,48 @@ def refusal(model: Any) -> str | None:
     return None
 
 
+def invariant_outcome(model_type: str) -> dict[str, Any]:
+    prepare()
+    text = torch.randint(1, 200, (2, 24), device=DEVICE)
+    try:
+        model = tiny_model(model_type, DEVICE)
+        model(text, use_cache=False)
+    except Exception as error:
+        return {"result": "not built", "reason": type(error).__name__}
+    untouched = copy.deepcopy(model)
+    try:
+        try:
+            accelerate(model, invariant=True)
+        except ValueError as error:
+            start, _, reason = str(error).partition(": ")
+            if start != "the model cannot be invariant":
+                raise
+            return {"result": "refused", "reason": reason}
+        return checked(model, untouched, text)
+    except Exception:
+        return {"result": "FAILED", "reason": traceback.format_exc()}
+
+
+def checked(model: Any, untouched: Any, text: torch.Tensor) -> dict[str, Any]:
+    warnings.simplefilter("ignore")  # a call that runs through the forward pass has the promise too
+    assert_chat_is_invariant(model, token_logprobs)
+    untouched.set_attn_implementation("eager")
+    usual, ours = logits_and_gradients(untouched, text), logits_and_gradients(model, text)
+    ratios = error_ratios(logits_and_gradients(untouched.float(), text), usual, ours)
+    errors = {name: round(ratio, 2) for name, ratio in zip(MOST_ERROR, ratios, strict=True)}
+    if not all(errors[name] <= most for name, most in MOST_ERROR.items()):
+        raise AssertionError(f"it is farther from fp32 than the untouched model: {errors}")
+    if (run := last_run(model)) and run.tier and run.graphed == (DEVICE == "cuda"):
+        return {"result": run.tier, "reason": "", "errors": errors}
+    reason = "; ".join(run.eager_ops if run else ()).removeprefix("everything: ")
+    return {"result": "no graph", "reason": reason, "errors": errors}
+
+
+def row_of(name: str) -> dict[str, Any]:
+    result, reason = outcome(name)
+    return {"model": name, "result": result, "reason": reason, "invariant": invariant_outcome(name)}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*", default=list(causal_models()), help="model types")
@@ -79,18 +136,17 @@ def main() -> None:
     context = multiprocessing.get_context("spawn")
     rows: list[dict[str, Any]] = []
     with ProcessPoolExecutor(options.processes, context) as pool:
-        for name, (result, reason) in zip(
-            options.types, pool.map(outcome, options.types), strict=True
-        ):
-            rows.append({"model": name, "result": result, "reason": reason})
-            print(
-                f"{name}: {result}", "" if result in ("fused", "own step") else reason, flush=True
-            )
+        for row in pool.map(row_of, options.types):
+            rows.append(row)
+            for mode, found in (("", row), (", invariant", row["invariant"])):
+                reason = "" if found["result"] in ("fused", "own step") else found["reason"]
+                print(f"{row['model']}{mode}: {found['result']}", reason, flush=True)
     counts = collections.Counter(row["result"] for row in rows)
-    print(dict(counts))
+    invariant = collections.Counter(row["invariant"]["result"] for row in rows)
+    print(dict(counts), "invariant:", dict(invariant))
     if options.output:
         options.output.write_text(json.dumps({**environment(), "rows": rows}, indent=1) + "\n")
-    raise SystemExit(counts["FAILED"] > 0)
+    raise SystemExit(counts["FAILED"] + invariant["FAILED"] > 0)
 
 
 if __name__ == "__main__":

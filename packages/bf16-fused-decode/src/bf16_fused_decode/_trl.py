@@ -76,7 +76,8 @@ def _why_unsupported(trainer: Any) -> str | None:
             return f"only data parallelism is supported; set {name}=1"
     for name, module in unwrapped(trainer.model).named_modules():
         if noise := source_of_noise(module):
-            return f"{name} is random while it trains; set {_NOISE_REMEDIES[noise]}"
+            remedy = _NOISE_REMEDIES.get(noise, f"its {noise} to 0")
+            return f"{name} is random while it trains; set {remedy}"
     return None
 
 

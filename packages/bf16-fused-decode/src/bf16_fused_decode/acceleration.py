@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 import torch
 
 from . import _trl
-from ._compat.modules import OWN_ATTRIBUTES, evaluating, shallow_copy
+from ._compat.modules import OWN_ATTRIBUTES, in_mode, shallow_copy
 from ._compat.request import Unsupported
 from ._compat.sharding import reshard
 from ._hf.generate import generate_with
-from ._hf.runners import Runners
+from ._hf.runners import Runners, require_invariant
 from ._hf.self_check import require_self_check
 from ._hf.support import (
     require_generative,
@@ -71,7 +71,7 @@ def accelerate(model: Model, *, invariant: bool = False) -> Model:
     models = _trl.models_of(given)
     with _trl.attaching(given, invariant, lambda: last_run(target) is not None):
         for each in models if invariant else [target]:
-            with evaluating(each):  # as TRL turns checkpointing off to generate
+            with in_mode(each, training=False):  # as TRL turns checkpointing off to generate
                 _require_supported(each, invariant)
         _set_mode(target, invariant)
         for reference in models[1:]:
@@ -82,7 +82,7 @@ def accelerate(model: Model, *, invariant: bool = False) -> Model:
 def _require_supported(model: Any, invariant: bool) -> None:
     # An invariant model may be unfit for a graph now, and fit when it generates.
     if invariant:
-        forwards.require_supported(model)
+        require_invariant(model)
     elif cause := why_model_unsupported(model):
         raise ValueError(f"cannot accelerate this model: {cause}")
     if _ATTRIBUTE not in vars(model) and "generate" in vars(model):

@@ -1,5 +1,6 @@
 """`token_logprobs`."""
 
+import contextlib
 import functools
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
+from ._compat.decoders import decoder_path
 from ._compat.modules import shallow_copy
 from ._compat.sharding import is_sharded
 from ._model.training.forwards import is_invariant
@@ -70,13 +72,15 @@ def score_tokens(
     tokens, places = tokens[:, 1:][scored], pad(scored, (0, 1))
     if is_invariant(target) and inputs.keys() <= _PACKABLE and not is_token.all():
         inputs, places = {**inputs, **_packed(inputs["input_ids"], is_token)}, places[is_token]
-    output, decoded = _outputs(model, target, **{"use_cache": False, **inputs, "logits_to_keep": 1})
+    output, name, decoded = _outputs(
+        model, target, **{"use_cache": False, **inputs, "logits_to_keep": 1}
+    )
     hidden = decoded.last_hidden_state.flatten(0, 1)[places.flatten().nonzero()[:, 0]]
     count, filler = len(tokens), -len(tokens) % _ROWS if len(tokens) > _ROWS else 0
     hidden, tokens = pad(hidden, (0, 0, 0, filler)), pad(tokens, (0, filler))
 
     def score(hidden: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
-        logits = _head(target, type(decoded), hidden)
+        logits = _head(target, name, type(decoded), hidden)
         found = logits.new_empty(len(logits), dtype=torch.float32) if entropies else None
         exact = functools.partial(logprobs_of, temperature=temperature, entropies=found)
         plain = functools.partial(plain_logprobs, temperature=temperature)
@@ -113,14 +117,20 @@ def _packed(tokens: Tensor, is_token: Tensor) -> dict[str, Tensor]:
     return {name: pad(part, filler)[None] for name, part in zip(names, parts, strict=True)}
 
 
-def _outputs(model: Any, target: Any, **inputs: Any) -> tuple[Any, Any]:
-    """The model's and its decoder's. The wrappers synchronise gradients, or turn autocast on."""
+def _outputs(model: Any, target: Any, **inputs: Any) -> tuple[Any, str, Any]:
+    """The model's, and the name and the outputs of the decoder that its head calls.
+
+    The wrappers synchronise gradients, or turn autocast on.
+    """
     decoded: list[Any] = []
-    with target.base_model.register_forward_hook(lambda *call: decoded.append(call[2])):
+    with contextlib.ExitStack() as hooks:
+        for decoder in decoder_path(target):
+            hooks.enter_context(decoder.register_forward_hook(lambda *call: decoded.append(call)))
         output = model(**inputs)
-    if len(decoded) != 1 or target.base_model is target:
+    if not decoded or len({call[0] for call in decoded}) != len(decoded):
         raise ValueError(f"model is a {type(target).__name__}; expected a decoder under a head")
-    return output, decoded[0]
+    outermost, _, result = decoded[-1]
+    return output, next(name for name, x in target.named_modules() if x is outermost), result
 
 
 def _units_of_head(model: Any, target: Any) -> list[Any]:
@@ -143,10 +153,13 @@ class _Decoded(torch.nn.Module):
         return self._output
 
 
-def _head(model: Any, output_type: type, hidden: Tensor) -> Tensor:
+def _head(model: Any, decoder: str, output_type: type, hidden: Tensor) -> Tensor:
     """All that the model does after its decoder, such as scaling or capping the logits."""
-    head = shallow_copy(model)
-    setattr(head, model.base_model_prefix, _Decoded(output_type(last_hidden_state=hidden[None])))
+    head = owner = shallow_copy(model)
+    *owners, last = decoder.split(".")
+    for name in owners:
+        setattr(owner, name, owner := shallow_copy(getattr(owner, name)))
+    setattr(owner, last, _Decoded(output_type(last_hidden_state=hidden[None])))
     for name, child in head.named_children():
         if is_sharded(child):  # whose hooks expect one call in a pass
             vars(head)[name] = child.forward

@@ -4,6 +4,7 @@ The model prepares each step's inputs and masks on the host, as ever. The graph 
 laid out like those that it was captured with.
 """
 
+import abc
 import contextlib
 import math
 import warnings
@@ -33,17 +34,18 @@ class _Graph(NamedTuple):
     layouts: list[object]
     inputs: dict[str, Any]
     replay: CudaGraph[Any] | None  # the interpreter gets none
-    addresses: set[int]  # of the tensors that a step touches
+    addresses: set[int] | None  # of the tensors that a step touches
     state: list[object]
 
 
-class OwnStepRunner:
+class GraphedStep(abc.ABC):
+    """The static cache, the rehearsal and the graph. A subclass gives the passes their inputs."""
+
     name = "own step"
 
-    def __init__(
-        self, model: Any, substitutes: Substitutes, length: int, cause: str | None
-    ) -> None:
-        self._model, self._substitutes, self._cause = model, substitutes, cause
+    def __init__(self, model: Any, length: int, cause: str) -> None:
+        self._model, self._cause = model, cause
+        self._inputs: dict[str, Any] = {}
         self._cache, self._length = caches.empty_static(model, length), length
         self.length = caches.static_length(self._cache) or length
         # Where every layer is a whole window, a longer cache is the same and has no end.
@@ -63,7 +65,24 @@ class OwnStepRunner:
 
     @property
     def eager_ops(self) -> list[str]:
-        return [f"the model's own step: {self._cause}", *self._substitutes.eager_ops]
+        return [f"the model's own step: {self._cause}"]
+
+    @abc.abstractmethod
+    def _prompt(self, request: Request, cache: Any) -> Any:
+        """The prefill's outputs. It leaves the steps' other inputs in `_inputs`."""
+
+    @abc.abstractmethod
+    def _inputs_of_step(self, text: Tensor) -> dict[str, Any]: ...
+
+    def _after(self, outputs: Any) -> None:  # noqa: B027
+        """A pass has ended."""
+
+    def _with_kernels(self, inputs: dict[str, Any]) -> Any:
+        return self._forward(inputs)
+
+    def _addresses(self, watch: Watch) -> set[int] | None:
+        """Of the tensors that a step reads, or None for all."""
+        return None
 
     def prefill(self, request: Request) -> Tensor:
         self._tokens, self._launched = request.past + request.fed, None
@@ -72,14 +91,8 @@ class OwnStepRunner:
         with torch.inference_mode(False), torch.no_grad():
             # To some models an emptied cache is not a new one, so the graph's own cannot serve here.
             fresh = caches.empty_static(self._model, self._length)
-            self._inputs = {**request.inputs, request.cache_name: fresh}
             static_cache.load(fresh, request.cache, request.past)
-            chunked = request.settings.prefill_chunk_size
-            with self._substitutes.in_prefill(-1 if chunked else request.past):
-                outputs = compat.prefill(
-                    self._model, request.input_ids, request.settings, self._inputs
-                )
-            self._inputs = compat.next_inputs(self._model, outputs, self._inputs)
+            outputs = self._prompt(request, fresh)
             if not static_cache.holds_only(fresh, self._tokens):
                 raise Unsupported("the model's cache holds more than the text's tokens")
             if self._graph:
@@ -121,17 +134,11 @@ class OwnStepRunner:
         self._count.fill_(self._tokens)
         # An upload of a constant would wait for the step before.
         with self._constants if self._replays else contextlib.nullcontext():
-            return self._model.prepare_inputs_for_generation(
-                text, next_sequence_length=1, **self._inputs
-            )
+            return self._inputs_of_step(text)
 
     def _forward(self, inputs: dict[str, Any]) -> Any:
         with counting_on_device(self._cache, self._count, self._room), self._constants:
             return self._model(**inputs, return_dict=True)
-
-    def _with_kernels(self, inputs: dict[str, Any]) -> Any:
-        with self._substitutes.in_step():
-            return self._forward(inputs)
 
     def launch_ahead(self, text: Tensor) -> None:
         inputs, graph = self._prepared(text), self._graph
@@ -155,7 +162,7 @@ class OwnStepRunner:
         self._join()
         self._tokens, self._launched = self._tokens + 1, None
         compat.set_window_counts(self._cache, self._tokens)
-        self._inputs = compat.next_inputs(self._model, outputs, self._inputs)
+        self._after(outputs)
         return outputs.logits
 
     def _prove_graph(self, prompt: Tensor, token: Tensor) -> None:
@@ -182,9 +189,8 @@ class OwnStepRunner:
             inputs = pytree.tree_map_only(Tensor, torch.clone, self._prepared(texts[0]))
             self._with_kernels(inputs)  # checks them
             replay = self._record(inputs) if self._model.device.type == "cuda" else None
-        self._graph = _Graph(
-            layouts[0], inputs, replay, watch.addresses, self._state(watch.addresses)
-        )
+        addresses = self._addresses(watch)
+        self._graph = _Graph(layouts[0], inputs, replay, addresses, self._state(addresses))
         if any(logits.isnan().any() for logits in expected):
             self.refused_for_good = False  # another prompt may not overflow
             raise Unsupported(why_not_finite(self._model) or NOT_FINITE)
@@ -249,6 +255,42 @@ class OwnStepRunner:
             for name, value in attributes(owner).items()
             if name != compat.WINDOW_COUNT
         ]
+
+
+class OwnStepRunner(GraphedStep):
+    """With eager's bits."""
+
+    def __init__(self, model: Any, substitutes: Substitutes, length: int, cause: str) -> None:
+        super().__init__(model, length, cause)
+        self._substitutes = substitutes
+
+    @property
+    def eager_ops(self) -> list[str]:
+        return [*super().eager_ops, *self._substitutes.eager_ops]
+
+    def _prompt(self, request: Request, cache: Any) -> Any:
+        self._inputs = {**request.inputs, request.cache_name: cache}
+        with self._substitutes.in_prefill(
+            -1 if request.settings.prefill_chunk_size else request.past
+        ):
+            outputs = compat.prefill(self._model, request.input_ids, request.settings, self._inputs)
+        self._after(outputs)
+        return outputs
+
+    def _inputs_of_step(self, text: Tensor) -> dict[str, Any]:
+        return self._model.prepare_inputs_for_generation(
+            text, next_sequence_length=1, **self._inputs
+        )
+
+    def _after(self, outputs: Any) -> None:
+        self._inputs = compat.next_inputs(self._model, outputs, self._inputs)
+
+    def _with_kernels(self, inputs: dict[str, Any]) -> Any:
+        with self._substitutes.in_step():
+            return self._forward(inputs)
+
+    def _addresses(self, watch: Watch) -> set[int] | None:
+        return watch.addresses
 
 
 def _layouts(inputs: dict[str, Any]) -> list[object]:

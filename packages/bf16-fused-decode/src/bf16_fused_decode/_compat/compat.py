@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import re
 from typing import Any
 
 import torch
@@ -76,6 +77,11 @@ def has_attention(config: Any) -> bool:
 
 def use_attention(config: Any, name: str) -> None:
     config._attn_implementation = name
+
+
+def stays_fp32(model: Any, name: str) -> bool:
+    """Whether transformers loads the weight of that name in fp32 into a bf16 model."""
+    return any(re.search(part, name) for part in model._keep_in_fp32_modules_strict or ())
 
 
 def settings_of(config: Any) -> list[object]:

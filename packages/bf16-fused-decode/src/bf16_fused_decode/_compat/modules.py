@@ -41,6 +41,23 @@ def shallow_copy(module: Any) -> Any:
     return copied
 
 
+def stand_in(module: Any, **changes: Any) -> Any:
+    """For one call, with some attributes changed. The module, which others see, stays as it is."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), **changes)
+    return twin
+
+
+class View:
+    """The same for any object."""
+
+    def __init__(self, original: Any, **changes: Any) -> None:
+        vars(self).update(changes, _original=original)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+
 @contextlib.contextmanager
 def replaced(method: str, functions: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
     """Give each object its function as that method. A lasting one would be a reference cycle."""
@@ -57,16 +74,16 @@ def replaced(method: str, functions: Mapping[Any, Callable[..., Any]]) -> Iterat
 
 
 @contextlib.contextmanager
-def evaluating(model: Any) -> Iterator[None]:
+def in_mode(model: Any, training: bool) -> Iterator[None]:
     """Not by `eval`, which may load other kernels."""
     modes = [(module, module.training) for module in model.modules()]
     for module, _ in modes:
-        module.training = False
+        module.training = training
     try:
         yield
     finally:
-        for module, training in modes:
-            module.training = training
+        for module, before in modes:
+            module.training = before
 
 
 def inner(module: Any) -> Any:

@@ -15,9 +15,9 @@ from .._compat.sharding import is_shard, is_sharded, make_plain
 from .._compat.state import attributes
 from .._compat.wrapped_forward import own_forward
 from .._model import lora
-from .._model.families import Family, family_of
 from .._model.fp32_head import Fp32Head, split_weight
 from .._model.rotary_tables import tables_branch
+from .._model.support import kept_in_fp32
 from .._ops.chained_linear import DTYPE
 from .working_weights import Source, WorkingWeights
 
@@ -29,11 +29,14 @@ class EagerCopy:
 
     def __init__(self, model: Any, invariant: bool) -> None:
         self._dtype, self.autocast = DTYPE if invariant else None, own_forward(model)[1]
-        self._routes_in_fp32 = (family_of(model) or Family()).routes_in_fp32
         self.weights = WorkingWeights(model, self._as_in_a_pass(model.device.type, invariant))
         # By their originals' ids. A dynamic rotary module remembers the longest text, for the
         # user's own calls too.
         copies = {id(module): module for module in model.modules() if tables_branch(module)}
+        self._kept = {
+            id(module): kept_in_fp32(model, path, module)
+            for path, module in (model.named_modules() if invariant else ())
+        }
         self.model = self._copy_of(model, "", None, copies)
         self._loose = [
             (path, copies[id(module)], names)
@@ -65,9 +68,8 @@ class EagerCopy:
         if compat.has_attention(vars(module).get("config")):
             ours.config = copy.deepcopy(module.config, copies)
             compat.use_attention(ours.config, "eager")
-        is_router = type(ours).__name__.endswith("Router")
-        dtype = None if is_router and self._routes_in_fp32 else self._dtype
         for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
+            dtype = None if name in self._kept.get(id(module), ()) else self._dtype
             source = Source(module, name, getattr, dtype)
             if name in merged:
                 source = source._replace(owner=wrapper, read=lora.merged_weight)

@@ -8,19 +8,23 @@ from typing import Any, Protocol
 
 import torch
 
-from .._any_model.runner import OwnStepRunner
+from .._any_model.invariant_step import InvariantStepRunner
+from .._any_model.runner import GraphedStep, OwnStepRunner
 from .._any_model.substitutes import Substitutes
 from .._any_model.trial_call import try_static_cache
 from .._compat import caches
 from .._compat.masks import windows_of
 from .._compat.request import Request, Unsupported
+from .._compat.sharding import reshard
 from .._engine.call import Logits
 from .._engine.runner import Runner
 from .._model.exact import ExactMode
 from .._model.families import family_of
 from .._model.invariant import InvariantMode
-from .._model.support import why_not_finite
+from .._model.support import why_not_finite, why_not_shardable
 from .._model.training import forwards
+from .._model.training.proof import require_proof
+from .._runtime.hardware import hardware_for
 from .eager_copy import EagerCopy
 from .paged import PagedRunner
 from .snapshot import Snapshot
@@ -72,14 +76,16 @@ class Runners:
         if self.invariant:
             forwards.install(self.copy.model, watched=False)
         self.self_check: tuple[str | None] | None = None  # its verdict, once it has run
-        self._own_steps: dict[object, OwnStepRunner] = {}
+        self._own_steps: dict[object, GraphedStep] = {}
         self._refusals: dict[object, str] = {}
         self._warned: set[str] = set()
         self._released: torch.cuda.Event | None = None
 
     @functools.cached_property
     def not_fused(self) -> str | None:
-        return None if self.invariant else why_not_fused(self.copy.model, bool(self.copy.autocast))
+        if self.invariant and family_of(self.copy.model):
+            return None
+        return why_not_fused(self.copy.model, bool(self.copy.autocast))
 
     @functools.cached_property
     def engine(self) -> Runner:
@@ -120,12 +126,14 @@ class Runners:
         self, request: Request, afterwards: contextlib.ExitStack
     ) -> tuple[CallRunner, Tensor | Logits]:
         model, rows = self.copy.model, len(request.input_ids)
-        not_fused = self.not_fused or why_call_not_fused(request, self.invariant)
-        names = frozenset(request.inputs)
-        if not_fused and (
-            refusal := not_fused if self.invariant else self._refusals.get(names) or self._trial[0]
-        ):
+        of_call = why_call_not_fused(model, request, self.invariant)
+        if self.invariant and of_call:
+            raise Unsupported(of_call)
+        not_fused = self.not_fused or of_call
+        if not_fused and (refusal := self._refusals.get(frozenset(request.inputs))):
             raise Unsupported(refusal)
+        if not_fused and not self.invariant and self._trial[0]:
+            raise Unsupported(self._trial[0])
         given = caches.static_length(request.cache)
         length = given or caches.rounded_length(request.past + request.fed + request.steps)
         usual = caches.empty_static(model, length)
@@ -147,7 +155,10 @@ class Runners:
         if (runner := kept.pop(key, None)) is None:
             while len(kept) >= _KEPT_OWN_STEPS:
                 del kept[next(iter(kept))]
-            runner = OwnStepRunner(model, Substitutes(model, self._trial[1]), length, cause)
+            if self.invariant:
+                runner = InvariantStepRunner(model, length, cause)
+            else:
+                runner = OwnStepRunner(model, Substitutes(model, self._trial[1]), length, cause)
         try:
             logits = runner.prefill(request)
         except Unsupported as refusal:
@@ -164,6 +175,27 @@ class Runners:
         if result[0]:
             require_finite_weights(self.copy.model)
         return result
+
+
+def require_invariant(model: Any) -> None:
+    """Before the model is changed. Off the card, its first `generate` makes the proof."""
+    forwards.require_supported(model)
+    if family_of(model) is None and hardware_for(model.device):
+        reshard(model)
+        copy = EagerCopy(model, invariant=True)
+        forwards.install(copy.model, watched=False)
+        try:
+            with copy.standing_in(model), on_card(model.device):
+                require_own_sums(model, copy)
+        except Unsupported as cause:
+            raise ValueError(f"the model cannot be invariant: {cause}") from None
+
+
+def require_own_sums(model: Any, copy: EagerCopy) -> None:
+    """Of a model outside the fused families, while its copy stands in."""
+    if cause := why_not_shardable(model):
+        raise ValueError(f"the model cannot be invariant: {cause}")
+    require_proof(copy.model)
 
 
 def require_finite_weights(model: Any) -> None:

@@ -9,15 +9,19 @@ import torch
 
 from .._any_model.trial_call import trial_settings
 from .._compat import caches, compat
+from .._compat.masks import windows_kept
 from .._compat.request import NOT_FINITE, Unsupported
 from .._model import op_checks
 from .._model.rotary_tables import tables_branch
 from .._model.support import why_not_finite
+from .._runtime.integers import ceil_div
 from .generate import generate_with
-from .runners import Runners, require_finite_weights
+from .runners import Runners, require_finite_weights, require_own_sums
 
 Tensor = torch.Tensor
 _STEPS = 3  # one that checks the ops, one that is captured, and a replay
+_SHORT_TEXT = [[0, 0, 1, 2], [4, 3, 2, 1]]
+_SEGMENT, _LONGEST = 1024, 8448  # each size of attention's first segments divides the former
 
 
 class Turn(NamedTuple):
@@ -44,7 +48,7 @@ def turns(model: Any, runners: Runners, text: Tensor, mask: Tensor, steps: int) 
                 rows = (row[flags != 0][None, :-1] for row, flags in zip(text, mask, strict=True))
                 scorer = copy if runners.copy.weights.sharded else model  # it takes no collective
                 passes = [scorer(row, logits_to_keep=steps + 1, use_cache=False) for row in rows]
-                theirs = torch.cat([result.logits for result in passes]).float().unbind(1)
+                theirs = torch.cat([x.logits[:, -steps - 1 :] for x in passes]).float().unbind(1)
             else:
                 if theirs_kept is None:
                     theirs_kept = caches.empty_static(copy, runner.length)
@@ -62,12 +66,16 @@ def require_self_check(model: Any, runners: Runners) -> None:
 
 def _verdict(model: Any, runners: Runners) -> str | None:
     untested = compat.version() > compat.NEWEST_TESTED
-    if not (op_checks.checks_orders(model.device) and (untested or not runners.not_fused)):
+    if own_sums := bool(runners.invariant and runners.not_fused):
+        require_own_sums(model, runners.copy)
+    needed = untested or own_sums or not runners.not_fused
+    if not (op_checks.checks_orders(model.device) and needed):
         return None
     # What a change of transformers' interfaces raises.
     changes = (AttributeError, ImportError, KeyError, TypeError) if untested else ()
     try:
-        if _agrees(model, runners, 2 if untested else 1):
+        text = _long_text(runners.copy.model) if own_sums else _SHORT_TEXT
+        if _agrees(model, runners, text, 2 if untested or own_sums else 1):
             return None
         cause = "its logits differ"
     except changes as change:
@@ -84,9 +92,25 @@ def _verdict(model: Any, runners: Runners) -> str | None:
     return verdict
 
 
+def _long_text(model: Any) -> list[list[int]]:
+    """One row's steps cross the edge of a segment of attention's sums, past every window.
+
+    The other is padded, and crosses the edge of the shortest window.
+    """
+    config = model.config.get_text_config()
+    most = min(getattr(config, "max_position_embeddings", None) or _LONGEST, _LONGEST)
+    most -= 2 * (_STEPS + 1)
+    kept = windows_kept(caches.empty_static(model, _LONGEST))
+    windows = [window for window in kept if window and window < most]
+    edge = min(ceil_div(max(windows, default=1), _SEGMENT) * _SEGMENT, most)
+    tokens = [1 + 7 * place % min(config.vocab_size - 1, 101) for place in range(edge - 2)]
+    padding = len(tokens) - max(min([*windows, edge // 2]) - 2, 1)
+    return [tokens, [0] * padding + tokens[padding:]]
+
+
 @torch.no_grad()
-def _agrees(model: Any, runners: Runners, count: int) -> bool:
-    text = torch.tensor([[0, 0, 1, 2], [4, 3, 2, 1]], device=model.device)
+def _agrees(model: Any, runners: Runners, rows: list[list[int]], count: int) -> bool:
+    text = torch.tensor(rows, device=model.device)
     with _keeping_rotary_state(runners.copy.model):
         compared = zip(
             range(count), turns(model, runners, text, (text != 0).long(), _STEPS), strict=False

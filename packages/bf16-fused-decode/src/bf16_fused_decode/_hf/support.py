@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .._compat import compat
+from .._compat.decoders import decoder_path
 from .._compat.foreign_code import foreign_module
 from .._compat.masks import windows_kept, windows_of
 from .._compat.request import Request
@@ -14,6 +15,7 @@ from .._compat.wrapped_forward import own_forward
 from .._model.families import family_of
 from .._model.rotary_tables import tables_branch
 from .._model.support import RANDOM, REPLACED, source_of_noise, why_no_kernels
+from .._model.training.inputs import MARKS_OF_IMAGES, given_names
 from .._runtime.internals import forward_hooks, own_parameters
 from .._runtime.spec import HALF_DTYPES
 
@@ -89,8 +91,12 @@ def why_not_fused(model: Any, has_autocast: bool) -> str | None:
     return None
 
 
-def why_call_not_fused(request: Request, invariant: bool) -> str | None:
-    given = [name for name, value in request.inputs.items() if value is not None]
+def why_call_not_fused(model: Any, request: Request, invariant: bool) -> str | None:
+    given = given_names(request.inputs)
+    if marks := [name for name in given if name in MARKS_OF_IMAGES]:
+        multimodal = len(decoder_path(model)) > 1
+        if multimodal and not any(request.inputs[name].any() for name in marks):
+            given = [name for name in given if name not in marks]
     if unknown := [name for name in given if name not in _KNOWN_INPUTS]:
         return f"the call has {', '.join(unknown)}"
     if not isinstance(request.inputs.get("logits_to_keep", 0), int):

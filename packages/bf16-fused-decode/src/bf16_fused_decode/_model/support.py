@@ -1,9 +1,13 @@
 """Why our kernels cannot stand in for a model's modules. Each function gives None if they can."""
 
+import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
+from .._compat import compat
+from .._compat.decoders import decoder_path, text_modules
 from .._compat.modules import inner
 from .._compat.sharding import is_shard
 from .._compat.wrapped_forward import own_forward
@@ -15,16 +19,26 @@ from .families import family_of
 from .fp32_head import Fp32Head
 from .rotary_tables import tables_branch
 
-_USUAL_MODULES = ("torch.nn.modules.", "transformers.models.", "transformers.activations")
+_USUAL_MODULES = (
+    *("torch.nn.modules.", "transformers.models."),
+    *("transformers.activations", "transformers.pytorch_utils"),
+)
+_RATE = re.compile(r"p|.*(dropout|dropout_p|dropout_prob|dropout_rate|layerdrop|jitter_noise)")
+_rates: dict[type, list[str]] = {}  # by class, as every pass asks every module
 REPLACED = "has a replaced forward"
 RANDOM = "is in training mode with dropout; call model.eval()"
 
 
 def why_not_invariant(model: Any) -> str | None:
-    """On a card."""
-    if cause := why_no_kernels(model, (Fp32Head,)):
+    """On a card. A model outside the fused families must also pass `training.proof`."""
+    if getattr(model, "is_quantized", False):
+        return "it is quantised, and we have no fixed order for such layers"
+    if model.config.is_encoder_decoder or not decoder_path(model):
+        return "it is not a text decoder under a head"
+    modules = list(text_modules(model))
+    if cause := _why_unusual(model, modules, (Fp32Head,)):
         return cause
-    for name, module in model.named_modules():
+    for name, module in modules:
         if module is not model and not own_forward(module)[0]:
             return f"{name} {REPLACED}"
         if module.training and source_of_noise(module):
@@ -37,23 +51,50 @@ def why_not_invariant(model: Any) -> str | None:
     return None
 
 
+def kept_in_fp32(model: Any, name: str, module: Any) -> frozenset[str]:
+    """Those of the module's own weights that are no master weights if they are in fp32."""
+    names = [own for own, _ in module.named_parameters(recurse=False)]
+    if family := family_of(model):
+        is_router = type(module).__name__.endswith("Router")
+        return frozenset(names if family.routes_in_fp32 and is_router else ())
+    return frozenset(own for own in names if compat.stays_fp32(model, f"{name}.{own}"))
+
+
+def why_not_shardable(model: Any) -> str | None:
+    """FSDP would round a weight that stays in fp32 for a forward pass, and `generate` would not."""
+    for name, module in () if family_of(model) else text_modules(model):
+        for own in kept_in_fp32(model, name, module):
+            if is_shard(weight := getattr(module, own)) and weight.dtype == torch.float32:
+                return f"{name}.{own} must stay in float32, and is sharded"
+    return None
+
+
 def source_of_noise(module: Any) -> str | None:
     """The attribute that makes it random in training mode."""
-    return next(filter(vars(module).get, ("attention_dropout", "p", "jitter_noise")), None)
+    own = vars(module)
+    if (names := _rates.get(type(module))) is None:
+        names = _rates[type(module)] = list(filter(_RATE.fullmatch, own))
+    return next((name for name in names if type(rate := own.get(name)) is float and rate), None)
 
 
-def why_no_kernels(model: Any, also_known: tuple[type, ...] = ()) -> str | None:
+def why_no_kernels(model: Any) -> str | None:
     if family_of(model) is None:
         return f"{class_of(model).__name__} has no fused step"
-    config = model.config
-    if getattr(config, "use_bidirectional_attention", False) or not getattr(
-        config, "is_causal", True
-    ):
+    return _why_unusual(model, model.named_modules())
+
+
+def _why_unusual(
+    model: Any, modules: Iterable[tuple[str, Any]], also_known: tuple[type, ...] = ()
+) -> str | None:
+    config = model.config.get_text_config()
+    bidirectional = getattr(config, "use_bidirectional_attention", False)
+    if bidirectional not in (False, None, "vision") or not getattr(config, "is_causal", True):
         return "the model's attention is bidirectional"
-    for name, module in model.named_modules():
+    for name, module in modules:
         kind = class_of(module)
         if not (kind in also_known or _is_usual(module)):
-            return f"{name} is a {kind.__module__}.{kind.__name__}, not a usual or plain LoRA layer"
+            found = f"{kind.__module__}.{kind.__name__}"
+            return f"{name or 'the model'} is a {found}, not a usual or plain LoRA layer"
         if not tables_branch(module) and any(
             type(x) is torch.Tensor for x in vars(module).values()
         ):

@@ -1,35 +1,102 @@
 """Attention in which each text lies from slot 0 on, so that a key's place in every sum is fixed."""
 
+import contextlib
 import functools
 import math
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, NoReturn
 
 import torch
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
+from ..._compat import compat
+from ..._compat.masks import is_causal, require_window
+from ..._compat.modules import View
 from ..._ops.gradients import with_gradient_of
 from ..attending import AttentionOptions, affordable_queries, invariant_attention
-from .texts import Texts, dropped_slots
+from .inputs import KNOWN_INPUTS
+from .orders import ours
+from .texts import Step, Texts, dropped_slots
 
 Tensor = torch.Tensor
-NAME = "bf16_fused_decode_invariant"
-TEXTS, WINDOWS = "invariant_texts", "invariant_windows"  # keywords that reach each layer
+_NAME = "bf16_fused_decode_invariant"
 _LEAST_QUERIES = 128  # of a block in the backward pass
+_OWN_MASK = (
+    "the model reads its mask itself, and not only through transformers' attention interface"
+)
+_checked: ContextVar[set[object] | None] = ContextVar("checked", default=None)
 
 
-def attention(
+def is_layer(module: Any) -> bool:
+    """Whether the module may call transformers' attention interface."""
+    own = vars(module)
+    named = "is_causal" in own or type(module).__name__.endswith("Attention")
+    return named and compat.has_attention(own.get("config"))
+
+
+def register() -> None:
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register(_NAME, _attention)
+    AttentionMaskInterface.register(_NAME, _mask)
+
+
+def routed(config: Any, texts: Texts | Step | None = None) -> Any:
+    """A config whose layers attend through us, and whose masks describe these `texts`."""
+    return View(config, _attn_implementation=_NAME, invariant_texts=texts)
+
+
+class _Reach:
+    """What a layer gets as its mask. So it arrives wherever that would, in a recomputation too."""
+
+    def __init__(self, texts: Texts | Step, window: int | None) -> None:
+        self.texts, self.window = texts, window
+        self.tables: dict[int, Tensor] = {}  # of a step, by the length of a layer's cache
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(_OWN_MASK)
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise ValueError(_OWN_MASK)
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise ValueError(_OWN_MASK)
+
+
+@ours
+def _mask(
+    mask_function: Callable[..., Tensor], config: Any, local_size: int | None = None, **_: Any
+) -> _Reach:
+    """A function of transformers' mask interface."""
+    if not is_causal(mask_function, local_size):
+        raise ValueError("the invariant mode expects the model's masks to be causal or windows")
+    return _Reach(config.invariant_texts, local_size)
+
+
+@ours
+def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **keywords: Any
 ) -> tuple[Tensor, None]:
     """A function of transformers' attention interface."""
-    texts: Texts = keywords[TEXTS]
-    sinks, softcap = getattr(module, "sinks", None), keywords.get("softcap")
-    sinks = None if sinks is None else sinks.to(query.dtype)
-    options = AttentionOptions(_no_eager, float(keywords["scaling"]), softcap, sinks, False, object)
-    attend = functools.partial(_attend, options, keywords[WINDOWS][module.layer_idx])
+    if not isinstance(reach := attention_mask, _Reach):
+        raise ValueError(
+            "an invariant layer got no causal mask from its decoder; expected a call of the whole "
+            "decoder, and masks that transformers makes"
+        )
+    options = _options(module, query, keywords)
+    if (checked := _checked.get()) is not None:
+        _require_like_eager(checked, module, (query, key, value), keywords)
+    if isinstance(texts := reach.texts, Step):
+        return _step(options, reach, texts, query, key, value), None
+    attend = functools.partial(_attend, options, reach.window)
     if texts.groups is None or texts.sources is None:
         return attend(query, key[:, :, : texts.slots], value[:, :, : texts.slots]), None
     (rows, heads, tokens, _), dropped = query.shape, dropped_slots(texts, key.shape[2])
+    if dropped:
+        require_window("a layer of the cache", key.shape[2] - tokens + 1, reach.window)
     results = [query.new_zeros(1, heads, value.shape[3])]
     for owners, slots, cached in texts.groups:
         kept = (slots - dropped).clamp(min=0)  # a dropped key lies outside every window
@@ -37,6 +104,75 @@ def attention(
         result = attend(queries, _picked(key, owners, kept), _picked(value, owners, kept))
         results.append(result.flatten(0, 1))
     return torch.cat(results).index_select(0, texts.sources).unflatten(0, (rows, tokens)), None
+
+
+def _options(module: Any, query: Tensor, keywords: dict[str, Any]) -> AttentionOptions:
+    tensors = {name for name, value in keywords.items() if isinstance(value, Tensor)}
+    if unknown := sorted(tensors - KNOWN_INPUTS - {"s_aux"}):
+        raise ValueError(f"attention takes {', '.join(unknown)}, which our kernels do not know")
+    if keywords.get("dropout"):
+        raise ValueError("the model is in training mode with dropout; call model.eval()")
+    sinks, scale = getattr(module, "sinks", None), keywords.get("scaling")
+    sinks = None if sinks is None else sinks.to(query.dtype)
+    scale = query.shape[3] ** -0.5 if scale is None else float(scale)
+    return AttentionOptions(_no_eager, scale, keywords.get("softcap"), sinks, False, object)
+
+
+@contextlib.contextmanager
+def checked_against_eager() -> Iterator[None]:
+    """Each kind of layer is compared once with the model's own attention function."""
+    token = _checked.set(set())
+    try:
+        yield
+    finally:
+        _checked.reset(token)
+
+
+def _require_like_eager(
+    checked: set[object], module: Any, heads: tuple[Tensor, ...], keywords: dict[str, Any]
+) -> None:
+    """In float64. Small scores show a sink, and large ones a cap."""
+    if (kind := (type(module), _options(module, heads[0], keywords).traits)) in checked:
+        return
+    checked.add(kind)
+    sizes, seeded = torch.tensor([1, 0.25, 1, 4, 16, 64], device="cpu"), torch.Generator()
+    query, key, value = (
+        torch.randn(1, x.shape[1], len(sizes), x.shape[3], generator=seeded, device="cpu")
+        .double()
+        .to(x.device)
+        for x in heads
+    )
+    options = _options(module, query, keywords)
+    query = query * sizes.to(query)[:, None] / (options.scale * query.shape[3] ** 0.5)
+    mask = query.new_full((1, 1, len(sizes), len(sizes)), -1e30).triu(1)
+    expected = AttentionOptions.of(module, keywords, False).own(query, key, value, mask)
+    found = _block(options, len(sizes), query, key, value, options.sinks).transpose(1, 2)
+    if found.shape != expected.shape or not torch.allclose(found, expected.double(), 0, 2e-3):
+        raise ValueError("the model's attention function is not the one that our kernels compute")
+
+
+def _step(
+    options: AttentionOptions, reach: _Reach, step: Step, query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
+    """A full sliding layer holds the latest columns. An entry for an older one is never read."""
+    rows, length = len(key), key.shape[2]
+    if length not in reach.tables:
+        if length < step.columns.shape[1]:
+            require_window("a layer of the cache", length, reach.window)
+        places = (step.columns - (step.slots - length).clamp(min=0)).clamp(0, length - 1)
+        firsts = torch.arange(0, rows * length, length, dtype=torch.int32, device=key.device)
+        reach.tables[length] = places + firsts[:, None]
+    return _paged(options, reach.window, query, key, value, reach.tables[length], step.lengths)
+
+
+def _paged(
+    options: AttentionOptions, window: int | None, query: Tensor, key: Tensor, value: Tensor,
+    table: Tensor, lengths: Tensor,
+) -> Tensor:  # fmt: skip
+    """Each key is a page, so no length causes a compile."""
+    keys, values = (x.transpose(1, 2).contiguous().flatten(0, 1)[:, None] for x in (key, value))
+    queries = (query if query.stride(3) == 1 else query.contiguous()).transpose(1, 2)
+    return invariant_attention(options, window, queries, keys, values, table, lengths)
 
 
 def _no_eager(*_: Tensor) -> Tensor:
@@ -56,13 +192,8 @@ def _attend(
     rows, length = len(key), key.shape[2]
 
     def exact(query: Tensor, key: Tensor, value: Tensor, _: Tensor | None) -> Tensor:
-        """Each key is a page, so no length causes a compile."""
-        keys, values = (x.transpose(1, 2).contiguous().flatten(0, 1)[:, None] for x in (key, value))
         table = torch.arange(rows * length, dtype=torch.int32, device=key.device).view(rows, length)
-        lengths = table.new_full([rows], length)
-        return invariant_attention(
-            options, window, query.transpose(1, 2), keys, values, table, lengths
-        )
+        return _paged(options, window, query, key, value, table, table.new_full([rows], length))
 
     plain = functools.partial(_plain, options, min(window or length, length))
     return with_gradient_of(plain, exact, query, key, value, options.sinks)

@@ -1,36 +1,35 @@
-"""Give each module of a model that holds a sum our forward pass, and take it back."""
+"""Give each module of a model that may hold a sum our forward pass, and take it back."""
 
 import functools
-import inspect
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from ..._compat import caches, compat
+from ..._compat.decoders import decoder_path, text_modules
 from ..._compat.hub_kernels import hub_forward, own_functions
-from ..._compat.masks import require_visible_keys, windows_of
-from ..._compat.modules import Forward, shallow_copy
+from ..._compat.modules import Forward, stand_in
+from ..._compat.sharding import is_sharded
 from ..._ops.chained_linear import DTYPE, linear
 from ..._runtime.hardware import hardware_for
 from ..._runtime.wrappers import class_of
 from ..families import family_of
 from ..fp32_head import Fp32Head, invariant_head
-from ..support import why_not_invariant
+from ..support import kept_in_fp32, why_not_invariant
 from . import attention
-from .experts import experts
-from .inputs import packed_texts, require_understood
-from .norm import norm
-from .orders import in_fixed_orders
-from .texts import find_texts
+from .decoder import decode, wrapper
+from .experts import experts, is_experts
+from .norm import norm, norm_style, require_half
+from .orders import in_fixed_orders, ours
 
 Tensor = torch.Tensor
+_WITH_SMALL_SUMS = ("Router", "Embedding", "Norm")  # in a fused family
+_MODELS_CODE = ("transformers.", "torch.nn.")
 
 
 def is_invariant(model: Any) -> bool:
-    decoder = getattr(model, "model", None)
-    return decoder is not None and isinstance(vars(decoder).get("forward"), Forward)
+    return any(isinstance(vars(child).get("forward"), Forward) for child in model.children())
 
 
 def require_card(device: torch.device) -> None:
@@ -46,56 +45,98 @@ def require_supported(model: Any) -> None:
 def install(model: Any, watched: bool = True) -> None:
     """If `watched`, each pass looks the model over first, and serves layers that were added."""
     require_supported(model)
-    if not is_invariant(model):
-        model.model.forward = Forward(_decoder, model.model, model if watched else None)
-    for module in model.modules():
-        if displaced := hub_forward(module):
-            module.forward = Forward(_function_for(module, model) or _own_code, module)
-            module.forward.displaced = displaced
-        elif not isinstance(vars(module).get("forward"), Forward) and (
-            function := _function_for(module, model)
-        ):
+    (*wrappers, decoder), fused = decoder_path(model), family_of(model) is not None
+    for name, module in text_modules(model):
+        if module is model or isinstance(vars(module).get("forward"), Forward):
+            continue
+        displaced = hub_forward(module)
+        if module is decoder:
+            start = functools.partial(_decoder, fused)
+            module.forward = Forward(start, module, model if watched else None)
+        elif module in wrappers:
+            module.forward = Forward(wrapper, module)
+        elif function := _function_for(name, module, model, fused and not displaced):
             module.forward = Forward(function, module)
+            module.forward.displaced = displaced
 
 
 def uninstall(model: Any) -> None:
     for module in model.modules():
-        if isinstance(ours := vars(module).get("forward"), Forward):
+        if isinstance(forward := vars(module).get("forward"), Forward):
             del module.forward
-            if ours.displaced:
-                module.forward = types.MethodType(ours.displaced, module)
+            if forward.displaced:
+                module.forward = types.MethodType(forward.displaced, module)
 
 
-def _function_for(module: Any, model: Any) -> Callable[..., Any] | None:
+def _function_for(name: str, module: Any, model: Any, known: bool) -> Callable[..., Any] | None:
+    """Unless the module is `known`, any code of its own may hold a sum."""
     kind = class_of(module)
-    name, family = kind.__name__, family_of(model)
-    if issubclass(kind, torch.nn.Linear):
-        return invariant_head if kind is Fp32Head else _linear
-    if name.endswith("ScaledWordEmbedding"):
-        return _scaled_embedding
-    if name.endswith("RMSNorm") and family:
-        return functools.partial(norm, family.norm_style)
-    if name.endswith("Router"):
-        return in_fixed_orders
-    if name.endswith("RotaryEmbedding"):
-        return _rotary
-    if name.endswith("Experts"):
+    if kind is Fp32Head:
+        return _fp32_head
+    if kind.forward is torch.nn.Linear.forward:
+        return _linear
+    if kind is torch.nn.Embedding:
+        return _embedding
+    if style := norm_style(module):
+        return functools.partial(norm, style)
+    if is_experts(module):
         return experts
-    return _attention_layer if name.endswith("Attention") else None
+    if attention.is_layer(module):
+        if family_of(model):
+            return _known_attention_layer
+        return functools.partial(_attention_layer, kept_in_fp32(model, name, module))
+    if kind.__name__.endswith("RotaryEmbedding"):
+        return _rotary
+    if known and not kind.__name__.endswith(_WITH_SMALL_SUMS):
+        return None
+    if not kind.__module__.startswith(_MODELS_CODE) or kind.forward is torch.nn.Module.forward:
+        return None
+    return functools.partial(_own_code, kept_in_fp32(model, name, module))
 
 
-def _own_code(module: Any, *arguments: Any, **keywords: Any) -> Any:
-    return type(module).forward(module, *arguments, **keywords)
+def _decoder(fused: bool, decoder: Any, model: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    if model is not None:
+        require_card(model.device)
+        install(model)
+    return decode(decoder, fused, arguments, keywords)
 
 
+def _own_code(kept: frozenset[str], module: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """With its master weights rounded, which are those in fp32 that are not `kept` so."""
+    if is_sharded(module) and arguments and arguments[0].is_floating_point():
+        require_half("a sharded module", arguments[0])
+    changes = own_functions(module) | {
+        name: weight.to(DTYPE)
+        for name, weight in module.named_parameters(recurse=False)
+        if weight.dtype == torch.float32 and name not in kept
+    }
+    return in_fixed_orders(
+        stand_in(module, **changes) if changes else module, *arguments, **keywords
+    )
+
+
+def _attention_layer(kept: frozenset[str], module: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    routed = stand_in(module, config=attention.routed(module.config))
+    return _own_code(kept, routed, *arguments, **keywords)
+
+
+def _known_attention_layer(module: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    routed = stand_in(module, config=attention.routed(module.config), **own_functions(module))
+    return type(module).forward(routed, *arguments, **keywords)
+
+
+@ours
 def _linear(module: Any, input: Tensor) -> Tensor:
     return linear(input, module.weight, module.bias)
 
 
-def _scaled_embedding(module: Any, input_ids: Tensor) -> Tensor:
-    rounded = shallow_copy(module)
-    vars(rounded)["weight"] = module.weight.to(DTYPE)
-    return type(module).forward(rounded, input_ids)
+@ours
+def _fp32_head(module: Any, input: Tensor) -> Tensor:
+    return invariant_head(module, input)
+
+
+def _embedding(module: Any, input: Tensor) -> Tensor:
+    return type(module).forward(module, input).to(DTYPE)
 
 
 class _Tables(Sequence[Tensor]):
@@ -111,54 +152,6 @@ class _Tables(Sequence[Tensor]):
         return len(self._tables)
 
 
-def _rotary(module: Any, *arguments: Any, **keywords: Any) -> _Tables:
-    return _Tables(in_fixed_orders(module, *arguments, **keywords))
-
-
-def _decoder(decoder: Any, model: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    from transformers import AttentionInterface
-
-    if model is not None:
-        require_card(model.device)
-        install(model)
-    AttentionInterface.register(attention.NAME, attention.attention)
-    usual = type(decoder).forward
-    keywords.update(zip(list(inspect.signature(usual).parameters)[1:], arguments, strict=False))
-    require_understood(keywords)
-    if (windows := windows_of(decoder)) is None:
-        raise ValueError("the invariant mode expects the model's masks to be causal")
-    tokens, embeddings = (keywords.pop(name, None) for name in ("input_ids", "inputs_embeds"))
-    if (tokens is None) == (embeddings is None):
-        raise ValueError("got neither or both of input_ids and inputs_embeds; expected one")
-    like = embeddings if tokens is None else tokens
-    past = caches.tokens_in(cache) if (cache := compat.given_cache(keywords)) is not None else 0
-    if past:
-        require_visible_keys(cache, windows, past)
-    mask, positions = keywords.get("attention_mask"), keywords.get("position_ids")
-    texts = find_texts(like, past, mask, positions, packed_texts(like, past, keywords))
-    # transformers builds no mask of its own if it gets one with four axes.
-    keywords.update(attention_mask=texts.positions[:, None, None], position_ids=texts.positions)
-    with torch.autocast(like.device.type, enabled=False):
-        embeddings = embeddings if tokens is None else decoder.embed_tokens(tokens)
-        keywords["inputs_embeds"] = embeddings.to(DTYPE)
-        return usual(decoder, **keywords, **{attention.TEXTS: texts, attention.WINDOWS: windows})
-
-
-class _View:
-    """An object with some attributes changed. The object itself, which others see, stays as it is."""
-
-    def __init__(self, original: Any, **changes: Any) -> None:
-        vars(self).update(changes, _original=original)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._original, name)
-
-
-def _attention_layer(module: Any, *arguments: Any, **keywords: Any) -> Any:
-    if attention.TEXTS not in keywords:
-        raise ValueError(
-            "an invariant layer was called alone; expected a call of the whole decoder"
-        )
-    config = _View(module.config, _attn_implementation=attention.NAME)
-    view = _View(module, config=config, **own_functions(module))
-    return type(module).forward(view, *arguments, **keywords)
+def _rotary(module: Any, *arguments: Any, **keywords: Any) -> Any:
+    tables = in_fixed_orders(module, *arguments, **keywords)
+    return _Tables(tables) if isinstance(tables, tuple) else tables

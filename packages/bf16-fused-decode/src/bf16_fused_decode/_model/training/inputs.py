@@ -12,13 +12,38 @@ _FOLLOWED = {
 _WITHOUT_EFFECT = {
     *("use_cache", "return_dict", "output_hidden_states", "output_router_logits"),
     *("output_attentions", "max_length_q", "max_length_k", "cache_position", "token_type_ids"),
+    "logits_to_keep",
     *("labels", "shift_labels", "ignore_index", "num_items_in_batch"),  # the loss's
 }
+KNOWN_INPUTS = _FOLLOWED | _WITHOUT_EFFECT
+MARKS_OF_IMAGES = "token_type_ids", "mm_token_type_ids"
+
+
+def given_names(inputs: dict[str, Any]) -> list[str]:
+    """`generate` passes an empty dict for the images that it did not get."""
+    return [name for name, x in inputs.items() if not (x is None or (type(x) is dict and not x))]
+
+
+def without_token_types(inputs: dict[str, Any]) -> dict[str, Any]:
+    """Of a multimodal model, whose processor gives these for plain text too."""
+    for name in MARKS_OF_IMAGES:
+        if inputs.get(name) is not None and inputs[name].any():
+            raise ValueError(f"{name} marks an image or a sound; the invariant mode expects text")
+    return {name: value for name, value in inputs.items() if name not in MARKS_OF_IMAGES}
+
+
+def text_positions(positions: Tensor | None) -> Tensor | None:
+    """A multimodal model has several kinds of positions, which are equal for text."""
+    if positions is None or positions.dim() < 3:
+        return positions
+    if (positions != positions[0]).any():
+        raise ValueError("position_ids differ among their kinds; the invariant mode expects text")
+    return positions[0]
 
 
 def require_understood(inputs: dict[str, Any]) -> None:
-    given = {name for name, value in inputs.items() if value is not None}
-    if unknown := sorted(given - _FOLLOWED - _WITHOUT_EFFECT):
+    given = set(given_names(inputs))
+    if unknown := sorted(given - KNOWN_INPUTS):
         raise ValueError(f"the invariant mode does not know {', '.join(unknown)}; leave it out")
     if "is_causal" in given and not inputs["is_causal"]:
         raise ValueError("is_causal is False; the invariant mode expects causal attention")

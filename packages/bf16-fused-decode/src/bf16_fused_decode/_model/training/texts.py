@@ -25,6 +25,14 @@ class Texts(NamedTuple):
     )
 
 
+class Step(NamedTuple):
+    """One new token in each row of a static cache. It stands for the mask, and lies on the device."""
+
+    columns: Tensor  # [B, most]: of each token of a row's text
+    lengths: Tensor  # [B]: of the texts, with the new token
+    slots: Tensor  # of a row, cached and new
+
+
 def find_texts(
     like: Tensor,
     past: int,
@@ -86,6 +94,12 @@ def find_texts(
         sources[owners[new_tokens[served]], columns[new_tokens[served]]] = taken + served
         taken += len(new_tokens)
     return found._replace(groups=groups, sources=sources[:, past:].flatten().to(like.device))
+
+
+def require_one_text(texts: Texts, is_token: Tensor) -> None:
+    """In each row, for `generate`. `is_token` is on the CPU."""
+    if not torch.equal(texts.positions[:, -1].cpu() + 1, is_token.sum(1) * is_token[:, -1]):
+        raise ValueError("the invariant mode expects each row to be one text, padded on the left")
 
 
 def dropped_slots(texts: Texts, keys: int) -> int:
