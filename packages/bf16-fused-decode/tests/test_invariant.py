@@ -278,7 +278,6 @@ def test_restore_and_copies(device):
 @pytest.mark.parametrize(
     ("kind", "changes", "cause"),
     [
-        ("cohere", {}, "has no fused step"),
         ("llama", {"dtype": torch.float16}, "in torch.float16, not in bfloat16"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rotary tables"),
     ],

@@ -164,4 +164,5 @@ def _head(model: Any, decoder: str, output_type: type, hidden: Tensor) -> Tensor
         if is_sharded(child):  # whose hooks expect one call in a pass
             vars(head)[name] = child.forward
     keywords = {"output_router_logits": False} if hasattr(model, "router_aux_loss_coef") else {}
-    return type(model).forward(head, return_dict=True, **keywords).logits[0]
+    tokens = hidden.new_zeros(1, len(hidden), dtype=torch.long)  # some heads ask how many there are
+    return type(model).forward(head, input_ids=tokens, return_dict=True, **keywords).logits[0]

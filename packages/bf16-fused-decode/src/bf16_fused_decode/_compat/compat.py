@@ -81,7 +81,8 @@ def use_attention(config: Any, name: str) -> None:
 
 def stays_fp32(model: Any, name: str) -> bool:
     """Whether transformers loads the weight of that name in fp32 into a bf16 model."""
-    return any(re.search(part, name) for part in model._keep_in_fp32_modules_strict or ())
+    parts = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    return any(re.search(part, name) for part in parts)
 
 
 def settings_of(config: Any) -> list[object]:

@@ -55,6 +55,8 @@ class View:
         vars(self).update(changes, _original=original)
 
     def __getattr__(self, name: str) -> Any:
+        if name == "_original":  # a copy is asked before it is filled
+            raise AttributeError(name)
         return getattr(self._original, name)
 
 

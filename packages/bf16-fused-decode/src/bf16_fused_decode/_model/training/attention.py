@@ -26,7 +26,9 @@ _LEAST_QUERIES = 128  # of a block in the backward pass
 _OWN_MASK = (
     "the model reads its mask itself, and not only through transformers' attention interface"
 )
-_checked: ContextVar[set[object] | None] = ContextVar("checked", default=None)
+# Of a layer, its window, its queries, keys and values, and its other keywords.
+Observer = Callable[[Any, int | None, tuple[Tensor, ...], dict[str, Any]], None]
+_seen: ContextVar[Observer | None] = ContextVar("seen", default=None)
 
 
 def is_layer(module: Any) -> bool:
@@ -51,8 +53,8 @@ def routed(config: Any, texts: Texts | Step | None = None) -> Any:
 class _Reach:
     """What a layer gets as its mask. So it arrives wherever that would, in a recomputation too."""
 
-    def __init__(self, texts: Texts | Step, window: int | None) -> None:
-        self.texts, self.window = texts, window
+    def __init__(self, texts: Texts | Step, window: int | None, causal: bool) -> None:
+        self.texts, self.window, self.causal = texts, window, causal
         self.tables: dict[int, Tensor] = {}  # of a step, by the length of a layer's cache
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -70,10 +72,8 @@ class _Reach:
 def _mask(
     mask_function: Callable[..., Tensor], config: Any, local_size: int | None = None, **_: Any
 ) -> _Reach:
-    """A function of transformers' mask interface."""
-    if not is_causal(mask_function, local_size):
-        raise ValueError("the invariant mode expects the model's masks to be causal or windows")
-    return _Reach(config.invariant_texts, local_size)
+    """A function of transformers' mask interface. A model may make masks that no layer takes."""
+    return _Reach(config.invariant_texts, local_size, is_causal(mask_function, local_size))
 
 
 @ours
@@ -86,9 +86,11 @@ def _attention(
             "an invariant layer got no causal mask from its decoder; expected a call of the whole "
             "decoder, and masks that transformers makes"
         )
+    if not reach.causal:
+        raise ValueError("the invariant mode expects the model's masks to be causal or windows")
     options = _options(module, query, keywords)
-    if (checked := _checked.get()) is not None:
-        _require_like_eager(checked, module, (query, key, value), keywords)
+    if (seen := _seen.get()) is not None:
+        seen(module, reach.window, (query, key, value), keywords)
     if isinstance(texts := reach.texts, Step):
         return _step(options, reach, texts, query, key, value), None
     attend = functools.partial(_attend, options, reach.window)
@@ -119,22 +121,16 @@ def _options(module: Any, query: Tensor, keywords: dict[str, Any]) -> AttentionO
 
 
 @contextlib.contextmanager
-def checked_against_eager() -> Iterator[None]:
-    """Each kind of layer is compared once with the model's own attention function."""
-    token = _checked.set(set())
+def observed(observer: Observer) -> Iterator[None]:
+    token = _seen.set(observer)
     try:
         yield
     finally:
-        _checked.reset(token)
+        _seen.reset(token)
 
 
-def _require_like_eager(
-    checked: set[object], module: Any, heads: tuple[Tensor, ...], keywords: dict[str, Any]
-) -> None:
-    """In float64. Small scores show a sink, and large ones a cap."""
-    if (kind := (type(module), _options(module, heads[0], keywords).traits)) in checked:
-        return
-    checked.add(kind)
+def require_like_eager(module: Any, heads: tuple[Tensor, ...], keywords: dict[str, Any]) -> None:
+    """The model's own function and ours, in float64. Small scores show a sink, and large a cap."""
     sizes, seeded = torch.tensor([1, 0.25, 1, 4, 16, 64], device="cpu"), torch.Generator()
     query, key, value = (
         torch.randn(1, x.shape[1], len(sizes), x.shape[3], generator=seeded, device="cpu")

@@ -78,7 +78,7 @@ def _function_for(name: str, module: Any, model: Any, known: bool) -> Callable[.
     if kind is torch.nn.Embedding:
         return _embedding
     if style := norm_style(module):
-        return functools.partial(norm, style)
+        return functools.partial(norm if family_of(model) else _any_norm, style)
     if is_experts(module):
         return experts
     if attention.is_layer(module):
@@ -113,6 +113,13 @@ def _own_code(kept: frozenset[str], module: Any, /, *arguments: Any, **keywords:
     return in_fixed_orders(
         stand_in(module, **changes) if changes else module, *arguments, **keywords
     )
+
+
+def _any_norm(style: str, module: Any, states: Tensor) -> Tensor:
+    """Some models keep their residual stream in fp32."""
+    if states.dtype == DTYPE:
+        return norm(style, module, states)
+    return _own_code(frozenset(), module, states)
 
 
 def _attention_layer(kept: frozenset[str], module: Any, /, *arguments: Any, **keywords: Any) -> Any:

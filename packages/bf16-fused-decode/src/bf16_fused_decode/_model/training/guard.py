@@ -11,9 +11,16 @@ from .orders import ours_is_running
 
 Tensor = torch.Tensor
 # Besides views and the ops that ATen tags as pointwise. None rounds a sum of several elements.
-_WITHOUT_SUMS = frozenset(
-    ["_to_copy", "copy", "clone", "contiguous", "_unsafe_view", "lift_fresh", "lift_fresh_copy", "detach", "resize", "set", "cat", "stack", "repeat", "repeat_interleave", "constant_pad_nd", "flip", "roll", "tril", "triu", "unsafe_split", "embedding", "index", "index_select", "gather", "index_copy", "masked_fill", "masked_scatter", "masked_select", "where", "fill", "zero", "empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided", "_local_scalar_dense", "nonzero", "equal", "all", "any", "max", "min", "amax", "amin", "argmax", "argmin", "complex", "polar", "floor_divide", "log_sigmoid_forward", "gelu", "silu", "mish", "softplus", "leaky_relu", "elu", "hardtanh", "hardswish", "glu", "_prelu_kernel"]
-)
+_WITHOUT_SUMS = {
+    *("_to_copy", "copy", "clone", "_unsafe_view", "lift_fresh_copy", "unsafe_split", "complex"),
+    *("cat", "stack", "repeat", "repeat_interleave", "constant_pad_nd", "flip", "tril", "triu"),
+    *("embedding", "index", "index_select", "gather", "index_copy", "where", "roll"),
+    *("masked_fill", "masked_scatter", "masked_select", "nonzero", "fill", "zero"),
+    *("empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_empty_strided"),
+    *("new_zeros", "new_ones", "new_full", "all", "any", "max", "min", "amax", "amin"),
+    *("argmax", "argmin", "polar", "floor_divide", "log_sigmoid_forward", "gelu", "silu", "mish"),
+    *("softplus", "leaky_relu", "elu", "hardtanh", "hardswish", "glu"),
+}
 
 
 class Guard(DispatchMode):

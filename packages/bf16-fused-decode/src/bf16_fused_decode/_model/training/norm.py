@@ -62,7 +62,10 @@ def _style_by_trial(module: Any, size: int) -> str | None:
     values[1:] *= torch.logspace(-5, 2, 64, device="cpu")[:, None]
     weight, states = values[0].to(DTYPE), values[None, 1:].to(DTYPE)
     with torch.autocast("cpu", enabled=False):
-        found = class_of(module).forward(stand_in(module, weight=weight), states)
+        try:
+            found = class_of(module).forward(stand_in(module, weight=weight), states)
+        except (IndexError, RuntimeError, ValueError):  # it takes states of another shape
+            return None
         results = {style: reference.rmsnorm(states, weight, eps, style=style) for style in STYLES}
     same = (style for style, x in results.items() if x.dtype == found.dtype and x.equal(found))
     return next(same, None)

@@ -4,11 +4,13 @@ Equal bits in a sample would not show that, so a guard sees every op. The sample
 faults: tokens that mix outside attention, and positions that are not the text's.
 """
 
+import math
 from typing import Any
 
 import torch
 
 from ..._compat import compat
+from ..._compat.masks import windows_kept
 from ..._compat.modules import in_mode
 from .. import op_checks
 from ..support import source_of_noise, why_not_finite
@@ -25,12 +27,22 @@ _FAILURES = (AssertionError, AttributeError, LookupError, RuntimeError, TypeErro
 @torch.no_grad()
 def require_proof(copy: Any) -> None:
     """Of an eager copy that has our forward passes."""
-    with torch.random.fork_rng([]), attention.checked_against_eager():
-        if cause := _why_unproven(copy):
+    windows: dict[int | None, int | None] = {}
+
+    def observe(module: Any, window: int | None, *call: Any) -> None:
+        if (index := getattr(module, "layer_idx", None)) not in windows:
+            attention.require_like_eager(module, *call)
+        windows[index] = window
+
+    with torch.random.fork_rng([]), attention.observed(observe):
+        if cause := _why_unproven(copy, windows):
             raise ValueError(f"the model cannot be invariant: {why_not_finite(copy) or cause}")
 
 
-def _why_unproven(copy: Any) -> str | None:
+def _why_unproven(copy: Any, windows: dict[int | None, int | None]) -> str | None:
+    """The passes fill in each layer's window."""
+    from transformers import DynamicCache
+
     vocabulary = copy.get_input_embeddings().num_embeddings
     both = torch.arange(3, 3 + _BEFORE + _TEXT, device=copy.device)[None] % vocabulary
     text, columns = both[:, _BEFORE:], torch.arange(_BEFORE + _TEXT, device=copy.device)
@@ -40,16 +52,17 @@ def _why_unproven(copy: Any) -> str | None:
     layout = {"attention_mask": mask, "position_ids": places * mask, "use_cache": False}
     with in_mode(copy, training=not any(map(source_of_noise, copy.modules()))):
         batch = _guarded(copy, both.repeat(2, 1), **layout).logits[:, _BEFORE:]
-    with in_mode(copy, training=False):
-        prompt = _guarded(
-            copy, text[:, :-1], position_ids=columns[None, : _TEXT - 1], use_cache=True
-        )
-        if not hasattr(cache := compat.given_cache(prompt), "layers"):
-            return "it does not use transformers' usual cache"
-        step = _guarded(copy, text[:, -1:], use_cache=True, **{compat.cache_name(copy): cache})
-        alone = copy(text, use_cache=False).logits[0]
     if not _same(batch[0], batch[1]):
         return "its tokens mix outside attention"
+    cache = DynamicCache(config=copy.config)
+    cached = {compat.cache_name(copy): cache, "use_cache": True}
+    with in_mode(copy, training=False):
+        prompt = _guarded(copy, text[:, :-1], position_ids=columns[None, : _TEXT - 1], **cached)
+        step = _guarded(copy, text[:, -1:], **cached)
+        alone = copy(text, use_cache=False).logits[0]
+    for index, kept in enumerate(windows_kept(cache)):
+        if kept and kept < (windows.get(index, kept) or math.inf):
+            return f"layer {index} of its cache keeps {kept} keys, and its mask shows more"
     if not _same(batch[1], torch.cat([prompt.logits, step.logits], 1)[0]):
         return "a token's logits follow from its column, or its cache, and not from its text alone"
     if not _same(batch[1], alone):
