@@ -2,12 +2,12 @@ import contextlib
 
 import pytest
 import torch
-from torch.nn.functional import linear
+from torch.nn.functional import linear, rms_norm, silu, softplus
 
 from bf16_fused_decode import reference
 from bf16_fused_decode._engine import runner
 from bf16_fused_decode._model import base_ops, invariant, op_checks
-from bf16_fused_decode._ops import cache_write, chained_linear, norm, pages
+from bf16_fused_decode._ops import cache_write, chained_linear, delta_net, norm, pages
 from bf16_fused_decode._paged import operator as paged
 from kernel_testing import assert_close_to_float64, assert_same_bits, chained_dots, share_differing
 
@@ -111,6 +111,46 @@ def _plain_sums(device, monkeypatch):
         monkeypatch.setattr(invariant.InvariantOps, "mixture", experts)
         monkeypatch.setattr(invariant.InvariantOps, "activate", base_ops.EagerOps.activate)
         monkeypatch.setattr(paged.attention_op, "run", attend_plainly)
+
+
+def mix_plainly(call):
+    """In float64 within a token, so that the order of a sum does not show."""
+    bounds = range(len(call.sources) + 1) if call.bounds is None else call.bounds.tolist()
+    parts, group = (call.query, call.key, call.value), call.value.shape[2]
+    channels = torch.cat([x.flatten(1) for x in parts], 1)
+    call.out.zero_()
+    steps = softplus(call.steps.flatten(1).double() + call.step_biases)
+    decays, rates = (-call.log_decays.double().exp() * steps).exp(), call.rates.double().sigmoid()
+    for row, (source, target) in enumerate(zip(call.sources, call.targets, strict=True)):
+        recent, memory = (
+            x[source] if source >= 0 else torch.zeros_like(x[0]) for x in (call.recent, call.memory)
+        )
+        for token in range(bounds[row], bounds[row + 1]):
+            recent = torch.cat([recent[:, 1:], channels[token, :, None]], 1)
+            convolved = silu((recent.double() * call.taps).sum(1)).split(
+                [x[0].numel() for x in parts]
+            )
+            query, key, value = (
+                x.view(-1, y.shape[-1], 1) for x, y in zip(convolved, parts, strict=True)
+            )
+            query, key = (
+                (x / (x.mT @ x + 1e-6).sqrt()).repeat_interleave(group, 0) for x in (query, key)
+            )
+            memory = memory * decays[token, :, None, None]
+            memory = (
+                memory + key * (value.mT - key.mT @ memory) * rates[token].view(-1, 1, 1)
+            ).float()
+            read = (query.mT @ memory.double())[:, 0] / query.shape[1] ** 0.5
+            normed = rms_norm(read, call.gains.shape, call.gains.double(), call.eps)
+            call.out[token] = normed.flatten() * silu(call.gate[token].double().flatten())
+        if target >= 0:
+            call.recent[target], call.memory[target] = recent, memory
+
+
+@pytest.fixture
+def _plain_delta_nets(device, monkeypatch):
+    if device.type == "cpu":
+        monkeypatch.setattr(delta_net.delta_net_op, "run", mix_plainly)
 
 
 @pytest.fixture

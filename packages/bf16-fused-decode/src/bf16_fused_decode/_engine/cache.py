@@ -1,4 +1,4 @@
-"""The pages' memory, which lasts for one call, and their table, which graphs are bound to."""
+"""The memory of pages and states, which lasts for one call, and the pages' table, which graphs are bound to."""
 
 from array import array
 from collections.abc import Sequence
@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from .._model.batch import head_shapes
+from .._model.batch import HeadSizes, StateSizes, stored_by_layer
+from .._ops.delta_net import States
 from .._ops.pages import NO_PAGE, PAGE, Pages
 from .._runtime.integers import power_of_two_above
 from .pages import SPARE_PAGE
@@ -27,7 +28,11 @@ class PagedCache:
     """Layers with the same window share a pool's page numbers."""
 
     def __init__(self, model: Any, windows: Sequence[int | None]) -> None:
-        self._shapes, self._dtype, self._device = head_shapes(model), model.dtype, model.device
+        stored, self._dtype, self._device = stored_by_layer(model), model.dtype, model.device
+        self.paged = {n: x for n, x in enumerate(stored) if isinstance(x, HeadSizes)}
+        self._state_sizes = {n: x for n, x in enumerate(stored) if isinstance(x, StateSizes)}
+        self.owners = [x if isinstance(x, int) else n for n, x in enumerate(stored)]  # of its pages
+        self.has_states = bool(self._state_sizes)
         self.windows = list(dict.fromkeys(windows))
         self.pool_of = [self.windows.index(window) for window in windows]
         self._addresses = self._lasting(len(windows), 2, dtype=torch.int64)
@@ -51,15 +56,22 @@ class PagedCache:
             size = max(power_of_two_above(used), _LEAST_ENTRIES)
             self.table = self._lasting(len(self.windows), 2, 2 * size)
         self.table[:, 0, :used], self.table[:, 1, :used] = SPARE_PAGE, NO_PAGE
+        count = SPARE_PAGE + 1 + 2 * rows  # a pass reads one of each row, and writes another
+        for layer, sizes in self._state_sizes.items():
+            recent = torch.empty(count, *sizes.recent, dtype=self._dtype, device=self._device)
+            memory = torch.empty(count, *sizes.memory, dtype=torch.float32, device=self._device)
+            recent[SPARE_PAGE], memory[SPARE_PAGE] = 0, 0
+            self.states[layer] = States(recent, memory, self._addresses[layer])
 
     def close(self) -> None:
         self._memory: dict[int, Tensor] = {}
         self.layers: dict[int, Pages] = {}
+        self.states: dict[int, States] = {}
         self.sizes = [0] * len(self.windows)
 
     def grow(self, pool: int, pages: int) -> None:
         """A layer at a time, so that little is held twice."""
-        for layer, (heads, *dims) in enumerate(self._shapes):
+        for layer, (heads, *dims) in self.paged.items():
             if self.pool_of[layer] == pool:
                 widths = [heads * PAGE * dim for dim in dims]
                 memory = torch.empty(pages, sum(widths), dtype=self._dtype, device=self._device)
@@ -71,6 +83,8 @@ class PagedCache:
         self.sizes[pool], addresses = pages, array("q", bytes(self._addresses.nbytes))
         for layer, memory in self._memory.items():
             addresses[2 * layer], addresses[2 * layer + 1] = memory.data_ptr(), len(memory)
+        for layer, (recent, memory, _) in self.states.items():
+            addresses[2 * layer], addresses[2 * layer + 1] = recent.data_ptr(), memory.data_ptr()
         self._addresses.view(-1).copy_(upload(addresses, self._device))
 
     def enter(self, entries: Sequence[Entry]) -> None:

@@ -15,6 +15,7 @@ from .._ops.pages import PAGE
 from .._runtime.integers import ceil_div, power_of_two_above
 from .cache import upload
 from .layout import Layout
+from .pages import SPARE_PAGE
 from .prompts import Prompts, sequences
 from .runner import Runner
 from .scheduler import Chunk, Scheduler
@@ -40,6 +41,7 @@ class Logits(NamedTuple):
 class _Step(NamedTuple):
     layout: Layout
     packed: Tensor
+    chunks: list[Chunk]
     places: Tensor | None  # the call's row in each of the pass's
     sources: Tensor | None
 
@@ -93,7 +95,8 @@ class Call:
 
     def _start(self, flat: bool) -> None:
         self._runner.open(self._rows, ceil_div(self._longest, PAGE))
-        self._scheduler, self._flat = Scheduler(self._kept_windows), flat
+        self._scheduler = Scheduler(self._kept_windows, self._runner.cache.has_states)
+        self._flat = flat
         for sequence, contents in sequences(self._prompts, self._runner.mode.keeps_slots, flat):
             self._scheduler.add(sequence, contents)
         later = 1 + self._rows * ceil_div(self._prompts.steps, PAGE)
@@ -107,16 +110,18 @@ class Call:
 
     def _flat_prompts(self, load: Callable[[], None]) -> Logits:
         runner, prompts, mode = self._runner, self._prompts, self._runner.mode
-        padded = Padded(self._rows, prompts.tokens.shape[1], prompts.past, prompts.cache_length)
+        padded = Padded(self._rows, prompts.tokens.shape[1], prompts.past, prompts.cache_length, 1)
         tables = []
         if mode.keeps_slots:
             whole = rotary_tables(runner.model, mode.family, prompts.positions)
             tables = [x.expand(self._rows, -1, -1).flatten(0, 1) for x in whole]
-        last = runner.model.lm_head.weight.new_empty(self._rows, 1, runner.model.config.hidden_size)
+        last = runner.model.lm_head.weight.new_empty(
+            self._rows, 1, runner.model.lm_head.in_features
+        )
         self._load(load)
         while chunks := self._scheduler.next_prompts(CHUNK_TOKENS):
             places, ends = array("i"), array("i")
-            for sequence, begin, end in chunks:
+            for sequence, begin, end, *_ in chunks:
                 places.extend(sequence.sources[begin:end])
                 if end == len(sequence.is_token):
                     ends.extend((sequence.row, len(places) - 1))
@@ -142,10 +147,12 @@ class Call:
         runner, prompts = self._runner, self._prompts
         self._load(load)
         while chunks := self._scheduler.next_prompts(longest=prompts.chunk or math.inf):
-            _, begin, end = chunks[0]
+            _, begin, end, *_ = chunks[0]
             part = slice(begin - prompts.past, end - prompts.past)
             layout = Layout((self._rows, end - begin), self._rows, False, end)
-            ops = runner.mode.ops(Padded(*layout.shape, begin, prompts.cache_length))
+            ops = runner.mode.ops(
+                Padded(*layout.shape, begin, prompts.cache_length, prompts.logits_kept)
+            )
             tables = rotary_tables(runner.model, ops.family, prompts.positions[:, part])
             inputs = prompts.tokens[:, part].contiguous(), self._pack(layout, chunks), *tables
             hidden = runner.launch(ops, layout, inputs, False)
@@ -180,12 +187,13 @@ class Call:
         count = _bucket(len(chunks), 64) if ops.checked and ops.rows_may_move else rows
         layout = Layout((count, 1), count, False, self._most_slots(chunks))
         if count == rows == len(chunks):
-            return _Step(layout, self._pack(layout, chunks), None, None)
+            return _Step(layout, self._pack(layout, chunks), chunks, None, None)
         live = [chunk.sequence.row for chunk in chunks]
         by_place = dict(zip(live if count == rows else range(count), chunks, strict=False))
         if self._moves is None or self._moves[0] != (count, live):
             self._moves = (count, live), self._places_and_sources(by_place, count)
-        return _Step(layout, self._pack(layout, map(by_place.get, range(count))), *self._moves[1])
+        packed = self._pack(layout, map(by_place.get, range(count)))
+        return _Step(layout, packed, chunks, *self._moves[1])
 
     def _most_slots(self, chunks: list[Chunk]) -> int:
         """Rounded so that few graphs serve all lengths. 0 is any number."""
@@ -228,6 +236,14 @@ class Call:
             self._next = self._schedule()  # while the card works
         self._runner.join()
         return logits  # type: ignore[return-value]
+
+    def states(self) -> Tensor:
+        """`[B]`: each row's state after the columns so far, or the spare one."""
+        found = {row: self._scheduler.state_of(x) for row, x in self._scheduler.running.items()}
+        for chunk in self._next.chunks if self._next else ():  # which nobody has asked for yet
+            found[chunk.sequence.row] = chunk.source
+        numbers = array("q", [max(found.get(row, 0), SPARE_PAGE) for row in range(self._rows)])
+        return upload(numbers, self._runner.device)
 
     def slots(self, first: int, end: int) -> Tensor:
         """`[B, columns]`: the slots that hold these columns of the padded call, or -1."""

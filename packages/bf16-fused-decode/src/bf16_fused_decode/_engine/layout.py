@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from .._model.batch import Batch, Layer
+from .._model.batch import Batch, Layer, StateLayer
+from .._ops.delta_net import NO_STATE, Moves
 from .._ops.pages import PAGE, Rows
 from .._runtime.integers import ceil_div
 from .cache import PagedCache
@@ -14,7 +15,7 @@ from .pages import SPARE_PAGE
 from .scheduler import Chunk
 
 Tensor = torch.Tensor
-_NO_PAGES = [SPARE_PAGE]
+_NO_PAGES, _IDLE = [SPARE_PAGE], (None, 0, 1, NO_STATE, NO_STATE)
 
 
 class Layout(NamedTuple):
@@ -28,16 +29,17 @@ class Layout(NamedTuple):
     def _sizes(self, pools: int) -> list[int]:
         """Each part starts at a multiple of 16 bytes."""
         tokens, rows = ceil_div(self.shape[0] * self.shape[1], 4) * 4, self.rows // 4 * 4 + 4
-        return [tokens, pools * tokens, 4 * rows, rows]
+        return [tokens, pools * tokens, 4 * rows, rows, 2 * rows]
 
     def pack(self, chunks: Sequence[Chunk | None], cache: PagedCache, length: int) -> "array[int]":
         """None is an idle row of one token. `length` is that of eager's static cache."""
-        tokens, _, _, rows = self._sizes(len(cache.windows))
+        tokens, _, _, rows, _ = self._sizes(len(cache.windows))
         entries, firsts, ends, bounds = [0] * rows, [0] * rows, [0] * rows, [0]
+        sources, targets = [NO_STATE] * rows, [NO_STATE] * rows
         positions: list[int] = []
         slots: list[list[int]] = [[] for _ in cache.windows]
         for place, chunk in enumerate(chunks):
-            sequence, begin, end = chunk or (None, 0, 1)
+            sequence, begin, end, sources[place], targets[place] = chunk or _IDLE
             if sequence:
                 entries[place], firsts[place] = sequence.row * cache.row_entries, sequence.first
                 ends[place] = end
@@ -54,19 +56,23 @@ class Layout(NamedTuple):
         for numbers in slots:
             packed += numbers + [SPARE_PAGE * PAGE] * (tokens - len(numbers))
         packed += entries + firsts + ends + [length] * rows
-        return array("i", packed + bounds + bounds[-1:] * (rows - len(bounds)))
+        return array("i", packed + bounds + bounds[-1:] * (rows - len(bounds)) + sources + targets)
 
     def unpack(self, packed: Tensor, cache: PagedCache) -> tuple[Batch, Tensor]:
         """And the tokens' positions."""
         pools, tokens = len(cache.windows), self.shape[0] * self.shape[1]
-        positions, slots, spans, bounds = packed.split(self._sizes(pools))
+        positions, slots, spans, bounds, states = packed.split(self._sizes(pools))
         shared = spans.view(4, -1)[:, : self.rows], bounds[: self.rows + 1] if self.ragged else None
         rows = [
             Rows(table, holes, shared[0], own[:tokens], shared[1], self.most_slots)
             for (table, holes), own in zip(cache.table, slots.view(pools, -1), strict=True)
         ]
+        sources, targets = states.view(2, -1)[:, : self.rows]
+        moves = Moves(sources, targets, shared[1])
         batch = [
-            Layer(cache.layers[layer], rows[pool], cache.windows[pool])
+            StateLayer(cache.states[layer], moves)
+            if layer in cache.states
+            else Layer(cache.layers[cache.owners[layer]], rows[pool], cache.windows[pool])
             for layer, pool in enumerate(cache.pool_of)
         ]
         return batch, positions[:tokens].view(self.shape)

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from .._model.forward import Observer, hidden_states, logits_of, unobserved
+from .._model.blocks import Observer
+from .._model.forward import hidden_states, logits_of, unobserved
 from .._model.mode import Mode, ModeOps
 from .._ops.cuda_graph import CudaGraph, wait_for_graphs
 from .cache import PagedCache
@@ -64,12 +65,9 @@ class Runner:
 
         def run(tokens: Tensor, packed: Tensor, *tables: Tensor) -> Tensor:
             model = self.model
-            embeddings = tokens if tokens.dim() == 3 else model.model.embed_tokens(tokens)
-            if self.mode.dtype:
-                embeddings = embeddings.to(self.mode.dtype)
             batch, positions = layout.unpack(packed, self.cache)
             observe = self.observe or unobserved
-            hidden = hidden_states(model, ops, embeddings, batch, positions, tables, observe)
+            hidden = hidden_states(model, ops, tokens, batch, positions, tables, observe)
             return logits_of(model, ops, hidden) if is_step else hidden
 
         self.join()

@@ -5,6 +5,7 @@ import typing
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
+from .._ops.delta_net import NO_STATE
 from .._ops.pages import PAGE
 from .._runtime.integers import ceil_div
 from .pages import SPARE_PAGE, PagePool
@@ -20,6 +21,9 @@ class Chunk(NamedTuple):
     sequence: Sequence
     begin: int
     end: int
+    # The numbers of the row's states before and after them.
+    source: int = NO_STATE
+    target: int = NO_STATE
 
 
 class Entry(NamedTuple):
@@ -33,15 +37,25 @@ class Entry(NamedTuple):
 
 
 class Scheduler:
-    """Prompts go in the order of their rows, so a shared block is written before another reads it."""
+    """Prompts go in the order of their rows, so a shared block is written before another reads it.
 
-    def __init__(self, windows: typing.Sequence[int | None]) -> None:
+    A chunk leaves its row's state as it is and writes a new one. So a step can be taken back, and rows
+    that share blocks can all go on from the state after them.
+    """
+
+    def __init__(self, windows: typing.Sequence[int | None], has_states: bool = False) -> None:
         """Each pool keeps so many of a row's latest slots, or all."""
         self._windows, self.pools = windows, [PagePool() for _ in windows]
         self.running: dict[int, Sequence] = {}
         self.entries: list[Entry] = []  # for the caller to take
         self._known: dict[Hashable, int] = {}  # each full block of a prompt, with those before it
         self._latest: list[Chunk] = []
+        self.states, self._has_states = PagePool(), has_states
+        self._forks: set[Hashable] = (
+            set()
+        )  # last shared blocks, whose states are still to be written
+        self._read: list[Hashable] = []  # the states that the latest pass goes on from
+        self._written: list[Hashable] = []
 
     def add(self, sequence: Sequence, contents: typing.Sequence[Hashable] | None = None) -> None:
         """With all that each slot's keys depend on, it skips the blocks that an earlier row has."""
@@ -61,6 +75,16 @@ class Scheduler:
             for held in sequence.blocks[first:]:
                 if held is not None:
                     pool.hold(held)
+        if self._has_states and sequence.cached:
+            shared = contents is not None
+            sequence.state = (
+                sequence.blocks[sequence.cached // PAGE - 1]
+                if shared
+                else (sequence.row, sequence.cached)
+            )
+            self.states.hold(sequence.state)
+            if shared:
+                self._forks.add(sequence.state)
         self.running[sequence.row] = sequence
 
     def place_cached(self) -> None:
@@ -72,7 +96,7 @@ class Scheduler:
         """At most `budget` tokens, and `longest` of a row. None once all prompts are computed."""
         self._slide()
         for sequence in self.running.values():
-            room = longest
+            room = min(longest, self._to_next_fork(sequence))
             while min(budget, room) and (run := sequence.next_run()):
                 count = int(min(run[1] - run[0], budget, room))
                 self._take(sequence, run[0], run[0] + count)
@@ -90,9 +114,34 @@ class Scheduler:
             if sequence := self.running.pop(row, None):
                 for number in range(len(self.pools)):
                     self._release(sequence, number, len(sequence.blocks))
+                if sequence.state is not None:
+                    self.states.release(sequence.state)
+
+    def state_of(self, sequence: Sequence) -> int:
+        return NO_STATE if sequence.state is None else self.states.page_of(sequence.state)
+
+    def _to_next_fork(self, sequence: Sequence) -> float:
+        """How many tokens the row may take before others need its state. 0 if it waits for one."""
+        if sequence.state in self._forks:
+            return 0
+        for index in range(sequence.cached // PAGE, len(sequence.blocks)) if self._forks else ():
+            if sequence.blocks[index] in self._forks:
+                return (index + 1) * PAGE - sequence.cached
+        return math.inf
+
+    def _move_state(self, sequence: Sequence, end: int) -> tuple[int, int]:
+        source, state = self.state_of(sequence), typing.cast(Hashable, (sequence.row, end))
+        if sequence.state is not None:
+            self._read.append(sequence.state)
+        if self._forks and end % PAGE == 0 and sequence.blocks[end // PAGE - 1] in self._forks:
+            self._written.append(state := sequence.blocks[end // PAGE - 1])
+        self.states.hold(state)
+        sequence.state = state
+        return source, self.state_of(sequence)
 
     def _take(self, sequence: Sequence, begin: int, end: int) -> None:
-        self._latest.append(Chunk(sequence, begin, end))
+        states = self._move_state(sequence, end) if self._has_states else ()
+        self._latest.append(Chunk(sequence, begin, end, *states))
         sequence.cached = end
         if end > len(sequence.pages[0]) * PAGE:
             self._extend(sequence, end)
@@ -114,9 +163,12 @@ class Scheduler:
     def _slide(self) -> None:
         """Before a pass takes any page, as all its chunks read what they saw when it was scheduled."""
         for number, window in enumerate(self._windows):
-            for sequence, _, _ in self._latest if window else ():
+            for sequence, *_ in self._latest if window else ():
                 self._release(sequence, number, self._first_needed(sequence, number))
-        self._latest = []
+        for state in self._read:
+            self.states.release(state)
+        self._forks.difference_update(self._written)
+        self._latest, self._read, self._written = [], [], []
 
     def _first_needed(self, sequence: Sequence, pool: int) -> int:
         window = self._windows[pool]

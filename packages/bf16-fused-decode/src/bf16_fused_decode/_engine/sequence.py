@@ -20,6 +20,8 @@ class Sequence:
     # For each pool: the blocks' pages so far, and how many first blocks it no longer holds.
     pages: list[list[int]] = dataclasses.field(default_factory=list)
     released: list[int] = dataclasses.field(default_factory=list)
+    # Names the state after the cached slots, as a block names a page. None is that of no text.
+    state: Hashable | None = None
 
     def __post_init__(self) -> None:
         self.first = max(self.is_token.find(1), 0)

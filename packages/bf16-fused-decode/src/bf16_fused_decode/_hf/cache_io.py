@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from .._compat.request import Unsupported
+from .._compat.recurrent import set_states, states_in
 from .._engine.cache import PagedCache
 from .._engine.call import Call
 from .._engine.pages import SPARE_PAGE
@@ -14,19 +15,29 @@ Tensor = torch.Tensor
 
 def load(call: Call, ours: PagedCache, theirs: Any, past: int) -> None:
     slots = call.slots(0, past)
-    for index, layer in enumerate(theirs.layers):
+    for index in ours.paged:
+        layer = theirs.layers[index]
         held = min(layer.keys.shape[2], past)  # a window has only the latest columns
         pages, places = ours.locate(index, slots[:, past - held :])
         for target, source in zip(ours.layers[index], (layer.keys, layer.values), strict=False):
-            if (target.shape[1::2], target.dtype) != (source.shape[1::2], source.dtype):
-                raise Unsupported("the cache has another shape or dtype than this model's")
+            _require_alike(target[:1, :, :0], source[:1, :, :0])
             target[pages, :, places] = source[:, :, :held].transpose(1, 2)
+    numbers = call.states() if ours.has_states else None
+    for index, states in ours.states.items():
+        for target, source in zip(states, states_in(theirs, index), strict=False):
+            _require_alike(target, source)
+            target[numbers] = source
+
+
+def _require_alike(ours: Tensor, theirs: Tensor) -> None:
+    if (ours.shape[1:], ours.dtype) != (theirs.shape[1:], theirs.dtype):
+        raise Unsupported("the cache has another shape or dtype than this model's")
 
 
 def store(call: Call, ours: PagedCache, theirs: Any, past: int) -> None:
     """Append the call's columns. Padding that was never computed gets zeros."""
     slots = call.slots(past, call.columns)
-    for index in range(len(ours.layers)):
+    for index in ours.paged:
         # A window would keep a view of all that its last update brought.
         slides = index < len(theirs.layers) and theirs.layers[index].is_sliding
         for part in slots.tensor_split([-1], 1) if slides and slots.shape[1] > 1 else [slots]:
@@ -37,3 +48,6 @@ def store(call: Call, ours: PagedCache, theirs: Any, past: int) -> None:
                 for x in ours.layers[index][:2]
             )
             theirs.update(keys, values, index)
+    numbers = call.states() if ours.has_states else None
+    for index, (recent, memory, _) in ours.states.items():
+        set_states(theirs, index, recent[numbers], memory[numbers], call.columns)

@@ -1,7 +1,6 @@
 """A request of transformers, served by the engine."""
 
 import functools
-import itertools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -13,8 +12,10 @@ from .._compat.request import Request, require_room
 from .._engine.call import Call, Logits
 from .._engine.prompts import Prompts
 from .._engine.runner import Runner
+from .._model.families import decoder_of
 from .._model.rotary_tables import tables_branch
-from .._model.training.texts import dropped_slots, find_texts
+from .._model.training.inputs import text_positions
+from .._model.training.texts import dropped_slots, find_texts, require_one_text
 from . import cache_io
 
 Tensor = torch.Tensor
@@ -56,7 +57,8 @@ class PagedRunner:
             inputs.get, ("inputs_embeds", "attention_mask", "position_ids")
         )
         tokens = (request.input_ids if embeddings is None else embeddings)[:, -fed:].to(device)
-        positions = None if positions is None else positions[:, -fed:].to(device)
+        if (positions := text_positions(positions)) is not None:
+            positions = positions[:, -fed:].to(device)
         is_token = torch.ones(len(tokens), request.past + fed, dtype=torch.bool, device="cpu")
         is_token = is_token if mask is None else mask.cpu() != 0
         if positions is None or not self._runner.mode.keeps_slots:
@@ -70,28 +72,26 @@ class PagedRunner:
     ) -> Tensor:
         """It raises for all that the invariant forward pass would not take as one text."""
         texts, cache = find_texts(tokens, request.past, is_token, given), self._runner.cache
-        if not torch.equal(texts.positions[:, -1].cpu() + 1, is_token.sum(1) * is_token[:, -1]):
-            raise ValueError(
-                "the invariant mode expects each row to be one text, padded on the left"
-            )
+        require_one_text(texts, is_token)
         if request.past:
             windows = [cache.windows[pool] for pool in cache.pool_of]
             require_visible_keys(request.cache, windows, texts.slots)
-            for layer in request.cache.layers:
-                dropped_slots(texts, layer.keys.shape[2] + request.fed)
+            for layer in cache.paged:
+                dropped_slots(texts, request.cache.layers[layer].keys.shape[2] + request.fed)
         return texts.positions
 
     def _kept_windows(self, theirs: Any) -> list[int | None]:
         """A pool keeps what its layers see, and what the request's cache would."""
         cache = self._runner.cache
-        kept = list(cache.windows)
-        for pool, shown in itertools.zip_longest(cache.pool_of, windows_kept(theirs)):
+        kept, shown_by_layer = list(cache.windows), dict(enumerate(windows_kept(theirs)))
+        for layer in cache.paged:
+            pool, shown = cache.pool_of[layer], shown_by_layer.get(layer)
             kept[pool] = (own := kept[pool]) and shown and max(own, shown)
         return kept
 
     def can_launch_ahead(self, for_good: bool) -> bool:
         """A step that is never asked for leaves no trace, but in a rotary module that branches."""
-        branches = tables_branch(self._runner.model.model.rotary_emb)
+        branches = tables_branch(decoder_of(self._runner.model).rotary_emb)
         return self._call.columns < self._room and not branches
 
     def launch_ahead(self, text: Tensor) -> None:

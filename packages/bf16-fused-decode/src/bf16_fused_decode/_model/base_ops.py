@@ -21,7 +21,7 @@ from .._ops.routing import choose_experts, sum_experts
 from . import lora
 from .attending import AttentionOptions
 from .batch import Layer, Pair
-from .families import ACTIVATIONS, Family
+from .families import ACTIVATIONS, Family, decoder_of
 
 Tensor = torch.Tensor
 Heads = Sequence[Tensor]  # the queries, the keys and the values, each [B, T, heads * size]
@@ -31,12 +31,22 @@ def norm_eps(module: Any) -> float:
     return float(module.eps if hasattr(module, "eps") else module.variance_epsilon)
 
 
+def norm_weight(module: Any, states: Tensor) -> Tensor:
+    has_one = getattr(module, "with_scale", True)
+    return module.weight if has_one else _ones(states.shape[-1], states.dtype, states.device)
+
+
+@functools.cache
+def _ones(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.ones(size, dtype=dtype, device=device)
+
+
 class EagerOps:
     """What the untouched model computes, in a form that a CUDA graph can capture."""
 
     def __init__(self, model: Any, family: Family) -> None:
-        self.family = family
-        self._modeling = sys.modules[type(model).__module__]
+        self.family, self._model = family, model
 
     def norm(self, module: Any, states: Tensor, residual: Tensor | None) -> Pair:
         total = states if residual is None else residual + states
@@ -79,7 +89,7 @@ class EagerOps:
     ) -> Tensor:
         """Store the tokens' keys and values; return their queries, `[B, Hq, T, D]`.
 
-        `norms` are none, or those of each query head and each key head.
+        `norms` are those of each query head and each key head, as far as there are any.
         """
         keys, values, _ = pages
         heads = [
@@ -92,7 +102,11 @@ class EagerOps:
         if self.family.half_width_tables:
             tables = tables[0].chunk(2, -1)[0], tables[1].chunk(2, -1)[0]
         if tables[0].numel():
-            query, key = self._modeling.apply_rotary_pos_emb(query, key, *tables)
+            rotate = sys.modules[type(decoder_of(self._model)).__module__].apply_rotary_pos_emb
+            if self.family.blocks == "gemma4":
+                query, key = rotate(query, *tables), rotate(key, *tables)
+            else:
+                query, key = rotate(query, key, *tables)
         parts = [x.transpose(1, 2).flatten(2).contiguous() for x in (query, key, value)]
         unturned = query.new_empty(1, query.shape[2], 0)
         return _written(_cache_write(parts, (unturned, unturned), pages, slots))
@@ -115,7 +129,8 @@ class FusedOps(EagerOps):
 
     def norm(self, module: Any, states: Tensor, residual: Tensor | None) -> Pair:
         style, eps = self.family.norm_style, norm_eps(module)
-        return fused_norm(states, residual, module.weight, eps, style, self.eager_rows)
+        rows = self.eager_rows and self.eager_rows * states.shape[2:-1].numel()
+        return fused_norm(states, residual, norm_weight(module, states), eps, style, rows)
 
     def project(self, modules: Sequence[Any], states: Tensor) -> Sequence[Tensor]:
         if not _is_few(states):
@@ -186,8 +201,8 @@ class FusedOps(EagerOps):
     ) -> Tensor:
         call = _cache_write(new, tables, pages, slots)
         if norms:
-            call.query_gains, call.key_gains = [norm.weight for norm in norms]
-            call.query_eps, call.key_eps = map(norm_eps, norms)
+            call.query_gains, call.key_gains = norms[0].weight, norms[-1].weight
+            call.query_eps, call.key_eps = norm_eps(norms[0]), norm_eps(norms[-1])
             call.norm_style = self.family.norm_style
             call.eager_rows = len(slots) if self.eager_rows is None else self.eager_rows
         return _written(call)

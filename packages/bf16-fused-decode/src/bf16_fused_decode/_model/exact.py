@@ -1,6 +1,8 @@
 """The exact mode's ops: a kernel in the padded eager call's order where that is proven, else eager's."""
 
+import copy
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -14,9 +16,9 @@ from .._ops.pages import Pages, read_pages
 from .._runtime.integers import power_of_two_below
 from . import attending, lora
 from .attending import AttentionOptions, Causal, Window
-from .base_ops import EagerOps, FusedOps, Heads, gate_layers
+from .base_ops import EagerOps, FusedOps, Heads, gate_layers, norm_weight
 from .batch import Layer, Padded, PaddingNeeded, Pair
-from .families import Family
+from .families import Family, decoder_of
 from .mode import ModeOps
 from .op_checks import OpChecks
 from .rotary_tables import tables_branch
@@ -27,13 +29,12 @@ _SAMPLED_ROWS = 64  # ATen sums any more rows in the same order
 
 class ExactMode:
     keeps_slots = True
-    dtype: torch.dtype | None = None
 
     def __init__(self, model: Any, family: Family) -> None:
         self.family, checks = family, OpChecks(model, family)
         # With TF32 on, cuBLAS rounds the angles' factors in some of its kernels alone.
         rounds = torch.backends.cuda.matmul.fp32_precision == "tf32"
-        self.pads_tables = rounds or tables_branch(model.model.rotary_emb)
+        self.pads_tables = rounds or tables_branch(decoder_of(model).rotary_emb)
         self._prompt = functools.partial(PromptOps, model, checks)
         self._step = functools.lru_cache(256)(functools.partial(StepOps, model, checks))
 
@@ -69,11 +70,15 @@ class _ExactOps(FusedOps, ModeOps):
 
     def norm(self, module: Any, states: Tensor, residual: Tensor | None) -> Pair:
         def check() -> bool:
-            self._orders["norm", states.shape[2]] = mean_order(self.eager_rows, states.shape[2])
+            *heads, size = states.shape[2:]
+            self._orders["norm", states.shape[2:]] = mean_order(
+                self.eager_rows * math.prod(heads), size
+            )
             sample = self._sample(states)
             return self._checks.norm(module, sample, None if residual is None else sample)
 
-        key = type(module), states.shape[2], states.dtype, module.weight.dtype, residual is None
+        weight = norm_weight(module, states)
+        key = type(module), states.shape[2:], states.dtype, weight.dtype, residual is None
         ops = FusedOps if self._fused(key, check) else EagerOps
         return ops.norm(self, module, states, residual)
 
@@ -182,16 +187,25 @@ class PromptOps(_ExactOps):
 
     def __init__(self, model: Any, checks: OpChecks, padded: Padded, flat: bool) -> None:
         super().__init__(model, checks, padded)
-        self._flat = flat
+        self._flat, self._skipped = flat, 0  # the first tokens of each row, which have no queries
         self._masks: dict[int | None, Causal] = {}  # which the layers of a short prompt share
 
     def _needs_padded_shape(self) -> None:
         if self._flat:
             raise PaddingNeeded
 
+    def for_kept_logits(self) -> tuple[ModeOps, int]:
+        rows, tokens, _, _, kept = self._padded
+        if not 0 < kept < tokens:
+            return self, 0
+        self._needs_padded_shape()
+        ops = copy.copy(self)
+        ops.eager_rows, ops._skipped, ops._proven, ops._masks = rows * kept, tokens - kept, {}, {}
+        return ops, kept
+
     def _sample(self, states: Tensor) -> Tensor:
         rows = power_of_two_below(min(self.eager_rows, _SAMPLED_ROWS))
-        return states.new_empty(size=(1, rows, states.shape[2]))
+        return states.new_empty(size=(1, rows, *states.shape[2:]))
 
     def project(self, modules: Sequence[Any], states: Tensor) -> Sequence[Tensor]:
         if not self._flat:
@@ -220,12 +234,12 @@ class PromptOps(_ExactOps):
 
     def attend(self, options: AttentionOptions, query: Tensor, layer: Layer) -> Tensor:
         """A window that overflows attends to its latest keys and the new ones."""
-        rows, tokens, past, length = self._padded
+        rows, tokens, past, length, _ = self._padded
         past, length = past or 0, min(length, layer.window or length)
         old, window = min(past, length - 1), layer.window or length
         length = old + tokens if past + tokens > length else length
         like = query if not self._flat else query[:, :, :1].expand(rows, -1, tokens, -1)
-        fused = self._fused(
+        fused = not self._skipped and self._fused(
             (length, layer.pages.values.shape[1::2], *options.traits),
             lambda: self._checks.prompt_attention(options, like, layer.pages[:2], length),
         )
@@ -233,7 +247,8 @@ class PromptOps(_ExactOps):
         keys, values, is_token = read_pages(
             layer.pages, layer.rows, stored, past - old, not self._flat
         )
-        causal = self._masks.setdefault(layer.window, Causal(is_token, old, window, length))
+        causal = Causal(is_token, old + self._skipped, window, length)
+        causal = self._masks.setdefault(layer.window, causal)
         if not fused:
             return attending.eager_prompt(options, query, (keys, values), causal)
         ragged = (layer.rows, past - old, tokens) if self._flat else None

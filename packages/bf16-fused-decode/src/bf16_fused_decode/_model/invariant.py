@@ -7,6 +7,7 @@ import torch
 
 from .._ops.activation import gated_activation
 from .._ops.chained_linear import DTYPE
+from .._ops.joint_linear import MOST_LAYERS
 from .._ops.lora import add_low_rank
 from .._ops.pages import PAGE
 from . import lora
@@ -23,12 +24,11 @@ Tensor = torch.Tensor
 
 class InvariantMode:
     keeps_slots = pads_tables = False
-    dtype: torch.dtype | None = DTYPE
 
     def __init__(self, model: Any, family: Family) -> None:
         self.family = family
         self._steps, self._prompts = InvariantOps(model, family), InvariantOps(model, family)
-        if any(hasattr(layer.mlp, "experts") for layer in model.model.layers):
+        if any(hasattr(module, "experts") for module in model.modules()):
             self._prompts.graph_key = None  # the host counts each expert's tokens
 
     def ops(self, padded: Padded, flat: bool = False) -> ModeOps:
@@ -38,7 +38,7 @@ class InvariantMode:
 class InvariantOps(FusedOps, ModeOps):
     """For a model with our forward passes, which serve what has no fused kernel."""
 
-    eager_rows = 0
+    dtype, eager_rows = DTYPE, 0
 
     def splits(self, states: Tensor, weight: Tensor, bias: Tensor | None) -> int:
         return 1
@@ -49,7 +49,15 @@ class InvariantOps(FusedOps, ModeOps):
         return super().many_rows(modules, states)
 
     def joined(self, modules: Sequence[Any], states: Tensor, activation: str | None) -> Tensor:
-        if not any(map(lora.adapters, modules)):
+        adapted = any(map(lora.adapters, modules))
+        if len(modules) > MOST_LAYERS:  # a delta net's last two, of one width and without a bias
+            if adapted:
+                return torch.cat(
+                    [self.joined(x, states, None) for x in (modules[:2], modules[2:])], -1
+                )
+            weights = [module.weight for module in modules]
+            return joint(states, [(x, None) for x in weights[:2]], [1, 1], None, weights[2:])
+        if not adapted:
             return super().joined(modules, states, activation)
         if (factors := lora.factors(modules)) is None:
             parts = ModeOps.project(self, modules, states)

@@ -14,6 +14,7 @@ from .._ops.norm import Norm, norm_op
 from .._ops.orders.cancelling import seeded_normal
 from .._ops.orders.cublas import cublas_has_one_chain
 from .._ops.pages import Pages
+from .._ops.prefill import LARGEST_PROMPT_HEAD
 from .._ops.routing import sum_experts
 from .._runtime.integers import ceil_div, power_of_two_below
 from . import attending, lora
@@ -34,6 +35,7 @@ from .base_ops import (
     fused_expert_activation,
     kernel_activation,
     norm_eps,
+    norm_weight,
 )
 from .batch import Pair
 from .families import Family
@@ -114,9 +116,11 @@ class OpChecks:
         return same_layout.copy_(self._normal(tensor.shape))
 
     def norm(self, module: Any, states: Tensor, residual: Tensor | None) -> bool:
+        weight = norm_weight(module, states)
+
         def trial() -> bool:
             # Fresh weights are all ones, which would hide where a style rounds.
-            stand_in = _with_weight(module, self._like(module.weight))
+            stand_in = _with_weight(module, self._like(weight))
             inputs = self._like(states), None if residual is None else self._like(residual)
             same = self._agree(lambda ops: ops.norm(stand_in, *inputs))
             return same and self._same_statistic(module, states)
@@ -125,7 +129,7 @@ class OpChecks:
             type(module),
             *[x for x in vars(module).values() if type(x) in (bool, int, float, str)],
         )
-        return self._passes("norm", (states, residual, module.weight), trial, traits)
+        return self._passes("norm", (states, residual, weight), trial, traits)
 
     def _same_statistic(self, module: Any, like: Tensor) -> bool:
         """The order shows in fp32 alone: it moves one 16-bit output in a million."""
@@ -275,7 +279,8 @@ class OpChecks:
     ) -> bool:
         # With sinks or an odd length, cuBLAS mixes in an order that no dot has.
         odd = options.sinks is not None or options.round_shifted or length % 8
-        if odd or (query.shape[2] < attending.LEAST_QUERIES and attending.is_small(query, length)):
+        few = query.shape[2] < attending.LEAST_QUERIES and attending.is_small(query, length)
+        if odd or few or query.shape[3] > LARGEST_PROMPT_HEAD:
             return False
 
         def prompt(query: Tensor, cache: Pair, allowed: Tensor) -> Tensor:

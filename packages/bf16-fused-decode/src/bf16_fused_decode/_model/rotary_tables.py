@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .batch import Pair
-from .families import Family
+from .families import Family, decoder_of
 
 Tensor = torch.Tensor
 
@@ -20,8 +20,10 @@ def tables_branch(module: Any) -> bool:
 def rotary_tables(model: Any, family: Family, positions: Tensor) -> list[Tensor]:
     """The cosines and the sines `[B, T, R]` of each kind of layer."""
     like, tables = positions.new_empty(0, dtype=model.dtype), []
+    if hasattr(module := decoder_of(model).rotary_emb, "mrope_section"):
+        positions = positions.expand(3, -1, -1)  # a text has the same in time, height and width
     for kind in dict.fromkeys(_kinds(model)):
-        tables += model.model.rotary_emb(like, positions, *([kind] if kind else []))
+        tables += module(like, positions, *([kind] if kind else []))
     return [torch.cat((x, x), -1) if family.half_width_tables else x.contiguous() for x in tables]
 
 
@@ -32,5 +34,6 @@ def by_layer(model: Any, tables: Sequence[Tensor]) -> list[Pair]:
 
 
 def _kinds(model: Any) -> list[str | None]:
-    by_kind = isinstance(model.model.rotary_emb.rope_type, dict)
-    return model.config.layer_types if by_kind else [None] * model.config.num_hidden_layers
+    decoder = decoder_of(model)
+    by_kind, config = isinstance(decoder.rotary_emb.rope_type, dict), decoder.config
+    return config.layer_types if by_kind else [None] * config.num_hidden_layers

@@ -18,7 +18,7 @@ from .orders.aten import WARP_SOFTMAX
 from .softmax import eager_order, softmax_launch
 
 Tensor = torch.Tensor
-LARGEST_HEAD = 256
+LARGEST_HEAD = 512
 _NO_WINDOW = 1 << 30
 _ATTEND_SHORT_ROWS = Kernel(".kernels.attention", "attend_short_rows", __package__)
 _ATTEND_MANY_ROWS = Kernel(".kernels.attention", "attend_many_rows", __package__)

@@ -16,7 +16,7 @@ from .._runtime.spec import HALF_DTYPES, Spec
 from . import heuristics, reference
 
 Tensor = torch.Tensor
-MOST_ROWS = 128
+MOST_ROWS, MOST_LAYERS = 128, 3
 
 
 def joint_linear(

@@ -16,6 +16,7 @@ from . import heuristics
 from .attention import check_heads
 from .orders.aten import softmax_order
 
+LARGEST_PROMPT_HEAD = 256  # a wider tile of sums does not fit the registers
 _ATTEND_PROMPT = Kernel(".kernels.prefill", "attend_prompt", __package__)
 
 

@@ -8,6 +8,7 @@ import transformers
 
 from ..compare import assert_same_bits
 from ..memory import Device
+from .tiny_models import _shrunk as shrunk
 
 _SMALL = {
     **{"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2, "vocab_size": 304},
@@ -19,6 +20,21 @@ _SMALL = {
     },
 }
 _MIXED = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
+_DELTA = {
+    "layer_types": ["linear_attention", "full_attention"],
+    **{"linear_num_key_heads": 1, "linear_num_value_heads": 2},
+    **{"linear_key_head_dim": 32, "linear_value_head_dim": 16},
+}
+_DELTA_EXPERTS = {
+    **{**_DELTA, "num_experts": 4, "num_experts_per_tok": 2},
+    **{"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64},
+}
+# Fused in the invariant mode alone.
+DELTA_MODELS: dict[str, dict[str, Any]] = {
+    "qwen3_5_text": _DELTA,
+    "qwen3_5_moe_text": _DELTA_EXPERTS,
+    "qwen3_next": _DELTA_EXPERTS,
+}
 SMALL_MODELS: dict[str, dict[str, Any]] = {
     "llama": {},
     "mistral": {"sliding_window": 16},
@@ -28,6 +44,12 @@ SMALL_MODELS: dict[str, dict[str, Any]] = {
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "gemma2": {**_MIXED, "attn_logit_softcapping": 3.0, "query_pre_attn_scalar": 24},
     "gemma3_text": _MIXED,
+    "gemma4_text": {
+        **{"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 64},
+        **{"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"] * 2},
+        **{"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 304},
+        **{"final_logit_softcapping": 3.0, "use_double_wide_mlp": True},
+    },
     "phi3": {"partial_rotary_factor": 0.5},
     "smollm3": {"no_rope_layers": [1, 0]},
     "granite": {
@@ -57,9 +79,15 @@ _QWEN3 = {
     **{"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "head_dim": 128},
     **{"num_attention_heads": 16, "num_key_value_heads": 8, "vocab_size": 151936},
 }
+_QWEN3_5 = {
+    **{"hidden_size": 2560, "intermediate_size": 9216, "num_hidden_layers": 32, "head_dim": 256},
+    **{"num_attention_heads": 16, "num_key_value_heads": 4, "vocab_size": 248320},
+    **{"linear_num_key_heads": 16, "linear_num_value_heads": 32, "tie_word_embeddings": True},
+}
 REAL_SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     **{f"Llama {size}": ("llama", sizes) for size, sizes in LLAMA_SHAPES.items()},
     "Qwen3-1.7B": ("qwen3", _QWEN3),
+    "Qwen3.5-4B": ("qwen3_5_text", _QWEN3_5),
 }
 
 
@@ -81,11 +109,30 @@ def small_model(
     model_type: str, device: Device, dtype: torch.dtype = torch.bfloat16, **changes: Any
 ) -> Any:
     """Norm weights, biases and sinks are random too, so that leaving one out shows."""
-    model = random_model(
-        model_type, device, dtype, **{**_SMALL, **SMALL_MODELS.get(model_type, {}), **changes}
+    own = {**SMALL_MODELS, **DELTA_MODELS}.get(model_type, {})
+    return _with_random_vectors(
+        random_model(model_type, device, dtype, **{**_SMALL, **own, **changes})
     )
+
+
+def small_multimodal(model_type: str, text_type: str, device: Device, **changes: Any) -> Any:
+    """Around a small decoder. Tokens 5, 6 and 7 are the placeholders, and the towers are tiny."""
+    own = {**SMALL_MODELS, **DELTA_MODELS}.get(text_type.replace("_unified", ""), {})
+    config = shrunk(transformers.AutoConfig.for_model(model_type))
+    config.text_config = random_config(text_type, **{**_SMALL, **own, **changes})
+    for number, kind in enumerate(("image", "video", "audio"), 5):
+        if hasattr(config, f"{kind}_token_id"):
+            setattr(config, f"{kind}_token_id", number)
+    with torch.device(device):
+        model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+    model.generation_config = transformers.GenerationConfig(pad_token_id=0)
+    return _with_random_vectors(model.eval())
+
+
+def _with_random_vectors(model: Any) -> Any:
     with torch.no_grad():
-        for parameter in model.parameters():
+        scalars = [x for name, x in model.named_buffers() if name.endswith("layer_scalar")]
+        for parameter in (*model.parameters(), *scalars):
             if parameter.dim() == 1:
                 parameter += 0.2 * torch.randn_like(parameter)
     return model
@@ -135,6 +182,20 @@ def assert_chat_is_eager(model: Any) -> None:
             expected = generate_eagerly(model, text, 256, **options, **{name: theirs})
             assert_same_bits(torch.stack(result.logits), torch.stack(expected.logits))
             ours, text = cache_of(result), torch.cat([result.sequences, text[:, -2:]], 1)
+
+
+def assert_generates_its_forward_pass(
+    model: Any, prompt: torch.Tensor, steps: int = 3, **options: Any
+) -> Any:
+    """Each row passes alone and without its padding."""
+    result = generate_with_logits(
+        model, prompt, max_new_tokens=steps, suppress_tokens=[0], **options
+    )
+    for text, logits in zip(result.sequences, torch.stack(result.logits, 1), strict=True):
+        with torch.no_grad():
+            alone = model(text[text != 0][None, :-1], logits_to_keep=steps).logits[0]
+        assert_same_bits(logits, alone.float())
+    return result
 
 
 def word_tokenizer(texts: list[str]) -> Any:
