@@ -61,7 +61,8 @@ def _free_tiling(card: Hardware, problem: Problem, queries: int) -> Tiling:
         return Tiling(16, keys, 4, 4, 1, False, prefetched, parts)
     # Small tiles need a third program to keep as many bytes in flight.
     small = key_bytes <= 256 and keys <= 64 and tile <= (16 if fp8 else 8)
-    return Tiling(tile, keys, 4, 3, 3 if small else 2, tile == 8, prefetched, parts)
+    stages = 3 if 4 * keys * key_bytes <= card.shared_memory else 2  # heads of 512 on a small card
+    return Tiling(tile, keys, 4, stages, 3 if small else 2, tile == 8, prefetched, parts)
 
 
 def row_independent_tiling(card: Hardware, problem: Problem) -> Tiling:

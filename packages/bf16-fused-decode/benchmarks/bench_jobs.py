@@ -7,6 +7,7 @@ import json
 import os
 import statistics
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ SAMPLING: dict[str, dict[str, Any]] = {
 # The largest job needs 10.5 GiB. With a cache of a given size, the share is only what must be free.
 SHARED_CARD = {"kv_cache_memory_bytes": 12 << 30, "gpu_memory_utilization": 0.1}
 LONGEST = 16384 + 128
-TRAINED_SHAPE, TRAINED_TOKENS = "Qwen3-1.7B", (8, 2048)
+TRAINED_TOKENS = 8, 2048
 
 
 @functools.lru_cache(1)
@@ -133,8 +134,8 @@ def second_turn() -> Iterator[Row]:
     restore(model)
 
 
-def training() -> Iterator[Row]:
-    model = model_of(TRAINED_SHAPE).train()
+def training(shape: str) -> Iterator[Row]:
+    model = model_of(shape).train()
     tokens = torch.randint(1, model.config.vocab_size, TRAINED_TOKENS, device="cuda")
     model.gradient_checkpointing_enable()
 
@@ -160,24 +161,28 @@ TABLES: dict[str, Callable[[list[str]], Iterator[Row]]] = {
     "sampling": lambda _: sampling(),
     "second-turn": lambda _: second_turn(),
     "jobs": jobs,
-    "training": lambda _: training(),
+    "training": lambda _: training("Qwen3-1.7B"),
 }
 if importlib.util.find_spec("vllm"):
     TABLES["vllm"] = functools.partial(in_vllm, batch_invariant=False)
     TABLES["vllm-invariant"] = functools.partial(in_vllm, batch_invariant=True)
 
 
+def report(rows: Iterator[Row], output: Path | None) -> None:
+    results: dict[str, Any] = {**environment(), "rows": []}
+    for row in rows:
+        results["rows"].append(row)
+        print(row, flush=True)
+        if output:
+            output.write_text(json.dumps(results, indent=1) + "\n")
+
+
 def main() -> None:
     parser = argument_parser(__doc__, list(TABLES))
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     options = parser.parse_args()
-    results: dict[str, Any] = {**environment(), "rows": []}
-    for table in options.tables:
-        for row in TABLES[table](options.jobs):
-            results["rows"].append({"table": table, **row})
-            print(row, flush=True)
-            if options.output:
-                options.output.write_text(json.dumps(results, indent=1) + "\n")
+    rows = ({"table": name, **row} for name in options.tables for row in TABLES[name](options.jobs))
+    report(rows, options.output)
 
 
 if __name__ == "__main__":

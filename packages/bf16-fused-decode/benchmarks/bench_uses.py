@@ -55,6 +55,7 @@ USES = {
     "LoRA on all linears": Use(functools.partial(with_lora, "all-linear")),
     "the same, max_new_tokens=256": Use(functools.partial(with_lora, "all-linear"), 128, 128, 256),
     "Ministral, 1B shape": Use(functools.partial(llama, "ministral", head_dim=64)),
+    "Gemma 4, default config": Use(functools.partial(random_model, "gemma4_text", "cuda")),
     "Qwen3-30B-A3B": Use(functools.partial(random_model, "qwen3_moe", "cuda", **QWEN3_30B)),
 }
 

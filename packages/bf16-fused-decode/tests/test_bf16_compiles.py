@@ -9,6 +9,9 @@ import bf16_fused_decode as ops
 from bf16_fused_decode._engine import sampler
 from bf16_fused_decode._model import attending
 from bf16_fused_decode._model.attention_trials import as_layer
+from bf16_fused_decode._model.batch import StateLayer
+from bf16_fused_decode._model.delta_net import mix
+from bf16_fused_decode._ops.delta_net import Moves, States
 from bf16_fused_decode._ops.experts import expert_linear
 from bf16_fused_decode._ops.guess import guess_op
 from bf16_fused_decode._ops.joint_linear import joint_linear
@@ -67,6 +70,14 @@ def every_kernel():
     )
     add_low_rank(zeros(1, 1024 + 32), [512, 512], [(zeros(512, 16), 2.0)] * 2, "silu")
     add_low_rank(zeros(40, 1024 + 256), [512, 512], [(None, 1.0), (zeros(512, 256), 2.0)])
+    cache = zeros(1, 2, 2048, 512)
+    for rows in (1, 128):
+        ops.decode_attention(zeros(rows, 8, 1, 512), *[cache.expand(rows, -1, -1, -1)] * 2)
+    states = States(zeros(2, 512, 4), zeros(2, 2, 128, 128).float(), zeros(2).long())
+    for bounds in (None, zeros(2).int()):
+        inputs = *zeros(2, 1, 1, 128), *zeros(2, 1, 1, 2, 128), *zeros(2, 1, 1, 2)
+        layer = StateLayer(states, Moves(zeros(1).int(), zeros(1).int(), bounds))
+        mix(inputs, [zeros(512, 4), zeros(2), zeros(2), zeros(128)], 1e-6, layer)
     options = attending.AttentionOptions(None, 0.1, None, None, False, object)
     for dim, length in ((64, 18432), (128, 4608), (256, 2048)):
         causal = attending.Causal(torch.ones(1, 99, dtype=torch.long), 0, length, length)
@@ -84,7 +95,7 @@ def every_kernel():
 
 def test_compiles_for(arch):
     kernels = compile_without_gpu(every_kernel, arch)
-    assert len({kernel.name for kernel in kernels}) == 22
+    assert len({kernel.name for kernel in kernels}) == 25
     for kernel in kernels:
         if (
             kernel.name == "attend_prompt"
@@ -100,6 +111,18 @@ def test_compiles_for(arch):
             assert ("fma.rn.f32" if arch < 90 else "fma.") not in kernel.ptx, (
                 "a fused multiply-add skips a rounding"
             )
+
+
+def widest_heads():
+    options = attending.AttentionOptions(None, 1.0, None, None, False, object)
+    cache, table = zeros(2, 64, 16, 2, 512), zeros(4, 16).int()
+    attending.invariant_attention(
+        options, None, zeros(400, 8, 512), *cache, table, zeros(4).int(), None, zeros(5).int()
+    )
+
+
+def test_gemma4s_heads_fit_the_smallest_card():
+    assert "prompt_attention" in {kernel.name for kernel in compile_without_gpu(widest_heads, 86)}
 
 
 def growing_cache():

@@ -117,3 +117,11 @@ def test_fp32_softmax_is_atens(device, length, with_sink, dtype):
     softmax_op.run(Softmax(scores[None], sink, weights[None], length, round_shifted=False))
     row = torch.cat([scores[:, :length], *([sink[:, None]] if with_sink else [])], 1)
     assert_same_bits(weights[:, :length], row.softmax(-1, dtype=torch.float32)[:, :length])
+
+
+@pytest.mark.parametrize("length", [5, 264])
+def test_heads_of_512(device, assert_like_eager, length):
+    query = torch.randn(1, 4, 1, 512, device=device).bfloat16()
+    keys, values = torch.randn(2, 1, 1, length, 512, device=device).bfloat16()
+    expected = reference.decode_attention(query, keys, values)
+    assert_like_eager(decode_attention(query, keys, values), expected, known_order=length % 8 == 0)

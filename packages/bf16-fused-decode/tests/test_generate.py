@@ -61,6 +61,8 @@ def assert_same_caches(ours, theirs):
     tokens = int(theirs.get_seq_length())
     assert int(ours.get_seq_length()) == tokens
     for our_layer, their_layer in zip(ours.layers, theirs.layers, strict=True):
+        if getattr(their_layer, "keys", None) is None:  # it reads an earlier layer's
+            continue
         live = slice(None)
         if type(ours) is transformers.DynamicCache:
             end = min(tokens, their_layer.max_cache_len)

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from .._compat.request import Unsupported
 from .._compat.recurrent import set_states, states_in
+from .._compat.request import Unsupported
 from .._engine.cache import PagedCache
 from .._engine.call import Call
 from .._engine.pages import SPARE_PAGE

@@ -13,13 +13,13 @@ from .._any_model.runner import GraphedStep, OwnStepRunner
 from .._any_model.substitutes import Substitutes
 from .._any_model.trial_call import try_static_cache
 from .._compat import caches
-from .._compat.masks import windows_of
+from .._compat.masks import windows_kept, windows_of
 from .._compat.request import Request, Unsupported
 from .._compat.sharding import reshard
 from .._engine.call import Logits
 from .._engine.runner import Runner
 from .._model.exact import ExactMode
-from .._model.families import family_of
+from .._model.families import decoder_of, family_of
 from .._model.invariant import InvariantMode
 from .._model.support import why_not_finite, why_not_shardable
 from .._model.training import forwards
@@ -90,7 +90,7 @@ class Runners:
     @functools.cached_property
     def engine(self) -> Runner:
         model = self.copy.model
-        family, windows = family_of(model), windows_of(model.model, not self.invariant)
+        family, windows = family_of(model), windows_of(decoder_of(model), not self.invariant)
         if family is None or windows is None:
             raise Unsupported("the model's masks are not causal")
         return Runner(
@@ -141,7 +141,7 @@ class Runners:
             raise Unsupported(cause)
         if not_fused:
             return self._own_step(request, length, (rows, caches.static_length(usual)), not_fused)
-        ends = not all(layer.is_sliding for layer in usual.layers)
+        ends = not all(windows_kept(usual))
         length = length if self.invariant else caches.static_length(usual) or length
         afterwards.callback(self.engine.close)
         self.engine.bind(self.copy.weights.addresses)

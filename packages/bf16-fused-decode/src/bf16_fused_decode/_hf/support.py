@@ -12,7 +12,9 @@ from .._compat.masks import windows_kept, windows_of
 from .._compat.request import Request
 from .._compat.sharding import own_hooks
 from .._compat.wrapped_forward import own_forward
-from .._model.families import family_of
+from .._model.batch import HeadSizes, stored_by_layer
+from .._model.families import decoder_of, family_of
+from .._model.gemma4 import own_input_size
 from .._model.rotary_tables import tables_branch
 from .._model.support import RANDOM, REPLACED, source_of_noise, why_no_kernels
 from .._model.training.inputs import MARKS_OF_IMAGES, given_names
@@ -78,15 +80,18 @@ def why_not_fused(model: Any, has_autocast: bool) -> str | None:
         return "autocast is on"
     if family_of(model) and model.dtype not in HALF_DTYPES:
         return f"the model's dtype is {model.dtype}"
+    if (family := family_of(model)) and family.has_delta_nets:
+        return "no kernel has the bits of its delta nets"
     if cause := why_no_kernels(model):
         return cause
     if name := foreign_module(model):
         return f"{name} runs code that is not transformers'"
     from transformers import DynamicCache
 
-    if windows_of(model.model, static_cache=True) != windows_kept(
-        DynamicCache(config=model.config)
-    ):
+    windows = windows_of(decoder_of(model), static_cache=True)
+    kept = windows_kept(DynamicCache(config=model.config))
+    own = sum(isinstance(x, HeadSizes) for x in stored_by_layer(model))  # the later ones share keys
+    if windows is None or windows[:own] != kept[:own]:
         return "the model's masks are not the windows of its cache"
     return None
 
@@ -99,6 +104,8 @@ def why_call_not_fused(model: Any, request: Request, invariant: bool) -> str | N
             given = [name for name in given if name not in marks]
     if unknown := [name for name in given if name not in _KNOWN_INPUTS]:
         return f"the call has {', '.join(unknown)}"
+    if "inputs_embeds" in given and family_of(model) and own_input_size(decoder_of(model)):
+        return "the call has inputs_embeds, and the model's layers need the tokens"
     if not isinstance(request.inputs.get("logits_to_keep", 0), int):
         return "the call has a tensor for logits_to_keep"
     mask = request.inputs.get("attention_mask")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._ops.chained_linear import DTYPE
-from .._ops.delta_net import HEAD_SIZES, DeltaNet, delta_net_op
+from .._ops.delta_net import HEAD_SIZES, TAPS, DeltaNet, delta_net_op
 from .._runtime.wrappers import class_of
 from .base_ops import norm_eps
 from .batch import StateLayer
@@ -42,6 +42,8 @@ def is_delta_net(module: Any) -> bool:
 def why_net_unsupported(module: Any) -> str | None:
     if not {module.head_k_dim, module.head_v_dim} <= set(HEAD_SIZES):
         return "has a head size that is no multiple of 16 up to 256"
+    if module.conv_kernel_size not in TAPS:
+        return "has a convolution of less than 2 or more than 8 taps"
     if {module.activation, getattr(module.norm, "activation", "silu")} != {"silu"}:
         return "has another activation than silu"
     if class_of(module.conv1d) is not torch.nn.Conv1d or module.conv1d.bias is not None:

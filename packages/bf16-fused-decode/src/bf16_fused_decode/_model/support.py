@@ -15,6 +15,7 @@ from .._runtime.internals import own_parameters
 from .._runtime.spec import HALF_DTYPES
 from .._runtime.wrappers import class_of
 from . import lora
+from .delta_net import is_delta_net, why_net_unsupported
 from .families import family_of
 from .fp32_head import Fp32Head
 from .rotary_tables import tables_branch
@@ -43,6 +44,8 @@ def why_not_invariant(model: Any) -> str | None:
             return f"{name} {REPLACED}"
         if module.training and source_of_noise(module):
             return f"{name} {RANDOM}"
+        if is_delta_net(module) and (cause := why_net_unsupported(module)):
+            return f"{name} {cause}"
         if tables_branch(module):
             return "its rotary tables change with the text's length"
         for weight in own_parameters(module):
@@ -80,7 +83,7 @@ def source_of_noise(module: Any) -> str | None:
 def why_no_kernels(model: Any) -> str | None:
     if family_of(model) is None:
         return f"{class_of(model).__name__} has no fused step"
-    return _why_unusual(model, model.named_modules())
+    return _why_unusual(model, text_modules(model))
 
 
 def _why_unusual(
@@ -95,9 +98,9 @@ def _why_unusual(
         if not (kind in also_known or _is_usual(module)):
             found = f"{kind.__module__}.{kind.__name__}"
             return f"{name or 'the model'} is a {found}, not a usual or plain LoRA layer"
-        if not tables_branch(module) and any(
-            type(x) is torch.Tensor for x in vars(module).values()
-        ):
+        # A multimodal class notes there how far its images have shifted the positions.
+        loose = (x for own, x in vars(module).items() if own != "rope_deltas")
+        if not tables_branch(module) and any(type(x) is torch.Tensor for x in loose):
             return f"{name} has a tensor that is neither a parameter nor a buffer"
         for weight in own_parameters(module):
             if type(weight) is not torch.nn.Parameter and not is_shard(weight):

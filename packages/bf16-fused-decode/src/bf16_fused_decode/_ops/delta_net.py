@@ -16,7 +16,7 @@ from . import heuristics
 
 Tensor = torch.Tensor
 NO_STATE = -1  # as a source it is zeros, and as a target nothing is stored
-HEAD_SIZES = range(16, 257, 16)
+HEAD_SIZES, TAPS = range(16, 257, 16), range(2, 9)
 _CONVOLUTION, _RULE, _NORM = (
     Kernel(".kernels.delta_net", name, __package__)
     for name in ("short_convolution", "delta_rule", "gated_norm")
@@ -82,6 +82,8 @@ def _variant(call: DeltaNet[Spec]) -> _Variant:
         raise ValueError(
             f"the delta net has heads of {dim} and {value_dim}; expected multiples of 16 up to 256"
         )
+    if call.taps.shape[1] not in TAPS:
+        raise ValueError(f"the convolution has {call.taps.shape[1]} taps; expected 2 to 8")
     heads, dtypes, taps = key_heads * group, (call.query.dtype,), call.taps.shape[1]
     channels = 2 * key_heads * dim + heads * value_dim
     call.query.require_rows(HALF_DTYPES, call.key.shape)
@@ -123,8 +125,10 @@ def _plan(card: Hardware | None, call: DeltaNet[Spec]) -> Plan:
         rate_strides=call.rates.strides, **options,
     )  # fmt: skip
     columns = 16  # a lane loads 16 bytes of each link
+    # Without room, the assembler moves a token's loads to just before their use.
+    registers = 168 if call.bounds and variant.dim <= 128 else None
     rule = Launch(
-        _RULE, (rows * value_heads * variant.value_dim // columns,), **shared, COLUMNS=columns,
+        _RULE, (rows * value_heads * variant.value_dim // columns,), **shared, COLUMNS=columns, maxnreg=registers,
         **options,
     )  # fmt: skip
     warps = 4 if call.bounds else 1

@@ -41,7 +41,7 @@ class ManyRows(NamedTuple):
 
 
 class ThreeLaunches(NamedTuple):
-    score_keys: int
+    score_keys: int  # a multiple of 32, as the softmax reads up to one
     mix_keys: int
     mix_channels: int
     mix_warps: int
@@ -77,7 +77,7 @@ def single_launch(
     # A short row is bound by launch latency, so one program does all of it from registers.
     if (row_block := short_row_block(length)) and row_block * key_block <= 256 * 128:
         return ShortRows(row_block, min(64, value_block))
-    if fills_card(card, places):
+    if fills_card(card, places) and value_block <= 256:  # or its sums would not fit the registers
         return ManyRows(64 if max(key_block, value_block) <= 128 else 32, value_block)
     return None
 
@@ -93,7 +93,7 @@ def three_launches(
     channels = min(64 if programs >= card.multiprocessors // 2 else 32, value_block)
     # Three steps' values and weights are in flight, in at most half of the shared memory.
     keys = min(power_of_two_below(card.shared_memory // (12 * (channels + heads))), 512)
-    return ThreeLaunches(8192 // key_block, keys, channels, 4, 4)
+    return ThreeLaunches(max(8192 // key_block, 32), keys, channels, 4, 4)
 
 
 def softmax_tiling(card: Hardware, programs: int, lanes: int, stored: int) -> tuple[int, int]:

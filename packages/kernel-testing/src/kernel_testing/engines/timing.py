@@ -49,7 +49,8 @@ def time_vllms(trials: Sequence[Trial], device: str = "cuda") -> Iterator[list[T
         started = []
         for config, loads, options, warm_up, own_process in trials:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+            usual = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__
+            config.architectures = config.architectures or [usual]
             config.save_pretrained(folder / "model")
             (folder / "loads.json").write_text(json.dumps([warm_up, loads]))
             options = {"load_format": "dummy", "attention_backend": None, **options}

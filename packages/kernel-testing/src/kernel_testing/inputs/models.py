@@ -83,6 +83,10 @@ _QWEN3_5 = {
     **{"hidden_size": 2560, "intermediate_size": 9216, "num_hidden_layers": 32, "head_dim": 256},
     **{"num_attention_heads": 16, "num_key_value_heads": 4, "vocab_size": 248320},
     **{"linear_num_key_heads": 16, "linear_num_value_heads": 32, "tie_word_embeddings": True},
+    "rope_parameters": {
+        **{"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+        **{"mrope_section": [11, 11, 10], "mrope_interleaved": True},
+    },
 }
 REAL_SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     **{f"Llama {size}": ("llama", sizes) for size, sizes in LLAMA_SHAPES.items()},

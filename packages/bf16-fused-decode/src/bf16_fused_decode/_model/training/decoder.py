@@ -43,7 +43,6 @@ def decode(decoder: Any, fused: bool, arguments: tuple[Any, ...], keywords: dict
         keywords.update(keywords.pop(_LAYOUT))
     else:
         require_understood(keywords)
-    keywords.pop("logits_to_keep", None)  # some would drop the other tokens from their last layers
     like = _tokens(keywords)
     texts = _lay_out(decoder, fused, like, keywords)
     if keywords.get("inputs_embeds") is not None:
@@ -51,6 +50,8 @@ def decode(decoder: Any, fused: bool, arguments: tuple[Any, ...], keywords: dict
     changes = {"config": attention.routed(decoder.config, texts)}
     if hasattr(decoder, "embed_tokens"):
         changes["embed_tokens"] = _Rounded(decoder.embed_tokens)
+    if hasattr(decoder, "first_kv_shared_layer_idx"):  # from which on it would drop tokens
+        changes["first_kv_shared_layer_idx"] = None
     routed = stand_in(decoder, **changes)
     with torch.autocast(like.device.type, enabled=False):
         forward = type(decoder).forward if fused else in_fixed_orders

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..._compat import compat
 from ..._compat.decoders import decoder_path, text_modules
 from ..._compat.hub_kernels import hub_forward, own_functions
 from ..._compat.modules import Forward, stand_in
@@ -14,11 +15,13 @@ from ..._compat.sharding import is_sharded
 from ..._ops.chained_linear import DTYPE, linear
 from ..._runtime.hardware import hardware_for
 from ..._runtime.wrappers import class_of
+from ..delta_net import is_delta_net
 from ..families import family_of
 from ..fp32_head import Fp32Head, invariant_head
 from ..support import kept_in_fp32, why_not_invariant
 from . import attention
-from .decoder import decode, wrapper
+from .decoder import TEXTS, decode, wrapper
+from .delta_net import delta_net
 from .experts import experts, is_experts
 from .norm import norm, norm_style, require_half
 from .orders import in_fixed_orders, ours
@@ -77,12 +80,16 @@ def _function_for(name: str, module: Any, model: Any, known: bool) -> Callable[.
         return _linear
     if kind is torch.nn.Embedding:
         return _embedding
+    if (family := family_of(model)) and kind.__name__.endswith("RMSNorm"):
+        return functools.partial(norm, family.norm_style)
+    if family and is_delta_net(module):
+        return _delta_net
     if style := norm_style(module):
-        return functools.partial(norm if family_of(model) else _any_norm, style)
+        return functools.partial(_any_norm, style)
     if is_experts(module):
         return experts
     if attention.is_layer(module):
-        if family_of(model):
+        if family:
             return _known_attention_layer
         return functools.partial(_attention_layer, kept_in_fp32(model, name, module))
     if kind.__name__.endswith("RotaryEmbedding"):
@@ -130,6 +137,10 @@ def _attention_layer(kept: frozenset[str], module: Any, /, *arguments: Any, **ke
 def _known_attention_layer(module: Any, /, *arguments: Any, **keywords: Any) -> Any:
     routed = stand_in(module, config=attention.routed(module.config), **own_functions(module))
     return type(module).forward(routed, *arguments, **keywords)
+
+
+def _delta_net(module: Any, hidden_states: Tensor, **keywords: Any) -> Tensor:
+    return delta_net(module, hidden_states, keywords[TEXTS], compat.given_cache(keywords))
 
 
 @ours

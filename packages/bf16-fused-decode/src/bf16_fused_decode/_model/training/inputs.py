@@ -12,7 +12,7 @@ _FOLLOWED = {
 _WITHOUT_EFFECT = {
     *("use_cache", "return_dict", "output_hidden_states", "output_router_logits"),
     *("output_attentions", "max_length_q", "max_length_k", "cache_position", "token_type_ids"),
-    "logits_to_keep",
+    *("logits_to_keep", "vision_feature_layer", "vision_feature_select_strategy"),
     *("labels", "shift_labels", "ignore_index", "num_items_in_batch"),  # the loss's
 }
 KNOWN_INPUTS = _FOLLOWED | _WITHOUT_EFFECT

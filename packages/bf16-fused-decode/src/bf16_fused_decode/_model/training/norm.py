@@ -11,7 +11,7 @@ from ..._ops.chained_linear import DTYPE
 from ..._ops.gradients import with_gradient_of
 from ..._ops.norm import LARGEST_SIZE, STYLES
 from ..._runtime.wrappers import class_of
-from ..base_ops import fused_norm, norm_eps
+from ..base_ops import fused_norm, norm_eps, norm_weight
 from .orders import ours
 
 Tensor = torch.Tensor
@@ -26,7 +26,7 @@ def norm(style: str, module: Any, states: Tensor) -> Tensor:
         functools.partial(reference.rmsnorm, eps=eps, style=style),
         lambda states, weight: fused_norm(states, None, weight, eps, style, eager_rows=0)[0],
         states if states.stride(-1) == 1 else states.contiguous(),
-        module.weight.to(DTYPE),
+        norm_weight(module, states).to(DTYPE),
     )
 
 

@@ -1,8 +1,12 @@
 """Where the texts of a padded or packed batch lie."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+
+from .runs import Runs, find_runs
 
 Tensor = torch.Tensor
 
@@ -19,6 +23,7 @@ class Texts(NamedTuple):
     positions: Tensor  # [B, T], of each new token in its text
     slots: int  # of a row, cached and new
     has_gaps: bool  # padding within a text
+    runs: Callable[[], Runs]
     groups: list[Group] | None = None  # None if each row is one new text from its first slot on
     sources: Tensor | None = (
         None  # [B * T]: 0 for padding, else 1 + a place among the groups' tokens
@@ -67,7 +72,9 @@ def find_texts(
         raise ValueError("the invariant mode expects position_ids that count each text from 0")
     counted = torch.zeros_like(real, dtype=torch.long).index_put_((owners, columns), places)
     has_gaps = bool(((columns.diff(prepend=columns[:1]) > 1) & ~begins).any())
-    found = Texts(counted[:, past:].to(like.device), slots, has_gaps)
+    new_places = (owners * (slots - past) + columns - past)[is_new]
+    runs = functools.partial(find_runs, like.shape[:2], like.device, new_places, texts[is_new])
+    found = Texts(counted[:, past:].to(like.device), slots, has_gaps, functools.cache(runs))
     if past == 0 and places.equal(columns):
         return found
 

@@ -16,7 +16,8 @@ from ..._runtime.device.relocation import relocated
 from .exact import fold_by_halves
 
 _LANES = tl.constexpr(8)  # a sum over a key is so many chains, which are then folded
-_LEAST_SPAN = tl.constexpr(8)  # of tokens, to repay a program's loads of the taps
+_LEAST_SPAN = tl.constexpr(8)  # of tokens, so that only the first span reads the state
+_PREFETCHED = tl.constexpr(8)  # tokens ahead
 _L2_EPS = tl.constexpr(1e-6)
 
 
@@ -47,12 +48,24 @@ def _sum_of_rows(terms: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _input_at(place: tl.tensor, head: tl.tuple) -> tl.tensor:
+def _columns(tile: tl.tensor) -> tl.tuple:
+    """Of `[1, channels, taps]`, which lie side by side in a thread's registers."""
+    if tile.shape[2] == 1:
+        columns = (tile.reshape(1, tile.shape[1]),)
+    else:
+        halves = tile.reshape(1, tile.shape[1], 2, tile.shape[2] // 2).permute(0, 1, 3, 2).split()
+        columns = _columns(halves[0]) + _columns(halves[1])
+    return columns
+
+
+@triton.jit
+def _input_at(place: tl.tensor, head: tl.tuple, TAPS: tl.constexpr) -> tl.tensor:
     """A head's channels at a place of the row's new tokens. Those before 0 come from its state."""
-    inputs, stride, state_end, has_state, live = head
-    new = tl.load(inputs + place.to(tl.int64) * stride, live & (place >= 0), other=0)
-    old = tl.load(state_end + place, live & has_state & (place < 0), other=0)
-    return tl.where(place >= 0, new, old)
+    inputs, stride, earlier, live = head
+    found = tl.load(inputs + tl.cast(place, tl.int64) * stride, live & (place >= 0), other=0)
+    for tap in tl.static_range(1, TAPS):
+        found = tl.where(place == tap - TAPS, earlier[tap], found)
+    return found
 
 
 @triton.jit
@@ -65,13 +78,19 @@ def _convolve_head(
     taps, states, work, begin, end, count, source, target = shared
     own = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
     inputs, channels, live = inputs + own, channel + own, own < DIM
-    head = inputs, stride, states + (source * V.channels + channels + 1) * TAPS, source >= 0, live
-    weights, window, kept = (), (), ()
-    for tap in tl.static_range(TAPS):
-        weights += (tl.load(taps + channels * TAPS + tap, live, other=0).to(tl.float32),)
-        kept += (_input_at(count - TAPS + tap, head),)
-        if tap > 0:
-            window += (_input_at(begin - TAPS + tap, head).to(tl.float32),)
+    numbers = tl.arange(0, triton.next_power_of_2(TAPS))[None, None, :]
+    cells, is_cell = channels[:, :, None] * TAPS + numbers, live[:, :, None] & (numbers < TAPS)
+    weights = _columns(tl.load(taps + cells, is_cell, other=0).to(tl.float32))
+    old = states + source * (V.channels * TAPS) + cells
+    state = tl.load(old, is_cell & (source >= 0) & (begin == 0), other=0)
+    head, window = (inputs, stride, _columns(state), live), ()
+    for tap in tl.static_range(1, TAPS):
+        window += (_input_at(begin - TAPS + tap, head, TAPS).to(tl.float32),)
+    if begin == 0 and target >= 0:
+        for tap in tl.static_range(TAPS):
+            latest = _input_at(count - TAPS + tap, head, TAPS)[:, :, None]
+            state = tl.where((numbers == tap) & (count > 0), latest, state)
+        tl.store(states + target * (V.channels * TAPS) + cells, state, is_cell)
     for place in range(begin, end):
         new = tl.load(inputs + place * tl.cast(stride, tl.int64), live, other=0).to(tl.float32)
         total, later = new * weights[TAPS - 1], ()
@@ -82,9 +101,6 @@ def _convolve_head(
         if SCALE is not None:
             total *= libdevice.rsqrt(_sum_of_rows(total * total) + _L2_EPS) * SCALE
         tl.store(work + place * tl.full([], V.pitch, tl.int64) + channels, total, live)
-    if tl.program_id(1) == 0 and target >= 0:
-        for tap in tl.static_range(TAPS):
-            tl.store(states + (target * V.channels + channels) * TAPS + tap, kept[tap], live)
 
 
 @triton.jit
@@ -109,7 +125,7 @@ def short_convolution(
     source, target = tl.load(sources + row).to(tl.int64), tl.load(targets + row).to(tl.int64)
     work += first * V.pitch
     span = tl.maximum(tl.cdiv(count, tl.num_programs(1)), _LEAST_SPAN)
-    begin = tl.program_id(1) * span
+    begin = first.to(tl.int32) * 0 if bounds is None else tl.program_id(1) * span
     end = tl.minimum(begin + span, count)
     if begin > 0 and begin >= end:
         return
@@ -167,6 +183,15 @@ def _update_of(token, places: tl.tuple, V: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _lines_of(query: tl.tensor, value: tl.tensor, gates: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """An element in each cache line that a program reads of a token."""
+    lanes = tl.arange(0, 32)
+    lines = query + lanes // 8 % 2 * V.key_heads * V.dim + tl.minimum(lanes % 8 * 32, V.dim - 1)
+    others = tl.where(lanes < 24, value, gates + lanes % 2 * V.key_heads * V.group)
+    return tl.where(lanes < 16, lines, others)
+
+
+@triton.jit
 def delta_rule(
     memory, address, bounds, sources, targets, work, V: tl.constexpr, COLUMNS: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -178,31 +203,39 @@ def delta_rule(
     SIZE: tl.constexpr = V.dim * V.value_dim
     row, head = tl.program_id(0) // (BLOCKS * HEADS), tl.program_id(0) // BLOCKS % HEADS
     column = tl.program_id(0) % BLOCKS * COLUMNS
-    columns = column + tl.arange(0, COLUMNS)[None, :]
+    columns = tl.arange(0, COLUMNS)[None, :]
     first, count = _tokens_of(bounds, row)
     source, target = tl.load(sources + row).to(tl.int64), tl.load(targets + row).to(tl.int64)
     memory = relocated(memory, memory, None if address is None else address + 1)[0] + head * SIZE
     let_next_start(DEPENDENT)
     if DEPENDENT:
-        lines = tl.arange(0, triton.next_power_of_2(V.dim))
-        starts = memory + source * HEADS * SIZE + lines * V.value_dim + column
-        prefetch(starts, (lines < V.dim) & (source >= 0))
+        rows = tl.arange(0, triton.next_power_of_2(V.dim))
+        starts = memory + source * HEADS * SIZE + rows * V.value_dim + column
+        prefetch(starts, (rows < V.dim) & (source >= 0))
     wait_for_previous(DEPENDENT)
-    cells = tl.arange(0, _LANES)[:, None] * LINKS * V.value_dim + columns
+    cells = tl.arange(0, _LANES)[:, None] * LINKS * V.value_dim + column + columns
     state = ()
     for link in tl.static_range(LINKS):
         old = memory + source * HEADS * SIZE + link * V.value_dim + cells
         state += (tl.load(old, source >= 0, other=0),)
 
-    query, values = head // V.group * V.dim, 2 * V.key_heads * V.dim + head * V.value_dim + columns
+    query, first_value = (
+        head // V.group * V.dim,
+        2 * V.key_heads * V.dim + head * V.value_dim + column,
+    )
+    values = first_value + columns
     places = query + V.key_heads * V.dim, values, V.channels + head
     token = work + first * V.pitch
+    lines = _lines_of(query, first_value, V.channels + head, V)
     if count > 0:
         coming = _update_of(token, places, V)
         for place in range(count):
             key, value, decay, rate = coming
             queries = _by_link(token + query, V.dim)
-            if bounds is not None:  # the loads take as long as a token's arithmetic
+            if bounds is not None:  # even the L2 takes as long as a token's arithmetic
+                ahead = tl.minimum(place + _PREFETCHED, count - 1) - place
+                if DEPENDENT:
+                    prefetch(token + ahead * V.pitch + lines, lines >= 0)
                 coming = _update_of(token + tl.where(place + 1 < count, V.pitch, 0), places, V)
             change = ((value - decay * _read(state, key)) * rate).broadcast_to(cells.shape)
             updated = ()
