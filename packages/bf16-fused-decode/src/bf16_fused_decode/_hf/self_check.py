@@ -21,6 +21,7 @@ from .runners import Runners, require_finite_weights, require_own_sums
 Tensor = torch.Tensor
 _STEPS = 3  # one that checks the ops, one that is captured, and a replay
 _SHORT_TEXT = [[0, 0, 1, 2], [4, 3, 2, 1]]
+_MOST_POSITIONS = "max_position_embeddings", "max_target_positions"
 _SEGMENT, _LONGEST = 1024, 8448  # each size of attention's first segments divides the former
 
 
@@ -78,6 +79,11 @@ def _verdict(model: Any, runners: Runners) -> str | None:
         if _agrees(model, runners, text, 2 if untested or own_sums else 1):
             return None
         cause = "its logits differ"
+    except Unsupported as refusal:
+        if not own_sums:
+            raise
+        require_finite_weights(runners.copy.model)
+        return str(refusal)  # so its calls run through the forward pass, which is proven
     except changes as change:
         cause = f"{type(change).__name__}: {change}"
     if runners.invariant:
@@ -98,8 +104,8 @@ def _long_text(model: Any) -> list[list[int]]:
     The other is padded, and crosses the edge of the shortest window.
     """
     config = model.config.get_text_config()
-    most = min(getattr(config, "max_position_embeddings", None) or _LONGEST, _LONGEST)
-    most -= 2 * (_STEPS + 1)
+    limits = (getattr(config, name, None) or _LONGEST for name in _MOST_POSITIONS)
+    most = min(*limits, _LONGEST) - 2 * (_STEPS + 1)
     kept = windows_kept(caches.empty_static(model, _LONGEST))
     windows = [window for window in kept if window and window < most]
     edge = min(ceil_div(max(windows, default=1), _SEGMENT) * _SEGMENT, most)
