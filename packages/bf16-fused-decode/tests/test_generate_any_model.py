@@ -218,13 +218,34 @@ def test_rope_switch_and_a_model_without_a_static_cache_run_untouched(device):
         "llama", device, torch.float32, rope_parameters=rope, max_position_embeddings=16
     )
     assert_untouched(model, "rotary tables change")
-    fails = "fails with eager attention and a static cache"
-    lost = "the compressed_states of the model's cache cannot be carried"
-    cause = fails if compat.version() < (5, 26) else lost
-    assert_untouched(tiny_model("deepseek_v4", device), cause)
+    if compat.version() < (5, 26):
+        cause = "fails with eager attention and a static cache"
+        assert_untouched(tiny_model("deepseek_v4", device), cause)
 
 
-def test_model_with_an_unknown_state_in_its_cache_runs_untouched(device, monkeypatch):
+def assert_graphed_unless_a_cache_is_kept(model, state):
+    accelerate(model)
+    for length in (9, 20):  # the second call fills the first one's cache anew
+        tokens = torch.randint(1, 200, (2, length), device=model.device)
+        tokens[0, :3] = 0
+        ours = generate_with_logits(model, tokens, max_new_tokens=10, output_logprobs=True)
+        assert_ran(model, "own step")
+        theirs = generate_eagerly(model, tokens, 256, max_new_tokens=10)
+        assert_same_bits(torch.stack(ours.logits), torch.stack(theirs.logits))
+    assert verify(model, steps=3)
+    for options in ({"return_dict_in_generate": True}, {"logits_processor": [lambda _, x: x]}):
+        with pytest.warns(UserWarning, match=f"the {state} of the model's cache cannot be carried"):
+            model.generate(tokens, max_new_tokens=3, **options)
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v4", "qwen4_exp_text"])
+def test_compressed_keys(device, model_type):
+    if compat.version() < (5, 26):
+        pytest.skip("it has no static cache for them")
+    assert_graphed_unless_a_cache_is_kept(tiny_model(model_type, device), "compressed_states")
+
+
+def test_an_unknown_state_in_the_cache(device, monkeypatch):
     model = small_model("llama", device, torch.float32)
     layer_class = type(model.model.layers[0].self_attn)
     usual = layer_class.forward
@@ -233,11 +254,11 @@ def test_model_with_an_unknown_state_in_its_cache_runs_untouched(device, monkeyp
         result = usual(self, hidden_states, **given)
         cache = given["cache"] if "cache" in given else given["past_key_values"]
         state = vars(cache.layers[self.layer_idx])
-        state.setdefault("total", hidden_states.new_zeros(())).add_(hidden_states.mean())
-        return result
+        total = state.setdefault("total", hidden_states.new_zeros(())).add_(hidden_states.mean())
+        return result[0] + total, *result[1:]
 
     monkeypatch.setattr(layer_class, "forward", remembering)
-    assert_untouched(model, "the total of the model's cache cannot be carried")
+    assert_graphed_unless_a_cache_is_kept(model, "total")
 
 
 def with_lora(model, **settings):

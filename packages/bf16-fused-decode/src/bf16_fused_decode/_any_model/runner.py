@@ -95,10 +95,8 @@ class GraphedStep(abc.ABC):
             outputs = self._prompt(request, fresh)
             if not static_cache.holds_only(fresh, self._tokens):
                 raise Unsupported("the model's cache holds more than the text's tokens")
-            if self._graph:
-                static_cache.load(self._cache, fresh, self._tokens)
-            else:
-                self._cache = fresh
+            if not (self._graph and static_cache.overwrite(self._cache, fresh)):
+                self._cache, self._graph = fresh, None
             self._inputs[request.cache_name] = self._cache
             self._replays = min(request.steps, self._room - self._tokens) >= _REHEARSED
             if self._replays and request.may_change_model and self._users_module:

@@ -7,7 +7,7 @@ import torch
 from .._compat import compat
 from .._compat.caches import empty_static, has_keys, static_length
 from .._compat.request import Unsupported
-from .._runtime.internals import zero_all
+from .._runtime.internals import copy_all, pytree, zero_all
 from .rehearsal import tensors_in
 
 Tensor = torch.Tensor
@@ -36,6 +36,24 @@ def load(ours: Any, theirs: Any, tokens: int) -> None:
         layer.keys[:, :, end - kept : end] = source.keys[:, :, :kept]
         layer.values[:, :, end - kept : end] = source.values[:, :, :kept]
     compat.set_static_length(ours, tokens)
+
+
+def overwrite(ours: Any, fresh: Any) -> bool:
+    """Give `ours` all that another static cache holds, in its own tensors, if the two are alike."""
+    states = ([vars(layer) for layer in cache.layers] for cache in (ours, fresh))
+    (targets, structure), (sources, other) = map(pytree.tree_flatten, states)
+    if structure != other or list(map(_kind, targets)) != list(map(_kind, sources)):
+        return False
+    copy_all(tensors_in(targets), tensors_in(sources))
+    pairs = zip(targets, sources, strict=True)
+    merged = [old if isinstance(old, Tensor) or old == new else new for old, new in pairs]
+    for layer, state in zip(ours.layers, pytree.tree_unflatten(merged, structure), strict=True):
+        vars(layer).update(state)
+    return True
+
+
+def _kind(value: Any) -> object:
+    return (value.shape, value.dtype, value.device) if isinstance(value, Tensor) else None
 
 
 def store(ours: Any, theirs: Any, tokens: int) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -35,8 +35,13 @@ def trial_settings(model: Any, tokens: int) -> Iterator[None]:
         model.generation_config = usual
 
 
-def try_static_cache(model: Any) -> tuple[str | None, bool]:
-    """Why it does not, and whether its attention may go through a function of ours."""
+class Trial(NamedTuple):
+    failure: str | None
+    replaces_attention: bool = False  # it may go through a function of ours
+    lost_state: str | None = None  # of the cache, on its way to the caller's and back
+
+
+def try_static_cache(model: Any) -> Trial:
     with trial_settings(model, _NEW):
         try:
             usual = _logits(model, None)
@@ -48,19 +53,19 @@ def try_static_cache(model: Any) -> tuple[str | None, bool]:
             raise
         except _FAILURES as failure:
             cause = f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]}"
-            return f"the model fails with eager attention and a static cache ({cause})", False
+            return Trial(f"the model fails with eager attention and a static cache ({cause})")
         errors = (static - usual).norm(dim=-1) / (usual - usual.mean(-1, keepdim=True)).norm(dim=-1)
         if not errors.median() <= _MOST_DIFFERENCE:
-            return "the model gives other results with a static cache", False
-        if name := static_cache.lost_state(model, filled, _LENGTH, _HELD):
-            return f"the {name} of the model's cache cannot be carried between calls", False
+            return Trial("the model gives other results with a static cache")
+        lost = static_cache.lost_state(model, filled, _LENGTH, _HELD)
 
         def own(module: Any, query: Any, cache: Any, mask: Any, keywords: Any) -> torch.Tensor:
             return AttentionOptions.of(module, keywords, False).own(query, cache[0], cache[1], mask)
 
         with contextlib.suppress(*_FAILURES), attention_through(attention_configs(model), own):
-            return None, torch.equal(_logits(model, caches.empty_static(model, _LENGTH)), static)
-    return None, False
+            same = torch.equal(_logits(model, caches.empty_static(model, _LENGTH)), static)
+            return Trial(None, same, lost)
+    return Trial(None, False, lost)
 
 
 def _logits(model: Any, static: Any | None, padding: int = 2) -> torch.Tensor:

@@ -41,7 +41,8 @@ def static_length(cache: Any) -> int | None:
 
     if type(cache) not in (StaticCache, _static_type()):
         return None
-    return max((layer.max_cache_len for layer in filter(has_keys, cache.layers)), default=None)
+    layers = filter(has_keys, cache.layers)  # a window may keep compressed keys of the whole text
+    return max((getattr(x, "max_compression_len", x.max_cache_len) for x in layers), default=None)
 
 
 def tokens_in(cache: Any) -> int:

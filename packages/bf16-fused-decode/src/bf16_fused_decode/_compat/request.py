@@ -21,6 +21,7 @@ class Request(NamedTuple):
     past: int  # tokens in that cache
     fed: int  # tokens of the prefill
     may_change_model: bool  # between steps, as the caller's own code runs there
+    keeps_cache: bool = False  # the caller gave it, or gets it back
 
     @property
     def steps(self) -> int:

@@ -79,12 +79,9 @@ class _Loop:
         foreign = has_foreign_callback([*logits_processor, *stopping_criteria, self._streamer])
         request = read_request(model, input_ids, generation_config, model_kwargs, foreign)
         settings, as_dict = request.settings, request.settings.return_dict_in_generate
-        self._request, self._processors, self._criteria = (
-            request,
-            logits_processor,
-            stopping_criteria,
-        )
         self._keeps_cache = self._cache_was_given or bool(as_dict and not self._with_logprobs)
+        self._request = request._replace(keeps_cache=self._keeps_cache)
+        self._processors, self._criteria = logits_processor, stopping_criteria
         wanted = {"scores": settings.output_scores, "logits": settings.output_logits}
         self._outputs: dict[str, Any] = {name: () for name in wanted if wanted[name] and as_dict}
         self._logprobs: list[Tensor] = []

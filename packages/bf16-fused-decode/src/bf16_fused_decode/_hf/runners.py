@@ -11,7 +11,7 @@ import torch
 from .._any_model.invariant_step import InvariantStepRunner
 from .._any_model.runner import GraphedStep, OwnStepRunner
 from .._any_model.substitutes import Substitutes
-from .._any_model.trial_call import try_static_cache
+from .._any_model.trial_call import Trial, try_static_cache
 from .._compat import caches
 from .._compat.masks import windows_of
 from .._compat.request import Request, Unsupported
@@ -132,8 +132,8 @@ class Runners:
         not_fused = self.not_fused or of_call
         if not_fused and (refusal := self._refusals.get(frozenset(request.inputs))):
             raise Unsupported(refusal)
-        if not_fused and not self.invariant and self._trial[0]:
-            raise Unsupported(self._trial[0])
+        if not_fused and not self.invariant and (refusal := self._why_no_own_step(request)):
+            raise Unsupported(refusal)
         given = caches.static_length(request.cache)
         length = given or caches.rounded_length(request.past + request.fed + request.steps)
         usual = caches.empty_static(model, length)
@@ -158,7 +158,8 @@ class Runners:
             if self.invariant:
                 runner = InvariantStepRunner(model, length, cause)
             else:
-                runner = OwnStepRunner(model, Substitutes(model, self._trial[1]), length, cause)
+                substitutes = Substitutes(model, self._trial.replaces_attention)
+                runner = OwnStepRunner(model, substitutes, length, cause)
         try:
             logits = runner.prefill(request)
         except Unsupported as refusal:
@@ -168,11 +169,25 @@ class Runners:
         kept[key] = runner
         return runner, logits
 
+    @property
+    def carries_cache(self) -> bool:
+        """Whether a call may take a cache, or return one."""
+        return self.invariant or not (self.not_fused and self._trial.lost_state)
+
+    def _why_no_own_step(self, request: Request) -> str | None:
+        # If the caller's code changes the model, the untouched one goes on from the request's cache.
+        if (lost := self._trial.lost_state) and (request.keeps_cache or request.may_change_model):
+            return (
+                f"the {lost} of the model's cache cannot be carried between calls, and this call "
+                "takes or returns a cache, or has a processor, criterion or streamer of your own"
+            )
+        return self._trial.failure
+
     @functools.cached_property
-    def _trial(self) -> tuple[str | None, bool]:
+    def _trial(self) -> Trial:
         cause = why_own_step_unsupported(self.copy.model)
-        result = (cause, False) if cause else try_static_cache(self.copy.model)
-        if result[0]:
+        result = Trial(cause) if cause else try_static_cache(self.copy.model)
+        if result.failure:
             require_finite_weights(self.copy.model)
         return result
 

@@ -34,16 +34,17 @@ class Turn(NamedTuple):
 
 
 def turns(model: Any, runners: Runners, text: Tensor, mask: Tensor, steps: int) -> Iterator[Turn]:
-    """Each goes on from the cache that the one before it returned."""
+    """Each goes on from the cache that the one before it returned, if the model's can be carried."""
     copy, ours_kept, theirs_kept = runners.copy.model, None, None
-    keyword = compat.cache_name(copy)
+    keyword, afresh = compat.cache_name(copy), not runners.carries_cache
     while True:
         given = {"inputs": text, "attention_mask": mask}
         with trial_settings(copy, steps + 1):
-            ours, runner = generate_with(model, runners, {**given, keyword: ours_kept})
+            # A call that asks for log-probabilities returns no cache.
+            ours, runner = generate_with(model, runners, {**given, keyword: ours_kept}, afresh)
             if runner.length is None:
                 raise Unsupported(NOT_FINITE)
-            text, ours_kept = ours.sequences, ours[compat.cache_keyword()]
+            text, ours_kept = ours.sequences, ours.get(compat.cache_keyword())
             mask = torch.nn.functional.pad(mask, (0, steps + 1), value=1)
             if runners.invariant:  # each row passes alone and whole
                 rows = (row[flags != 0][None, :-1] for row, flags in zip(text, mask, strict=True))
@@ -51,7 +52,7 @@ def turns(model: Any, runners: Runners, text: Tensor, mask: Tensor, steps: int) 
                 passes = [scorer(row, logits_to_keep=steps + 1, use_cache=False) for row in rows]
                 theirs = torch.cat([x.logits[:, -steps - 1 :] for x in passes]).float().unbind(1)
             else:
-                if theirs_kept is None:
+                if theirs_kept is None or afresh:
                     theirs_kept = caches.empty_static(copy, runner.length)
                 theirs = copy.generate(**given, **{keyword: theirs_kept}).logits
         yield Turn(ours.logits, theirs, runner.eager_ops)
