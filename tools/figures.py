@@ -138,17 +138,46 @@ def grpo_table() -> str:
     return markdown(header, (cells(*item) for item in named.items()))
 
 
+_MODEL_RESULTS = [
+    *("fused", "own step", "own step, with no cache", "no graph", "untouched", "refused"),
+    *("no static cache", "not built", "FAILED"),
+]
+# By words of their messages, which also name a module.
+_INVARIANT_REFUSALS = {
+    "runs convolution": "a convolution",
+    "no fixed order": "another sum that we do not own",
+    "reads its mask itself": "attention outside transformers' interface",
+    "counts the tokens itself|own positions": "positions that are not the text's",
+    "causal or windows|mask shows more": "another kind of mask",
+}
+
+
 def models_table() -> str:
+    """A table for each mode that the results have."""
+    rows = recorded("models")["rows"]
+    tables = [models_by_result("default mode", {row["model"]: row for row in rows})]
+    if invariant := {row["model"]: row["invariant"] for row in rows if "invariant" in row}:
+        tables.append(models_by_result("invariant mode", invariant))
+    return "\n".join(tables)
+
+
+def models_by_result(mode: str, outcomes: dict[str, Any]) -> str:
     groups: dict[tuple[str, str], list[str]] = {}
-    for row in recorded("models")["rows"]:
-        reason = re.split(r", at | \(", row["reason"])[0] if row["result"] == "untouched" else ""
-        groups.setdefault((row["result"], reason), []).append(row["model"])
-    order = ["fused", "own step", "untouched", "no static cache", "not built", "no graph", "FAILED"]
+    for model, outcome in outcomes.items():
+        result, reason = outcome["result"], ""
+        if result in ("untouched", "no graph"):
+            reason = re.split(r", at | \(", outcome["reason"])[0]
+        elif result == "refused":
+            causes = (
+                x for key, x in _INVARIANT_REFUSALS.items() if re.search(key, outcome["reason"])
+            )
+            reason = next(causes, "other causes")
+        groups.setdefault((result, reason), []).append(model)
     lines = (
         [": ".join(filter(None, key)), str(len(groups[key])), ", ".join(groups[key])]
-        for key in sorted(groups, key=lambda key: order.index(key[0]))
+        for key in sorted(groups, key=lambda key: _MODEL_RESULTS.index(key[0]))
     )
-    return markdown(["result", "count", "model types"], lines)
+    return markdown([mode, "count", "model types"], lines)
 
 
 def generate_table() -> str:

@@ -19,13 +19,18 @@ import torch
 import transformers
 
 from bf16_fused_decode import accelerate, last_run, restore, token_logprobs
+from kernel_testing import assert_same_bits
 from kernel_testing.bench import environment
 from kernel_testing.inputs.invariance import (
     assert_chat_is_invariant,
     error_ratios,
     logits_and_gradients,
 )
-from kernel_testing.inputs.models import assert_chat_is_eager, generate_eagerly
+from kernel_testing.inputs.models import (
+    assert_chat_is_eager,
+    generate_eagerly,
+    generate_with_logits,
+)
 from kernel_testing.inputs.tiny_models import causal_models, tiny_model
 
 DEVICE = "cuda"
@@ -57,6 +62,10 @@ def outcome(model_type: str) -> tuple[str, str]:
             if (run := last_run(model)) is None or not run.graphed:
                 return "no graph", str(run)
             return str(run.tier), "; ".join(run.eager_ops)
+        if "cannot be carried" in reason:
+            assert_calls_are_eager(model)
+            run = last_run(model)
+            return "own step, with no cache" if run and run.graphed else "no graph", reason
         warnings.simplefilter("ignore")
         result = model.generate(prompt, **given)
         run = last_run(model)
@@ -83,6 +92,16 @@ def refusal(model: Any) -> str | None:
             raise
         return reason
     return None
+
+
+def assert_calls_are_eager(model: Any) -> None:
+    """Calls that ask for log-probabilities, and so get no cache back."""
+    for length in (9, 20):
+        text = torch.randint(1, 200, (2, length), device=DEVICE)
+        text[0, :3] = 0
+        ours = generate_with_logits(model, text, max_new_tokens=10, output_logprobs=True)
+        theirs = generate_eagerly(model, text, 256, max_new_tokens=10)
+        assert_same_bits(torch.stack(ours.logits), torch.stack(theirs.logits))
 
 
 def invariant_outcome(model_type: str) -> dict[str, Any]:

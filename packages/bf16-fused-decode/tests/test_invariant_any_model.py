@@ -189,12 +189,13 @@ def test_models_that_are_refused(device, kind, cause):
 @pytest.mark.parametrize(
     ("extra", "cause"),
     [
-        # Each of the first two has the same bits in any sample.
+        # Each of the first three has the same bits in any sample.
         (lambda x: 0 * x.cumsum(-1), r"mlp \(Glm4MLP\) runs cumsum"),
         (
             lambda x: (torch.arange(x.shape[1], device=x.device) > 9000)[:, None],
             "counts the tokens",
         ),
+        (lambda x: x.data_ptr() * 0, "a kernel from outside PyTorch"),
         (lambda x: x.roll(1, 1), "tokens mix outside attention"),
         (lambda x: x.mean(1, keepdim=True), "tokens mix outside attention"),
         (lambda x: (x.cumsum(-1), 0)[1], None),  # it feeds no logit

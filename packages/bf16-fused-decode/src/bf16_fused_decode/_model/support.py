@@ -53,11 +53,13 @@ def why_not_invariant(model: Any) -> str | None:
 
 def kept_in_fp32(model: Any, name: str, module: Any) -> frozenset[str]:
     """Those of the module's own weights that are no master weights if they are in fp32."""
-    names = [own for own, _ in module.named_parameters(recurse=False)]
+    weights = dict(module.named_parameters(recurse=False))
     if family := family_of(model):
         is_router = type(module).__name__.endswith("Router")
-        return frozenset(names if family.routes_in_fp32 and is_router else ())
-    return frozenset(own for own in names if compat.stays_fp32(model, f"{name}.{own}"))
+        return frozenset(weights if family.routes_in_fp32 and is_router else ())
+    # A rounded bias would choose other experts. Matrices are rounded, so that FSDP can shard them.
+    vectors = (own for own, weight in weights.items() if weight.numel() == max(weight.shape or [1]))
+    return frozenset(own for own in vectors if compat.stays_fp32(model, f"{name}.{own}"))
 
 
 def why_not_shardable(model: Any) -> str | None:
@@ -74,7 +76,7 @@ def source_of_noise(module: Any) -> str | None:
     own = vars(module)
     if (names := _rates.get(type(module))) is None:
         names = _rates[type(module)] = list(filter(_RATE.fullmatch, own))
-    return next((name for name in names if type(rate := own.get(name)) is float and rate), None)
+    return next((name for name in names if isinstance(rate := own.get(name), float) and rate), None)
 
 
 def why_no_kernels(model: Any) -> str | None:

@@ -60,8 +60,11 @@ class _Reach:
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(_OWN_MASK)
 
-    def __getitem__(self, index: Any) -> NoReturn:
-        raise ValueError(_OWN_MASK)
+    def __getitem__(self, index: Any) -> "_Reach":
+        parts = index if isinstance(index, tuple) else [index]
+        if not all(isinstance(x, slice) and x in (slice(None), slice(0, None)) for x in parts):
+            raise ValueError(_OWN_MASK)
+        return self
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:

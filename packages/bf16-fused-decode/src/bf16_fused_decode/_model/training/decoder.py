@@ -52,11 +52,12 @@ def decode(decoder: Any, fused: bool, arguments: tuple[Any, ...], keywords: dict
     if hasattr(decoder, "embed_tokens"):
         changes["embed_tokens"] = _Rounded(decoder.embed_tokens)
     routed = stand_in(decoder, **changes)
+    before = dict(vars(routed))
     with torch.autocast(like.device.type, enabled=False):
         forward = type(decoder).forward if fused else in_fixed_orders
         output = forward(routed, **keywords, **{TEXTS: texts})
     # transformers notes there that it has added its hooks.
-    vars(decoder).update({name: x for name, x in vars(routed).items() if name not in changes})
+    vars(decoder).update({name: x for name, x in vars(routed).items() if x is not before.get(name)})
     return output
 
 

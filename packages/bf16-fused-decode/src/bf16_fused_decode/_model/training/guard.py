@@ -51,7 +51,7 @@ class Guard(DispatchMode):
                 enter = module.register_forward_pre_hook(lambda m, _: self._running.append(m))
                 hooks.enter_context(enter)
                 hooks.enter_context(module.register_forward_hook(leave))
-            with self:
+            with self, _WithoutRawKernels():
                 yield
 
     def require_clear(self, value: Any) -> None:
@@ -85,6 +85,15 @@ class Guard(DispatchMode):
         if name in ("scatter", "index_put") and not adds:
             return None
         return f"{self.place} runs {name}, for which we have no fixed order"
+
+
+class _WithoutRawKernels(torch.overrides.TorchFunctionMode):
+    """Another library's Triton kernel is no op of PyTorch's, but it asks for its tensors' addresses."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.data_ptr and not ours_is_running():
+            raise ValueError("a kernel from outside PyTorch runs, whose order we do not know")
+        return func(*args, **(kwargs or {}))
 
 
 class Suspect(ValueError):

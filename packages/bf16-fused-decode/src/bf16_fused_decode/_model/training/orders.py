@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 from ..._ops.chained_linear import DTYPE, linear
 from ..._ops.gradients import with_gradient_of
 from ..._ops.row_sum import row_sum
+from ..._runtime.hardware import hardware_for
 
 Tensor = torch.Tensor
 Axes = int | Sequence[int] | None
@@ -210,12 +211,17 @@ _OURS: dict[str, Callable[..., Any]] = {
 _PRODUCTS = ("mul", "__mul__")
 
 
+def _has_order(terms: Tensor) -> bool:
+    """Integers have none, and a hook's statistics on the CPU need none."""
+    return terms.is_floating_point() and hardware_for(terms.device) is not None
+
+
 class _FixedOrders(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.__name__, kwargs or {}
         if hasattr(func, "is_ours"):
             return _as("ours", func, *args, **kwargs)
-        if name in _OURS and args and args[0].is_floating_point():  # integers have no order
+        if name in _OURS and args and _has_order(args[0]):
             return _as("ours", _OURS[name], *args, **kwargs)
         if name in _PRODUCTS and all(isinstance(x, Tensor) and x.is_complex() for x in args):
             return _complex_product(*args)
