@@ -314,4 +314,6 @@ def test_untested_transformers_proves_itself_or_runs_untouched(
         assert_equal_to_eager(model)
         return
     with pytest.warns(UserWarning, match=f"unaccelerated: .*{cause}"):
-        model.generate(torch.ones(1, 3, dtype=torch.long, device=device), max_new_tokens=2)
+        generate_with_logits(
+            model, torch.ones(1, 3, dtype=torch.long, device=device), max_new_tokens=2
+        )

@@ -164,6 +164,9 @@ def test_a_users_forward_under_the_trainers_wrappers_is_seen(make):
         accelerate(trainer)
 
 
+CONVOLVED = {"layer_types": ["conv", "full_attention"]}
+
+
 @pytest.mark.parametrize(
     ("changes", "remedy"),
     [
@@ -172,7 +175,7 @@ def test_a_users_forward_under_the_trainers_wrappers_is_seen(make):
         ({"model_init_kwargs": {"dtype": "float16"}}, "'dtype': 'float32'"),
         ({"neftune_noise_alpha": 5}, "neftune_noise_alpha=None"),
         ({"generation_kwargs": {"temperature": 0.5}}, "set temperature instead"),
-        ({"family": "cohere", **FP32_HEAD}, "CohereForCausalLM has no fused step"),
+        ({"family": "lfm2", "sizes": CONVOLVED, **FP32_HEAD}, "runs convolution"),
     ],
 )
 def test_what_is_not_served_is_refused_before_training(make, changes, remedy):

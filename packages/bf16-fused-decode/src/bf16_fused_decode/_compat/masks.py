@@ -84,7 +84,9 @@ class _WithoutLookUps(torch.overrides.TorchFunctionMode):
 def windows_kept(cache: Any) -> Windows:
     """How many of its latest keys each layer of a cache shows to a new token."""
     return [
-        getattr(layer, "max_cache_len", None) or layer.sliding_window if layer.is_sliding else None
+        getattr(layer, "max_cache_len", None) or layer.sliding_window
+        if getattr(layer, "is_sliding", False)
+        else None
         for layer in cache.layers
     ]
 
