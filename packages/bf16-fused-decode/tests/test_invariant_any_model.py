@@ -116,7 +116,7 @@ def test_as_close_to_fp32_as_the_untouched_model(device, kind):
     assert max(error_ratios(exact, usual, ours)) < 1.4
 
 
-@pytest.mark.parametrize("kind", ["stablelm", "glm4_moe"])
+@pytest.mark.parametrize("kind", ["cohere2", "glm4_moe"])
 @PLAIN
 def test_master_weights_and_checkpointing_change_no_bit(device, kind):
     master, text = tiny_model(kind, device, torch.float32), tokens(device, 2, 9)

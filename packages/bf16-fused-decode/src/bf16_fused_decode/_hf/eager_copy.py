@@ -18,6 +18,7 @@ from .._model import lora
 from .._model.fp32_head import Fp32Head, split_weight
 from .._model.rotary_tables import tables_branch
 from .._model.support import kept_in_fp32
+from .._model.training.forwards import install, is_invariant
 from .._ops.chained_linear import DTYPE
 from .working_weights import Source, WorkingWeights
 
@@ -25,7 +26,10 @@ Tensor = torch.Tensor
 
 
 class EagerCopy:
-    """It has no shards and no trainer's wrappers. If `invariant`, its master weights are rounded."""
+    """It has no shards and no trainer's wrappers.
+
+    If `invariant`, its master weights are rounded, and it gets our forward passes.
+    """
 
     def __init__(self, model: Any, invariant: bool) -> None:
         self._dtype, self.autocast = DTYPE if invariant else None, own_forward(model)[1]
@@ -99,6 +103,8 @@ class EagerCopy:
             vars(copied).update({name: own.get(name) for name in names})
         try:
             with self.weights.filled(model), replaced("forward", forwards):
+                if self._dtype and not is_invariant(ours):  # its weights have had no shapes so far
+                    install(ours, watched=False)
                 yield
             self.hand_back(model)
         finally:

@@ -73,8 +73,6 @@ class Runners:
         if self.invariant:
             forwards.install(model)  # the copy's roundings would hide a dtype that it refuses
         self.copy, self.snapshot = EagerCopy(model, self.invariant), Snapshot(model)
-        if self.invariant:
-            forwards.install(self.copy.model, watched=False)
         self.self_check: tuple[str | None] | None = None  # its verdict, once it has run
         self._own_steps: dict[object, GraphedStep] = {}
         self._refusals: dict[object, str] = {}
@@ -198,7 +196,6 @@ def require_invariant(model: Any) -> None:
     if family_of(model) is None and hardware_for(model.device):
         reshard(model)
         copy = EagerCopy(model, invariant=True)
-        forwards.install(copy.model, watched=False)
         try:
             with copy.standing_in(model), on_card(model.device):
                 require_own_sums(model, copy)

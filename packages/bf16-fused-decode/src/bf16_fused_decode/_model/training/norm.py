@@ -46,7 +46,8 @@ def norm_style(module: Any) -> str | None:
     shapes = {name: tuple(x.shape) for name, x in module.state_dict(keep_vars=True).items()}
     shape = shapes.pop("weight", ())
     code = getattr(kind.forward, "__code__", None)
-    if shapes or len(shape) != 1 or shape[0] > LARGEST_SIZE or not code or code.co_argcount != 2:
+    fits = len(shape) == 1 and 0 < shape[0] <= LARGEST_SIZE
+    if shapes or not (fits and code and code.co_argcount == 2):
         return None
     key = kind, shape, *[x for x in own.values() if type(x) in (bool, int, float, str)]
     if key not in _styles:
