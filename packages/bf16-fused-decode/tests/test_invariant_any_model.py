@@ -144,6 +144,15 @@ def test_an_adapter_that_comes_later(device):
 
 
 @PLAIN
+def test_an_adapter_on_a_router_and_its_experts(device):
+    peft = pytest.importorskip("peft")
+    targets = {"target_modules": [], "target_parameters": ["gate.weight", "experts.down_proj"]}
+    model = tiny_model("glm4_moe", device, torch.float32)
+    peft.get_peft_model(model, peft.LoraConfig(r=4, init_lora_weights=False, **targets))
+    assert_served(accelerate(model, invariant=True))
+
+
+@PLAIN
 def test_text_through_a_multimodal_class(device):
     model, text = tiny_model("gemma3", device), tokens(device, 1, 5)
     untouched, types = model(text).logits, torch.zeros_like(text)

@@ -7,7 +7,7 @@ import torch
 from .._compat import compat
 from .._compat.caches import empty_static, has_keys, static_length
 from .._compat.request import Unsupported
-from .._runtime.internals import copy_all, pytree, zero_all
+from .._runtime.internals import pytree, zero_all
 from .rehearsal import tensors_in
 
 Tensor = torch.Tensor
@@ -44,7 +44,8 @@ def overwrite(ours: Any, fresh: Any) -> bool:
     (targets, structure), (sources, other) = map(pytree.tree_flatten, states)
     if structure != other or list(map(_kind, targets)) != list(map(_kind, sources)):
         return False
-    copy_all(tensors_in(targets), tensors_in(sources))
+    for target, source in zip(tensors_in(targets), tensors_in(sources), strict=True):
+        target.copy_(source)
     pairs = zip(targets, sources, strict=True)
     merged = [old if isinstance(old, Tensor) or old == new else new for old, new in pairs]
     for layer, state in zip(ours.layers, pytree.tree_unflatten(merged, structure), strict=True):

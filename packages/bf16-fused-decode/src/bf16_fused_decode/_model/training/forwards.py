@@ -2,10 +2,11 @@
 
 import functools
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch.nn.utils import parametrize
 
 from ..._compat.decoders import decoder_path, text_modules
 from ..._compat.hub_kernels import hub_forward, own_functions
@@ -14,6 +15,7 @@ from ..._compat.sharding import is_sharded
 from ..._ops.chained_linear import DTYPE, linear
 from ..._runtime.hardware import hardware_for
 from ..._runtime.wrappers import class_of
+from .. import lora
 from ..families import family_of
 from ..fp32_head import Fp32Head, invariant_head
 from ..support import kept_in_fp32, why_not_invariant
@@ -77,6 +79,8 @@ def _function_for(name: str, module: Any, model: Any, known: bool) -> Callable[.
         return _linear
     if kind is torch.nn.Embedding:
         return _embedding
+    if lora.wraps_parameter(module):
+        return _merging
     if style := norm_style(module):
         return functools.partial(norm if family_of(model) else _any_norm, style)
     if is_experts(module):
@@ -105,14 +109,33 @@ def _own_code(kept: frozenset[str], module: Any, /, *arguments: Any, **keywords:
     """With its master weights rounded, which are those in fp32 that are not `kept` so."""
     if is_sharded(module) and arguments and arguments[0].is_floating_point():
         require_half("a sharded module", arguments[0])
-    changes = own_functions(module) | {
-        name: weight.to(DTYPE)
-        for name, weight in module.named_parameters(recurse=False)
-        if weight.dtype == torch.float32 and name not in kept
-    }
+    if parametrize.is_parametrized(module):
+        module = _merged(module, kept)
+    changes = own_functions(module) | _rounded(module.named_parameters(recurse=False), kept)
     return in_fixed_orders(
         stand_in(module, **changes) if changes else module, *arguments, **keywords
     )
+
+
+def _rounded(weights: Iterable[tuple[str, Tensor]], kept: frozenset[str]) -> dict[str, Tensor]:
+    return {
+        name: x.to(DTYPE) for name, x in weights if x.dtype == torch.float32 and name not in kept
+    }
+
+
+@ours
+def _merged(module: Any, kept: frozenset[str]) -> Any:
+    """With the weights that an adapter makes, in the orders that the eager copy's are made in."""
+    weights = {name: getattr(module, name) for name in module.parametrizations}
+    merged = stand_in(module, **weights | _rounded(weights.items(), kept))
+    merged.__class__ = parametrize.type_before_parametrizations(module)
+    return merged
+
+
+@ours
+def _merging(wrapper: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """PEFT's, whose products make a weight and hold no token."""
+    return type(wrapper).forward(wrapper, *arguments, **keywords)
 
 
 def _any_norm(style: str, module: Any, states: Tensor) -> Tensor:
