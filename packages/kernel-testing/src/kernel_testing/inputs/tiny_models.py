@@ -73,7 +73,7 @@ def causal_models() -> dict[str, str]:
 
 
 def tiny_model(model_type: str, device: Device, dtype: torch.dtype = torch.bfloat16) -> Any:
-    """It has no end token. Its vectors are random too, so that leaving one out shows."""
+    """It has no end token. Its vectors and zero weights are random too, so that a fault shows."""
     config = _shrunk(transformers.AutoConfig.for_model(model_type))
     with torch.device("meta"):
         size = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()
@@ -82,7 +82,7 @@ def tiny_model(model_type: str, device: Device, dtype: torch.dtype = torch.bfloa
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     with torch.no_grad():
         for parameter in model.parameters():
-            if parameter.dim() == 1:
+            if parameter.dim() == 1 or (parameter.is_floating_point() and not parameter.any()):
                 parameter += 0.1 * torch.randn_like(parameter)
     model.generation_config = transformers.GenerationConfig(pad_token_id=0, use_cache=True)
     return model.to(device)
