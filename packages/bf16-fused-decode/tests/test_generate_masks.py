@@ -35,9 +35,10 @@ def test_windows_are_those_of_the_real_masks(family):
             random.randint(1, 9),
             random.random() < 0.5,
         )
-        config.layer_types = random.sample(
-            getattr(config, "layer_types", ["full_attention"] * 2), 2
-        )
+        if family != "gemma4_text":  # whose kinds of layers differ in their heads
+            config.layer_types = random.sample(
+                getattr(config, "layer_types", ["full_attention"] * 2), 2
+            )
         masks.clear()
         model(torch.ones(1, 12, dtype=torch.long, device="cpu"), use_cache=False)
         seen = [int((mask[0, 0, -1] == 0).sum()) for mask in masks]

@@ -18,6 +18,7 @@ from kernel_testing.slow import slow_but
 transformers = pytest.importorskip("transformers")
 from kernel_testing.inputs.models import (  # noqa: E402
     SMALL_MODELS,
+    assert_generates_its_forward_pass,
     cache_of,
     generate_with_logits,
     small_model,
@@ -37,18 +38,6 @@ def invariant(kind, device, **changes):
 
 def tokens(device, *shape):
     return torch.randint(1, NARROW["vocab_size"], shape, device=device)
-
-
-def assert_generates_its_forward_pass(model, prompt, steps=3, **options):
-    """Each row passes alone and without its padding."""
-    result = generate_with_logits(
-        model, prompt, max_new_tokens=steps, suppress_tokens=[0], **options
-    )
-    for text, logits in zip(result.sequences, torch.stack(result.logits, 1), strict=True):
-        with torch.no_grad():
-            alone = model(text[text != 0][None, :-1], logits_to_keep=steps).logits[0]
-        assert_same_bits(logits, alone.float())
-    return result
 
 
 @pytest.mark.parametrize("kind", SMALL_MODELS)

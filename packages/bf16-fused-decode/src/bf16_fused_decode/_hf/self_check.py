@@ -21,6 +21,7 @@ from .runners import Runners, require_finite_weights, require_own_sums
 Tensor = torch.Tensor
 _STEPS = 3  # one that checks the ops, one that is captured, and a replay
 _SHORT_TEXT = [[0, 0, 1, 2], [4, 3, 2, 1]]
+_MOST_POSITIONS = "max_position_embeddings", "max_target_positions"
 _SEGMENT, _LONGEST = 1024, 8448  # each size of attention's first segments divides the former
 
 
@@ -33,16 +34,17 @@ class Turn(NamedTuple):
 
 
 def turns(model: Any, runners: Runners, text: Tensor, mask: Tensor, steps: int) -> Iterator[Turn]:
-    """Each goes on from the cache that the one before it returned."""
+    """Each goes on from the cache that the one before it returned, if the model's can be carried."""
     copy, ours_kept, theirs_kept = runners.copy.model, None, None
-    keyword = compat.cache_name(copy)
+    keyword, afresh = compat.cache_name(copy), not runners.carries_cache
     while True:
         given = {"inputs": text, "attention_mask": mask}
         with trial_settings(copy, steps + 1):
-            ours, runner = generate_with(model, runners, {**given, keyword: ours_kept})
+            # A call that asks for log-probabilities returns no cache.
+            ours, runner = generate_with(model, runners, {**given, keyword: ours_kept}, afresh)
             if runner.length is None:
                 raise Unsupported(NOT_FINITE)
-            text, ours_kept = ours.sequences, ours[compat.cache_keyword()]
+            text, ours_kept = ours.sequences, ours.get(compat.cache_keyword())
             mask = torch.nn.functional.pad(mask, (0, steps + 1), value=1)
             if runners.invariant:  # each row passes alone and whole
                 rows = (row[flags != 0][None, :-1] for row, flags in zip(text, mask, strict=True))
@@ -50,7 +52,7 @@ def turns(model: Any, runners: Runners, text: Tensor, mask: Tensor, steps: int) 
                 passes = [scorer(row, logits_to_keep=steps + 1, use_cache=False) for row in rows]
                 theirs = torch.cat([x.logits[:, -steps - 1 :] for x in passes]).float().unbind(1)
             else:
-                if theirs_kept is None:
+                if theirs_kept is None or afresh:
                     theirs_kept = caches.empty_static(copy, runner.length)
                 theirs = copy.generate(**given, **{keyword: theirs_kept}).logits
         yield Turn(ours.logits, theirs, runner.eager_ops)
@@ -78,6 +80,11 @@ def _verdict(model: Any, runners: Runners) -> str | None:
         if _agrees(model, runners, text, 2 if untested or own_sums else 1):
             return None
         cause = "its logits differ"
+    except Unsupported as refusal:
+        if not own_sums:
+            raise
+        require_finite_weights(runners.copy.model)
+        return str(refusal)  # so its calls run through the forward pass, which is proven
     except changes as change:
         cause = f"{type(change).__name__}: {change}"
     if runners.invariant:
@@ -98,8 +105,8 @@ def _long_text(model: Any) -> list[list[int]]:
     The other is padded, and crosses the edge of the shortest window.
     """
     config = model.config.get_text_config()
-    most = min(getattr(config, "max_position_embeddings", None) or _LONGEST, _LONGEST)
-    most -= 2 * (_STEPS + 1)
+    limits = (getattr(config, name, None) or _LONGEST for name in _MOST_POSITIONS)
+    most = min(*limits, _LONGEST) - 2 * (_STEPS + 1)
     kept = windows_kept(caches.empty_static(model, _LONGEST))
     windows = [window for window in kept if window and window < most]
     edge = min(ceil_div(max(windows, default=1), _SEGMENT) * _SEGMENT, most)

@@ -1,6 +1,5 @@
 """The exact mode's ops: a kernel in the padded eager call's order where that is proven, else eager's."""
 
-import copy
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -194,14 +193,14 @@ class PromptOps(_ExactOps):
         if self._flat:
             raise PaddingNeeded
 
-    def for_kept_logits(self) -> tuple[ModeOps, int]:
+    def narrow_to_kept_logits(self) -> int:
         rows, tokens, _, _, kept = self._padded
         if not 0 < kept < tokens:
-            return self, 0
+            return 0
         self._needs_padded_shape()
-        ops = copy.copy(self)
-        ops.eager_rows, ops._skipped, ops._proven, ops._masks = rows * kept, tokens - kept, {}, {}
-        return ops, kept
+        self.eager_rows, self._skipped = rows * kept, tokens - kept
+        self._proven, self._masks = {}, {}
+        return kept
 
     def _sample(self, states: Tensor) -> Tensor:
         rows = power_of_two_below(min(self.eager_rows, _SAMPLED_ROWS))

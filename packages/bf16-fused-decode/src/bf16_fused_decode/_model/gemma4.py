@@ -20,8 +20,7 @@ class Gemma4Blocks(Blocks):
         narrows = hasattr(self.decoder, "_maybe_slice_kv_shared_inputs")
         for index, (block, layer, pair) in enumerate(zip(self.blocks, batch, pairs, strict=False)):
             if narrows and shares_keys(block.self_attn):
-                (self.ops, kept), narrows = self.ops.for_kept_logits(), False
-                states = states[:, -kept:]
+                states, narrows = states[:, -self.ops.narrow_to_kept_logits() :], False
             last = slice(-states.shape[1], None)
             stream = self.block(block, (states, None), layer, (pair[0][:, last], pair[1][:, last]))
             if own_inputs is not None:

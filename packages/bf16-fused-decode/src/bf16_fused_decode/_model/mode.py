@@ -32,6 +32,6 @@ class ModeOps(EagerOps):
     rows_may_move = True
     graph_key: Hashable | None = ()  # equal for ops that launch the same kernels; None for no graph
 
-    def for_kept_logits(self) -> tuple["ModeOps", int]:
-        """For layers that eager runs only on a row's last tokens: their ops, and how many; 0 for all."""
-        return self, 0
+    def narrow_to_kept_logits(self) -> int:
+        """From here on, eager runs only a row's last tokens. It gives how many to take; 0 for all."""
+        return 0

@@ -128,8 +128,8 @@ def _plan(card: Hardware | None, call: DeltaNet[Spec]) -> Plan:
     # Without room, the assembler moves a token's loads to just before their use.
     registers = 168 if call.bounds and variant.dim <= 128 else None
     rule = Launch(
-        _RULE, (rows * value_heads * variant.value_dim // columns,), **shared, COLUMNS=columns, maxnreg=registers,
-        **options,
+        _RULE, (rows * value_heads * variant.value_dim // columns,), **shared, COLUMNS=columns,
+        maxnreg=registers, **options,
     )  # fmt: skip
     warps = 4 if call.bounds else 1
     norm = Launch(

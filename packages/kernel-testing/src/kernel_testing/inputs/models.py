@@ -8,7 +8,7 @@ import transformers
 
 from ..compare import assert_same_bits
 from ..memory import Device
-from .tiny_models import _shrunk as shrunk
+from .tiny_models import shrunk
 
 _SMALL = {
     **{"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2, "vocab_size": 304},

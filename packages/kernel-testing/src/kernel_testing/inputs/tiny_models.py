@@ -73,8 +73,8 @@ def causal_models() -> dict[str, str]:
 
 
 def tiny_model(model_type: str, device: Device, dtype: torch.dtype = torch.bfloat16) -> Any:
-    """It has no end token. Its vectors are random too, so that leaving one out shows."""
-    config = _shrunk(transformers.AutoConfig.for_model(model_type))
+    """It has no end token. Its vectors and zero weights are random too, so that a fault shows."""
+    config = shrunk(transformers.AutoConfig.for_model(model_type))
     with torch.device("meta"):
         size = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()
     if size > 1e8:
@@ -82,19 +82,19 @@ def tiny_model(model_type: str, device: Device, dtype: torch.dtype = torch.bfloa
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     with torch.no_grad():
         for parameter in model.parameters():
-            if parameter.dim() == 1:
+            if parameter.dim() == 1 or (parameter.is_floating_point() and not parameter.any()):
                 parameter += 0.1 * torch.randn_like(parameter)
     model.generation_config = transformers.GenerationConfig(pad_token_id=0, use_cache=True)
     return model.to(device)
 
 
-def _shrunk(usual: Any) -> Any:
+def shrunk(usual: Any) -> Any:
     """Built anew, so that the config derives its other fields from the small sizes."""
     kind, given = type(usual), dict[str, Any]()
     for name in inspect.signature(kind).parameters:
         value = vars(usual).get(name)
         if isinstance(value, transformers.PreTrainedConfig):
-            given[name] = _shrunk(value)
+            given[name] = shrunk(value)
         elif name in _SIZES and (
             type(value) in (int, float) or (value is None and name in _NEEDED)
         ):
