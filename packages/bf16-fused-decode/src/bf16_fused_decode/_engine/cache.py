@@ -1,4 +1,4 @@
-"""The memory of pages and states, which lasts for one call, and the pages' table, which graphs are bound to."""
+"""The pages and states, which last for one call, and the pages' table, which graphs are bound to."""
 
 from array import array
 from collections.abc import Sequence

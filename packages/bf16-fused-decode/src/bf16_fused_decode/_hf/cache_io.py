@@ -24,7 +24,7 @@ def load(call: Call, ours: PagedCache, theirs: Any, past: int) -> None:
             target[pages, :, places] = source[:, :, :held].transpose(1, 2)
     numbers = call.states() if ours.has_states else None
     for index, states in ours.states.items():
-        for target, source in zip(states, states_in(theirs, index), strict=False):
+        for target, source in zip(states[:2], states_in(theirs, index), strict=True):
             _require_alike(target, source)
             target[numbers] = source
 

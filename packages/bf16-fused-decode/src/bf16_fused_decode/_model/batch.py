@@ -48,7 +48,7 @@ class PaddingNeeded(Exception):
 class HeadSizes(NamedTuple):
     """What a layer stores of each token."""
 
-    count: int
+    heads: int
     key_dim: int
     value_dim: int
 
