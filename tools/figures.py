@@ -15,7 +15,6 @@ from recorded import (
     ROOT,
     best_peer,
     engine_loads,
-    files_of,
     generate_rows,
     job_rows,
     recorded,
@@ -123,8 +122,7 @@ def jobs_table() -> str:
 
 
 def grpo_table() -> str:
-    rows = {row["label"]: row for row in recorded("grpo")["rows"]}
-    ours, stock = rows["invariant"], rows["stock"]
+    (ours,), (stock,) = (recorded(name)["rows"] for name in ("grpo", "grpo-stock"))
     (rollout,) = (row["vllm"] for row in job_rows() if row["label"] == "rollout")
     with_vllm = {"rollout": rollout, "seconds": rollout + stock["seconds"] - stock["rollout"]}
     named = {"**ours, invariant**": ours, "stock TRL": stock}
@@ -152,13 +150,22 @@ _INVARIANT_REFUSALS = {
 }
 
 
+def delta_table() -> str:
+    vllm = {row["label"]: row["seconds"] for row in rows_of("delta-vllm", "vllm")}
+
+    def cells(row: Any) -> list[str]:
+        ours, peer = row["seconds"], vllm[row["label"]]
+        invariant = f"{ours:.3g} (**{peer / ours:.2f}x**), {row['gb']:.1f} GB"
+        return [row["label"], f"{peer:.3g}", invariant, f"{row['limit'] / ours:.0%}"]
+
+    header = ["job", "vLLM", "invariant", "of the memory limit"]
+    return markdown(header, map(cells, rows_of("delta", "jobs")))
+
+
 def models_table() -> str:
-    """A table for each mode that the results have."""
-    rows = recorded("models")["rows"]
-    tables = [models_by_result("default mode", {row["model"]: row for row in rows})]
-    if invariant := {row["model"]: row["invariant"] for row in rows if "invariant" in row}:
-        tables.append(models_by_result("invariant mode", invariant))
-    return "\n".join(tables)
+    rows = {row["model"]: row for row in recorded("models")["rows"]}
+    invariant = {name: row["invariant"] for name, row in rows.items()}
+    return "\n".join(map(models_by_result, ("default mode", "invariant mode"), (rows, invariant)))
 
 
 def models_by_result(mode: str, outcomes: dict[str, Any]) -> str:
@@ -277,8 +284,6 @@ def block(request: str) -> str:
     match request.split():
         case ["headlines", *names]:
             return headline_table(names)
-        case ["uses" | "grpo" as name, *rest] if not files_of(name):
-            return "No run is recorded.\n" if rest == ["conditions"] else ""
         case [name, "conditions"]:
             return conditions(name)
         case ["invariant"]:
@@ -289,6 +294,8 @@ def block(request: str) -> str:
             return uses_table()
         case ["grpo"]:
             return grpo_table()
+        case ["delta"]:
+            return delta_table()
         case ["models"]:
             return models_table()
         case ["mla", "pack-sweep"]:
@@ -298,8 +305,8 @@ def block(request: str) -> str:
             return plain_table(recorded("host")["rows"], "call", columns)
         case ["jobs", "jobs"]:
             return jobs_table()
-        case ["jobs", table]:
-            return plain_table(rows_of("jobs", table), *JOB_TABLES[table])
+        case ["jobs" | "delta-training" as name, table]:
+            return plain_table(rows_of(name, table), *JOB_TABLES[table])
         case ["generate"]:
             return generate_table()
         case ["batching"]:

@@ -8,13 +8,9 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 
 
-def files_of(name: str) -> list[Path]:
-    return list(ROOT.glob(f"packages/*/benchmarks/results/{name}.json"))
-
-
 @functools.cache
 def recorded(name: str) -> Any:
-    (path,) = files_of(name)
+    (path,) = ROOT.glob(f"packages/*/benchmarks/results/{name}.json")
     return json.loads(path.read_text())
 
 

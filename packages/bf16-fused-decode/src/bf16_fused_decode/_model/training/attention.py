@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
@@ -23,6 +24,8 @@ from .texts import Step, Texts, dropped_slots
 Tensor = torch.Tensor
 _NAME = "bf16_fused_decode_invariant"
 _LEAST_QUERIES = 128  # of a block in the backward pass
+_WIDEST_FLASH_HEAD = 256
+_WITHOUT_PLANS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _OWN_MASK = (
     "the model reads its mask itself, and not only through transformers' attention interface"
 )
@@ -106,7 +109,9 @@ def _attention(
     for owners, slots, cached in texts.groups:
         kept = (slots - dropped).clamp(min=0)  # a dropped key lies outside every window
         queries = _picked(query, owners, slots[:, cached:] - (texts.slots - tokens))
-        result = attend(queries, _picked(key, owners, kept), _picked(value, owners, kept))
+        result = attend(
+            queries, _picked(key, owners, kept), _picked(value, owners, kept), uneven=True
+        )
         results.append(result.flatten(0, 1))
     return torch.cat(results).index_select(0, texts.sources).unflatten(0, (rows, tokens)), None
 
@@ -185,8 +190,9 @@ def _picked(heads: Tensor, rows: Tensor, slots: Tensor) -> Tensor:
 
 
 def _attend(
-    options: AttentionOptions, window: int | None, query: Tensor, key: Tensor, value: Tensor
-) -> Tensor:
+    options: AttentionOptions, window: int | None, query: Tensor, key: Tensor, value: Tensor,
+    uneven: bool = False,
+) -> Tensor:  # fmt: skip
     """`[B, T, Hq, Dv]`, for queries that are the last T of each row's keys."""
     rows, length = len(key), key.shape[2]
 
@@ -194,7 +200,11 @@ def _attend(
         table = torch.arange(rows * length, dtype=torch.int32, device=key.device).view(rows, length)
         return _paged(options, window, query, key, value, table, table.new_full([rows], length))
 
-    plain = functools.partial(_plain, options, min(window or length, length))
+    def plain(*tensors: Any) -> Tensor:
+        # cuDNN makes a plan for each new shape, which takes far longer than the attention.
+        with sdpa_kernel(_WITHOUT_PLANS) if uneven else contextlib.nullcontext():
+            return _plain(options, min(window or length, length), *tensors)
+
     return with_gradient_of(plain, exact, query, key, value, options.sinks)
 
 
@@ -208,7 +218,8 @@ def _plain(
 ) -> Tensor:
     """For the gradients, in linear memory: PyTorch's fused kernels where they serve, else blocks."""
     past = key.shape[2] - query.shape[2]
-    if not (past or options.softcap or window < key.shape[2]) and sinks is None:
+    too_wide = key.shape[3] > _WIDEST_FLASH_HEAD
+    if not (past or options.softcap or window < key.shape[2] or too_wide) and sinks is None:
         widened = pad(value, (0, max(key.shape[3] - value.shape[3], 0)))  # as flash attention needs
         out = scaled_dot_product_attention(
             query, key, widened, is_causal=True, scale=options.scale, enable_gqa=True
