@@ -55,7 +55,10 @@ def outcome(model_type: str) -> tuple[str, str]:
         stage = "FAILED"
         torch.cuda.synchronize()  # a failed assertion on the card spoils all that follows it
         stage = "not built"
-        model = tiny_model(model_type, DEVICE)
+        # A bad index raises on the CPU, where on the card it would spoil the process.
+        model = tiny_model(model_type, "cpu")
+        copy.deepcopy(model).generate(prompt.cpu(), max_new_tokens=3)
+        model.to(DEVICE)
         usual = model.generate(prompt, **given)
         stage = "FAILED"
         if (reason := refusal(model)) is None:

@@ -159,7 +159,10 @@ def _streaming_tiling(card: Hardware, rows: int, outputs: int, gated: bool) -> L
     """A multiprocessor needs about 100 KB of loads in flight, from however few programs."""
     row_block = 8 if rows <= 8 else 16
     if gated:  # these layers are wide, and large blocks read the states fewer times
-        return LinearTiling(row_block, 64, 256, 4, 3)
+        # A second wave of a few programs would read slowly, so two then share a multiprocessor.
+        beyond = ceil_div(outputs, 128) - card.multiprocessors
+        shared = 0 < beyond <= card.multiprocessors // 2
+        return LinearTiling(row_block, 64, 128 if shared else 256, 4, 3)
     if outputs <= 16 * card.multiprocessors:
         # Fewer than that here, to leave the next kernel room to prefetch.
         return LinearTiling(row_block, 16, 256, 2, 5)
