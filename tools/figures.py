@@ -162,15 +162,10 @@ def delta_table() -> str:
     return markdown(header, map(cells, rows_of("delta", "jobs")))
 
 
-def models_table() -> str:
-    rows = {row["model"]: row for row in recorded("models")["rows"]}
-    invariant = {name: row["invariant"] for name, row in rows.items()}
-    return "\n".join(map(models_by_result, ("default mode", "invariant mode"), (rows, invariant)))
-
-
-def models_by_result(mode: str, outcomes: dict[str, Any]) -> str:
+def models_table(mode: str) -> str:
     groups: dict[tuple[str, str], list[str]] = {}
-    for model, outcome in outcomes.items():
+    for row in recorded("models")["rows"]:
+        model, outcome = row["model"], row if mode == "default" else row[mode]
         result, reason = outcome["result"], ""
         if result in ("untouched", "no graph"):
             reason = re.split(r", at | \(", outcome["reason"])[0]
@@ -184,7 +179,7 @@ def models_by_result(mode: str, outcomes: dict[str, Any]) -> str:
         [": ".join(filter(None, key)), str(len(groups[key])), ", ".join(groups[key])]
         for key in sorted(groups, key=lambda key: _MODEL_RESULTS.index(key[0]))
     )
-    return markdown([mode, "count", "model types"], lines)
+    return markdown([f"{mode} mode", "count", "model types"], lines)
 
 
 def generate_table() -> str:
@@ -296,8 +291,8 @@ def block(request: str) -> str:
             return grpo_table()
         case ["delta"]:
             return delta_table()
-        case ["models"]:
-            return models_table()
+        case ["models", mode]:
+            return models_table(mode)
         case ["mla", "pack-sweep"]:
             return sweep_table()
         case ["host"]:

@@ -45,7 +45,7 @@ def jobs() -> Iterator[Row]:
 
 
 def in_vllm() -> Iterator[Row]:
-    """vLLM has this decoder only in its multimodal class. Its default kernel for prompts needs nvcc."""
+    """vLLM has this decoder only in its multimodal class. Triton's prompts need no FlashInfer."""
     trial = trial_of(list(DELTA_JOBS.values()))
     config = transformers.Qwen3_5Config(
         text_config=trial.config.to_dict(), tie_word_embeddings=True

@@ -47,7 +47,8 @@ def every_kernel():
         cache, allowed = zeros(1, 2, 512, dim).expand(128, -1, -1, -1), zeros(128, 512).bool()
         ops.decode_attention(zeros(128, 2 * group, 1, dim), cache, cache, allowed)
     joint_linear(zeros(1, 1024), zeros(3, 512, 1024), zeros(3, 512), [1, 2, 3])
-    joint_linear(zeros(16, 1024), zeros(2, 16384, 1024), [None, None], [1, 1], "silu")
+    for rows, width in ((16, 16384), (1, 9216)):
+        joint_linear(zeros(rows, 1024), zeros(2, width, 1024), [None, None], [1, 1], "silu")
     for rows, splits in ((1, 4), (8, 3), (32, 1), (128, 2)):
         joint_linear(zeros(rows, 8192), [zeros(2048, 8192)], [None], [splits])
     joint_linear(zeros(128, 1024), zeros(2, 16384, 1024), [None, None], [1, 1], "silu")
