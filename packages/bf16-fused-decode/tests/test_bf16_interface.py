@@ -102,7 +102,7 @@ def test_each_bad_tensor_is_named(device, name, spoil):
         ("rotary_pair", "key", (2, 2, 3, 32), "key has shape"),
         ("decode_attention", "query", (2, 4, 2, 32), r"expected \[B, Hq, 1, D\]"),
         ("decode_attention", "query", (2, 3, 1, 32), "query has 3 heads"),
-        ("decode_attention", "values", (2, 2, 24, 264), "head size of 264"),
+        ("decode_attention", "values", (2, 2, 24, 520), "head size of 520"),
         ("decode_attention", "allowed", (2, 23), "allowed has shape"),
         ("decode_attention", "sink", (2,), "sink has shape"),
         ("decode_attention", "softcap", 0, "softcap is 0"),

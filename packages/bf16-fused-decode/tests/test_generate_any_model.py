@@ -52,7 +52,7 @@ def assert_untouched(model, cause):
 
 @pytest.mark.parametrize(
     "model_type",
-    ["gpt2", "qwen3_5_text", "gemma4_text", "deepseek_v3", "deepseek_v32", "falcon_h1", "mamba2",
+    ["gpt2", "qwen3_5_text", "exaone4", "deepseek_v3", "deepseek_v32", "falcon_h1", "mamba2",
      "nemotron_h", "mllama", pytest.param("inkling_text", marks=pytest.mark.slow)],
 )  # fmt: skip
 def test_other_architectures_chat_past_their_windows(device, model_type):
@@ -62,7 +62,7 @@ def test_other_architectures_chat_past_their_windows(device, model_type):
     assert verify(model, steps=3)
 
 
-@pytest.mark.parametrize("model_type", ["cohere2", "gemma4_text", "stablelm"])
+@pytest.mark.parametrize("model_type", ["cohere2", "exaone4", "stablelm"])
 def test_long_prompt_of_another_architecture_may_take_our_kernel(device, monkeypatch, model_type):
     monkeypatch.setattr(attending, "EAGER_BYTES", 0)
     tokens = torch.randint(1, 200, (2, 152), device=device)

@@ -60,7 +60,7 @@ def passes(monkeypatch):
     counts, pack = [], layout.Layout.pack
 
     def counting(self, chunks, *given):
-        counts.append(sum(end - begin for _, begin, end in filter(None, chunks)))
+        counts.append(sum(chunk.end - chunk.begin for chunk in filter(None, chunks)))
         return pack(self, chunks, *given)
 
     monkeypatch.setattr(layout.Layout, "pack", counting)
