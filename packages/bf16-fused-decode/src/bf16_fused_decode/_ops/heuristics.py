@@ -200,7 +200,7 @@ class PrefillTiling(NamedTuple):
     stages: int
 
 
-def prefill_tiling(key_block: int, value_block: int) -> PrefillTiling:
+def prefill_tiling(card: Hardware, key_block: int, value_block: int) -> PrefillTiling:
     """Exponentials bound this kernel, so it wants several programs at once more than large tiles."""
-    keys = 64 if key_block + value_block <= 256 else 32
+    keys = 64 if key_block + value_block <= 256 and card.arch < 100 else 32  # or it would spill
     return PrefillTiling(64, keys, 4, 3 if key_block + value_block <= 128 else 2)

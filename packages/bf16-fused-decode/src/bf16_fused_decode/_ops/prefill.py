@@ -67,7 +67,7 @@ class _Variant(NamedTuple):
 
 
 def _plan(card: Hardware | None, call: Prefill[Spec]) -> Plan:
-    heuristics.needed(card)
+    card = heuristics.needed(card)
     query, keys, values = call.query, call.keys, call.values
     check_heads(query, keys, values, "T", call.bounds is None)
     (_, heads, tokens, head_dim), rows = query.shape, keys.shape[0]
@@ -82,7 +82,7 @@ def _plan(card: Hardware | None, call: Prefill[Spec]) -> Plan:
     key_block, value_block = map(heuristics.channel_block, (head_dim, values.shape[3]))
     widening = query.dtype == torch.float16
     order = softmax_order(call.length, 2 if widening else 4, widening)
-    tiling = heuristics.prefill_tiling(key_block, value_block)
+    tiling = heuristics.prefill_tiling(card, key_block, value_block)
     plain = query.dtype == torch.bfloat16 and not call.capped
     variant = _Variant(
         heads, heads // keys.shape[1], head_dim, key_block, values.shape[3], value_block,
