@@ -52,9 +52,8 @@ class InvariantStepRunner(GraphedStep):
             use_cache=True, logits_to_keep=1, return_dict=True,
         )  # fmt: skip
         for layer in cache.layers if self._graph is None else ():
-            if (
-                caches.has_keys(layer) and layer.is_initialized
-            ):  # a token's heads lie together, as in a page
+            if caches.has_keys(layer) and layer.is_initialized:
+                # A token's heads lie together, as in a page.
                 layer.keys, layer.values = (
                     x.transpose(1, 2).contiguous().transpose(1, 2)
                     for x in (layer.keys, layer.values)

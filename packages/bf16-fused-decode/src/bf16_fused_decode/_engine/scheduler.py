@@ -51,9 +51,8 @@ class Scheduler:
         self._known: dict[Hashable, int] = {}  # each full block of a prompt, with those before it
         self._latest: list[Chunk] = []
         self.states, self._has_states = PagePool(), has_states
-        self._forks: set[Hashable] = (
-            set()
-        )  # last shared blocks, whose states are still to be written
+        # Last shared blocks, whose states are still to be written.
+        self._forks: set[Hashable] = set()
         self._read: list[Hashable] = []  # the states that the latest pass goes on from
         self._written: list[Hashable] = []
 
