@@ -8,18 +8,10 @@ from collections.abc import Callable, Iterator
 import torch
 import transformers
 
-from bench_jobs import (
-    PLAIN_SAMPLING,
-    Row,
-    job_seconds,
-    model_of,
-    report,
-    training,
-    trial_of,
-)
+from bench_jobs import PLAIN_SAMPLING, Row, job_seconds, model_of, training, trial_of
 from bf16_fused_decode import accelerate, restore
 from jobs import JOBS, timed_calls
-from kernel_testing.bench import argument_parser
+from kernel_testing.bench import argument_parser, report
 from kernel_testing.bench.floor import floor_us
 from kernel_testing.engines import time_vllms
 

@@ -3,9 +3,9 @@
 import argparse
 import functools
 import gc
-import json
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from transformers import TrainerCallback
 
 from bf16_fused_decode import accelerate, last_run
 from jobs import JOBS, timed_calls, warm_up_calls
-from kernel_testing.bench import environment
+from kernel_testing.bench import report
 from kernel_testing.inputs.models import REAL_SHAPES, random_model, word_tokenizer
 
 JOB, SAMPLES, MICRO_BATCH = JOBS["rollout"], 8, 8
@@ -80,21 +80,21 @@ def measure(label: str, folder: str) -> dict[str, Any]:
     return {"label": label, **clock.row, "length": trainer.state.log_history[1]["reward"]}
 
 
+def rows(labels: list[str]) -> Iterator[dict[str, Any]]:
+    for label in labels:
+        gc.collect()
+        torch.cuda.empty_cache()
+        with tempfile.TemporaryDirectory() as folder:
+            yield measure(label, folder)
+
+
 def main() -> None:
     labels = ["invariant", "stock"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trainers", nargs="+", choices=labels, default=labels)
     parser.add_argument("--output", type=Path, help="write the results here, as JSON")
     options = parser.parse_args()
-    results: dict[str, Any] = {**environment(), "trl": trl.__version__, "rows": []}
-    for label in options.trainers:
-        gc.collect()
-        torch.cuda.empty_cache()
-        with tempfile.TemporaryDirectory() as folder:
-            results["rows"].append(measure(label, folder))
-        print(results["rows"][-1], flush=True)
-        if options.output:
-            options.output.write_text(json.dumps(results, indent=1) + "\n")
+    report(rows(options.trainers), options.output, trl=trl.__version__)
 
 
 if __name__ == "__main__":

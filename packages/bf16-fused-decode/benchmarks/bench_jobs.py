@@ -3,11 +3,9 @@
 import functools
 import importlib.util
 import itertools
-import json
 import os
 import statistics
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +13,7 @@ import torch
 from bench_generate import seconds
 from bf16_fused_decode import accelerate, last_run, restore, token_logprobs
 from jobs import JOBS, Call, Draw, Job, timed_calls, uneven, warm_up_calls
-from kernel_testing.bench import argument_parser, environment
+from kernel_testing.bench import argument_parser, report
 from kernel_testing.engines import Load, Trial, time_vllms
 from kernel_testing.inputs.models import REAL_SHAPES, cache_of, random_config, random_model
 
@@ -166,15 +164,6 @@ TABLES: dict[str, Callable[[list[str]], Iterator[Row]]] = {
 if importlib.util.find_spec("vllm"):
     TABLES["vllm"] = functools.partial(in_vllm, batch_invariant=False)
     TABLES["vllm-invariant"] = functools.partial(in_vllm, batch_invariant=True)
-
-
-def report(rows: Iterator[Row], output: Path | None) -> None:
-    results: dict[str, Any] = {**environment(), "rows": []}
-    for row in rows:
-        results["rows"].append(row)
-        print(row, flush=True)
-        if output:
-            output.write_text(json.dumps(results, indent=1) + "\n")
 
 
 def main() -> None:

@@ -3,7 +3,6 @@
 import argparse
 import functools
 import gc
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ import torch
 
 from bench_generate import timed
 from bf16_fused_decode import accelerate, last_run, restore
-from kernel_testing.bench import environment
+from kernel_testing.bench import report
 from kernel_testing.inputs.models import (
     LLAMA_SHAPES,
     generate_eagerly,
@@ -76,6 +75,7 @@ def rate_and_peak(model: Any, prompt: torch.Tensor, use: Use, repeats: int) -> t
 
 
 def measure(use: Use, with_untouched: bool) -> dict[str, Any]:
+    gc.collect()
     model, row = use.make(), dict[str, Any]()
     prompt = torch.randint(1, model.config.vocab_size, (1, use.prompt), device="cuda")
     model.generate(prompt[:, :8], max_new_tokens=2)  # libraries load, and take their workspaces
@@ -107,13 +107,8 @@ def main() -> None:
     parser.add_argument("--ours-only", action="store_true")
     parser.add_argument("--output", type=Path, help="write the results here, as JSON")
     options = parser.parse_args()
-    results: dict[str, Any] = {**environment(), "rows": []}
-    for label in options.uses:
-        gc.collect()
-        results["rows"].append({"label": label, **measure(USES[label], not options.ours_only)})
-        print(results["rows"][-1], flush=True)
-        if options.output:
-            options.output.write_text(json.dumps(results, indent=1) + "\n")
+    rows = ({"label": x, **measure(USES[x], not options.ours_only)} for x in options.uses)
+    report(rows, options.output)
 
 
 if __name__ == "__main__":

@@ -2,14 +2,13 @@
 
 import argparse
 import functools
-import json
 import statistics
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
-from kernel_testing.bench import environment, host_time_us
+from kernel_testing.bench import host_time_us, report
 from kernel_testing.inputs.paged import make_paged_inputs
 from paged_decode_attn import append_kv, paged_decode_attention
 
@@ -53,12 +52,8 @@ def measure(make: Callable[[int], Call]) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, help="write the results here, as JSON")
-    options, conditions, rows = parser.parse_args(), environment(), []
-    for label, make in cases().items():
-        rows.append({"label": label, **measure(make)})
-        print(rows[-1], flush=True)
-    if options.output:
-        options.output.write_text(json.dumps({**conditions, "rows": rows}, indent=1) + "\n")
+    options = parser.parse_args()
+    report(({"label": label, **measure(make)} for label, make in cases().items()), options.output)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The benchmark harness. Importing it imports Triton."""
 
-from .harness import Benchmark, Contender, Row, argument_parser, environment
+from .harness import Benchmark, Contender, Row, argument_parser, environment, report
 from .timing import graph_time_us, host_time_us, input_sets
 
 __all__ = [
@@ -12,4 +12,5 @@ __all__ = [
     "graph_time_us",
     "host_time_us",
     "input_sets",
+    "report",
 ]

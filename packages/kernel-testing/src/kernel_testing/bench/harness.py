@@ -8,7 +8,7 @@ import json
 import math
 import statistics
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +60,16 @@ def environment() -> dict[str, str]:
             name = "flashinfer-python" if module == "flashinfer" else module
             found[module] = importlib.metadata.version(name)
     return found
+
+
+def report(rows: Iterable[dict[str, Any]], output: Path | None, **versions: str) -> None:
+    """For whole calls, which time themselves. An interrupted run keeps its rows."""
+    results: dict[str, Any] = {**environment(), **versions, "rows": []}
+    for row in rows:
+        results["rows"].append(row)
+        print(row, flush=True)
+        if output:
+            output.write_text(json.dumps(results, indent=1) + "\n")
 
 
 def _quickest(settings: Sequence[Contender], inputs: list[Any]) -> list[Call]:
