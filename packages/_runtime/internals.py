@@ -39,6 +39,8 @@ DRIVER_GRAPHS = _KNOWN_CUDA and _release(torch.__version__) in ("2.10", "2.11")
 begin_pool: Any = _C._cuda_beginAllocateCurrentThreadToPool if DRIVER_GRAPHS else None
 end_pool: Any = _C._cuda_endAllocateToPool if DRIVER_GRAPHS else None
 release_pool: Any = _C._cuda_releasePool if DRIVER_GRAPHS else None
+# The public `varlen_attn` calls it, but takes other arguments in each version. Its twin is SDPA.
+varlen_flash_attention: Any = torch.ops.aten._flash_attention_forward if _KNOWN_CUDA else None
 
 
 def layout_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:

@@ -315,17 +315,17 @@ def test_each_new_token_is_served_once_and_sees_its_own_text(mask, past):
     real = torch.tensor(mask)
     texts = find_texts(real[:, past:], past, real, None)
     assert torch.equal(texts.positions, ((real.cumsum(1) - 1) * real)[:, past:])
-    if texts.groups is None:
-        assert past == 0 and all(row == sorted(row, reverse=True) for row in mask)
-        return
-    seen = [None] + [
-        (int(row), slots[: end + 1].tolist())
-        for group in texts.groups
-        for row, slots in zip(group.rows, group.slots, strict=True)
-        for end in range(group.cached, len(slots))
+    runs, numbers = texts.runs(), torch.arange(real.numel()).view_as(real) + 1
+    new, whole = runs.new_tokens(numbers[:, past:]), runs.all_tokens(numbers, 0)
+    assert torch.equal(runs.padded(new), (numbers * real)[:, past:])
+    expected = [
+        numbers[row, : slot + 1][real[row, : slot + 1]].tolist()
+        for row, slot in real.nonzero().tolist()
+        if slot >= past
     ]
-    assert [seen[source] for source in texts.sources] == [
-        (row, [n for n in range(slot + 1) if flags[n]]) if flags[slot] else None
-        for row, flags in enumerate(mask)
-        for slot in range(past, 7)
-    ]
+    by_bounds = zip(whole.split(runs.lengths.tolist()), runs.bounds.diff().tolist(), strict=True)
+    groups, sources = runs.groups
+    by_groups = [(whole[keys], group.tokens.shape[1]) for group in groups for keys in group.keys]
+    for found, order in ((by_bounds, range(len(new))), (by_groups, sources)):
+        seen = [x[: len(x) - n + 1 + i].tolist() for x, n in found for i in range(n)]
+        assert [seen[place] for place in order] == expected

@@ -9,6 +9,9 @@ import pytest
 import torch
 
 from bf16_fused_decode import accelerate
+from bf16_fused_decode._model.attending import AttentionOptions
+from bf16_fused_decode._model.training.attention_gradients import plain_attention
+from bf16_fused_decode._model.training.texts import find_texts
 from kernel_testing import assert_same_bits
 
 pytest.importorskip("transformers")
@@ -117,3 +120,44 @@ def test_a_routers_fp32_weight_keeps_its_precision(device):
     states = torch.randn(5, 64, device=device, dtype=torch.bfloat16)
     exact = states.double() @ router.weight.double().T
     assert (router(states)[0] - exact).abs().max() < 1e-3  # rounded to bf16, it is off by 0.03
+
+
+@pytest.mark.parametrize("window", [None, 5])
+@pytest.mark.parametrize("value_size", [32, 16])
+@pytest.mark.parametrize("past", [0, 9])
+@pytest.mark.parametrize("padding", [(0, 0, 0), (0, 11, 3), (20, 20, 20)])
+def test_attentions_gradients_are_those_of_each_text_alone(
+    device, window, value_size, past, padding
+):
+    real = torch.arange(20) >= torch.tensor(padding)[:, None]
+    runs = find_texts(real[:, past:].to(device), past, real, None).runs()
+    new, whole = runs.bounds.diff().tolist(), runs.lengths.tolist()
+    shapes = (sum(new), 4, 32), (sum(whole), 2, 32), (sum(whole), 2, value_size)
+    given = [torch.randn(x, device=device).bfloat16().requires_grad_() for x in shapes]
+    options = AttentionOptions(None, 0.2, None, None, False, object)
+    out = plain_attention(options, window, runs, *given, None)
+    found = torch.autograd.grad(out, given, weights := torch.randn_like(out))
+    exact = [x.double() for x in given]
+    total = sum(0 * x.sum() for x in exact)
+    for query, key, value, weight in zip(
+        exact[0].split(new), *[x.split(whole) for x in exact[1:]], weights.split(new), strict=True
+    ):
+        ages = torch.arange(len(key))[-len(query) :, None] - torch.arange(len(key))
+        hidden = ((ages < 0) | (ages >= (window or 20))).to(device)
+        scores = torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(2, 1)) * 0.2
+        shares = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+        total += torch.einsum(
+            "hqk,khd,qhd->", shares, value.repeat_interleave(2, 1), weight.double()
+        )
+    for ours, expected in zip(found, torch.autograd.grad(total, exact), strict=True):
+        assert (ours - expected).norm() <= 0.02 * expected.norm()
+
+
+def test_a_batch_of_padding_alone_gives_every_weight_a_gradient(device):
+    """DistributedDataParallel would wait for a missing one."""
+    model = accelerate(small_model("qwen3", device, **NARROW), invariant=True)
+    assert (
+        logits_and_gradients(model, 0 * batch(device))["model.layers.0.self_attn.k_proj.weight"]
+        .eq(0)
+        .all()
+    )

@@ -16,7 +16,7 @@ from ..._runtime.wrappers import class_of
 from ..base_ops import norm_eps
 from ..batch import StateLayer, state_of
 from ..delta_net import Inputs, inputs_of, mix, projections_of, weights_of
-from .runs import Runs
+from .runs import Runs, picked
 from .texts import Texts
 
 Tensor = torch.Tensor
@@ -25,9 +25,7 @@ _WEIGHTS = 4
 
 def delta_net(module: Any, states: Tensor, texts: Texts, cache: Any | None) -> Tensor:
     runs, (rows, tokens, _), index = texts.runs(), states.shape, module.layer_idx
-    projected = [layer(states).flatten(0, 1) for layer in projections_of(module)]
-    if runs.places is not None:
-        projected = [x.index_select(0, runs.places) for x in projected]
+    projected = [runs.new_tokens(layer(states)) for layer in projections_of(module)]
     # Copies, since the cache changes its own in place.
     old = [x.clone() for x in states_in(cache, index)] if texts.slots > tokens else []
     layer = _layer(module, runs, rows if cache is not None else 0, old)
@@ -47,9 +45,7 @@ def delta_net(module: Any, states: Tensor, texts: Texts, cache: Any | None) -> T
             for x in layer.states[:2]
         ]
         set_states(cache, index, new[0], new[1], texts.slots)
-    if runs.places is not None:
-        mixed = mixed.new_zeros(rows * tokens, mixed.shape[1]).index_copy_(0, runs.places, mixed)
-    return module.out_proj(mixed.unflatten(0, (rows, tokens)))
+    return module.out_proj(runs.padded(mixed))
 
 
 def _layer(module: Any, runs: Runs, rows: int, old: Sequence[Tensor]) -> StateLayer:
@@ -83,20 +79,17 @@ def _refuse(_: Tensor) -> NoReturn:
 def _plain(
     module: Any, runs: Runs, inputs: Inputs, weights: Sequence[Tensor], old: Sequence[Tensor]
 ) -> Tensor:
-    if not runs.groups:
-        even = Inputs(*[x.unflatten(0, (len(runs.rows), -1)) for x in inputs])
+    if runs.is_even:
+        even = Inputs(*[x.unflatten(0, (len(runs.rows), runs.most_new)) for x in inputs])
         return _of_rows(module, even, weights, [x[runs.rows] for x in old])
+    groups, sources = runs.groups
     results = [
         _of_rows(
-            module, Inputs(*[_picked(x, tokens) for x in inputs]), weights, [x[rows] for x in old]
+            module, Inputs(*[picked(x, tokens) for x in inputs]), weights, [x[rows] for x in old]
         )
-        for rows, tokens in runs.groups
+        for rows, tokens, _ in groups
     ]
-    return torch.cat(results).index_select(0, runs.sources)
-
-
-def _picked(values: Tensor, tokens: Tensor) -> Tensor:
-    return values.index_select(0, tokens.flatten()).unflatten(0, tokens.shape)
+    return torch.cat(results).index_select(0, sources)
 
 
 def _of_rows(

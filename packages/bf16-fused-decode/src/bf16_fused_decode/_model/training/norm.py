@@ -1,6 +1,5 @@
 """An RMS norm that sums each row as it would a row alone."""
 
-import functools
 from typing import Any
 
 import torch
@@ -22,8 +21,12 @@ _styles: dict[object, str | None] = {}
 def norm(style: str, module: Any, states: Tensor) -> Tensor:
     require_half("a norm", states)
     eps = norm_eps(module)
+
+    def plain(states: Tensor, weight: Tensor) -> Tensor:
+        return torch.rms_norm(states, weight.shape, weight + 1 if style == "gemma" else weight, eps)
+
     return with_gradient_of(
-        functools.partial(reference.rmsnorm, eps=eps, style=style),
+        plain,
         lambda states, weight: fused_norm(states, None, weight, eps, style, eager_rows=0)[0],
         states if states.stride(-1) == 1 else states.contiguous(),
         norm_weight(module, states).to(DTYPE),

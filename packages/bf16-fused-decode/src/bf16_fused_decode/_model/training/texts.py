@@ -6,17 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from .runs import Runs, find_runs
+from .runs import Runs
 
 Tensor = torch.Tensor
-
-
-class Group(NamedTuple):
-    """Texts with as many cached tokens and about as many new ones. Each repeats its last to fill up."""
-
-    rows: Tensor  # [texts, 1]
-    slots: Tensor  # [texts, cached + new]
-    cached: int
 
 
 class Texts(NamedTuple):
@@ -24,10 +16,6 @@ class Texts(NamedTuple):
     slots: int  # of a row, cached and new
     has_gaps: bool  # padding within a text
     runs: Callable[[], Runs]
-    groups: list[Group] | None = None  # None if each row is one new text from its first slot on
-    sources: Tensor | None = (
-        None  # [B * T]: 0 for padding, else 1 + a place among the groups' tokens
-    )
 
 
 class Step(NamedTuple):
@@ -68,39 +56,19 @@ def find_texts(
             begins |= given.diff(prepend=given[:1]) <= 0
     firsts, texts = begins.nonzero()[:, 0], begins.cumsum(0) - 1
     places = torch.arange(len(owners), device="cpu") - firsts[texts]
-    if given is not None and not any(given.equal(own[is_new]) for own in (places, columns)):
+    if given is not None and not any(given.equal(count[is_new]) for count in (places, columns)):
         raise ValueError("the invariant mode expects position_ids that count each text from 0")
     counted = torch.zeros_like(real, dtype=torch.long).index_put_((owners, columns), places)
     has_gaps = bool(((columns.diff(prepend=columns[:1]) > 1) & ~begins).any())
-    new_places = (owners * (slots - past) + columns - past)[is_new]
-    runs = functools.partial(find_runs, like.shape[:2], like.device, new_places, texts[is_new])
-    found = Texts(counted[:, past:].to(like.device), slots, has_gaps, functools.cache(runs))
-    if past == 0 and places.equal(columns):
-        return found
 
-    lengths = texts.bincount()
-    cached = texts[~is_new].bincount(minlength=len(lengths))
-    kinds: dict[tuple[int, int], list[int]] = {}
-    for text, (old, new) in enumerate(
-        zip(cached.tolist(), (lengths - cached).tolist(), strict=True)
-    ):
-        if new:
-            kinds.setdefault((old, new.bit_length()), []).append(text)
-    groups, sources, taken = [], torch.zeros_like(counted), 1
-    for (old, _), members in kinds.items():
-        steps, ends = (
-            torch.arange(int(lengths[members].max()), device="cpu"),
-            lengths[members, None],
-        )
-        tokens = firsts[members, None] + steps.minimum(ends - 1)
-        groups.append(
-            Group(owners[tokens[:, :1]].to(like.device), columns[tokens].to(like.device), old)
-        )
-        served = (steps < ends)[:, old:].flatten().nonzero()[:, 0]
-        new_tokens = tokens[:, old:].flatten()
-        sources[owners[new_tokens[served]], columns[new_tokens[served]]] = taken + served
-        taken += len(new_tokens)
-    return found._replace(groups=groups, sources=sources[:, past:].flatten().to(like.device))
+    def runs() -> Runs:
+        new = texts[is_new].bincount(minlength=len(firsts))
+        goes_on, whole = new > 0, texts.bincount()
+        kept = goes_on[texts]
+        return Runs(own, past, owners[kept], columns[kept], new[goes_on], whole[goes_on])
+
+    own = counted[:, past:].to(like.device)
+    return Texts(own, slots, has_gaps, functools.cache(runs))
 
 
 def require_one_text(texts: Texts, is_token: Tensor) -> None:
