@@ -135,8 +135,14 @@ def test_attentions_gradients_are_those_of_each_text_alone(
     shapes = (sum(new), 4, 32), (sum(whole), 2, 32), (sum(whole), 2, value_size)
     given = [torch.randn(x, device=device).bfloat16().requires_grad_() for x in shapes]
     options = AttentionOptions(None, 0.2, None, None, False, object)
-    out = plain_attention(options, window, runs, *given, None)
-    found = torch.autograd.grad(out, given, weights := torch.randn_like(out))
+    outs = [plain_attention(options, window, runs, *given, None) for _ in range(2)]
+    weights = torch.randn_like(outs[0])
+    layouts = weights, weights.repeat(1, 1, 2)[..., :value_size]  # a gradient may have any strides
+    found = [
+        x
+        for pair in zip(outs, layouts, strict=True)
+        for x in torch.autograd.grad(pair[0], given, pair[1])
+    ]
     exact = [x.double() for x in given]
     total = sum(0 * x.sum() for x in exact)
     for query, key, value, weight in zip(
@@ -149,7 +155,7 @@ def test_attentions_gradients_are_those_of_each_text_alone(
         total += torch.einsum(
             "hqk,khd,qhd->", shares, value.repeat_interleave(2, 1), weight.double()
         )
-    for ours, expected in zip(found, torch.autograd.grad(total, exact), strict=True):
+    for ours, expected in zip(found, 2 * torch.autograd.grad(total, exact), strict=True):
         assert (ours - expected).norm() <= 0.02 * expected.norm()
 
 

@@ -14,7 +14,8 @@ from .runs import Runs, picked
 Tensor = torch.Tensor
 _LEAST_QUERIES = 128  # of a block
 _WIDEST_FLASH_HEAD = 256
-_WITHOUT_PLANS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# cuDNN makes a slow plan for each new shape, and reuses it for a gradient with other strides.
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def plain_attention(
@@ -28,35 +29,33 @@ def plain_attention(
         widened = pad(value, (0, key.shape[2] - width))
         return plain_attention(options, window, runs, query, key, widened, None)[..., :width]
 
+    if fusable and query.is_cuda and varlen_flash_attention and len(query):
+        return varlen_flash_attention(
+            query, key, value, runs.bounds, runs.key_bounds, runs.most_new, runs.most_whole, 0.0,
+            True, False, scale=options.scale, window_size_left=window - 1, window_size_right=0,
+        )[0]  # fmt: skip
+
     def of_rows(*tensors: Tensor) -> Tensor:
         query, key, value = (x.transpose(1, 2) for x in tensors)
         if fusable and window >= key.shape[2] == query.shape[2]:
-            mixed = scaled_dot_product_attention(
-                query, key, value, is_causal=True, scale=options.scale, enable_gqa=True
-            )
+            with sdpa_kernel(_WITHOUT_CUDNN):
+                mixed = scaled_dot_product_attention(
+                    query, key, value, is_causal=True, scale=options.scale, enable_gqa=True
+                )
         else:
             mixed = _in_blocks(options, min(window, key.shape[2]), query, key, value, sinks)
         return mixed.transpose(1, 2).flatten(0, 1)
 
-    ragged = varlen_flash_attention if fusable and query.is_cuda else None
-    # SDPA has quicker kernels for the batches that it serves.
-    if runs.is_even and not (ragged and min(window, runs.most_new) < runs.most_whole):
+    if runs.is_even:
         query = query.unflatten(0, (len(runs.rows), runs.most_new))
         return of_rows(
             query, *[x.unflatten(0, (len(query), runs.most_whole)) for x in (key, value)]
         )
-    if ragged:
-        return ragged(
-            query, key, value, runs.bounds, runs.key_bounds, runs.most_new, runs.most_whole, 0.0,
-            True, False, scale=options.scale, window_size_left=window - 1, window_size_right=0,
-        )[0]  # fmt: skip
     groups, sources = runs.groups
-    # cuDNN makes a plan for each new shape, which takes far longer than the attention.
-    with sdpa_kernel(_WITHOUT_PLANS):
-        results = [
-            of_rows(picked(query, tokens), picked(key, keys), picked(value, keys))
-            for _, tokens, keys in groups
-        ]
+    results = [
+        of_rows(picked(query, tokens), picked(key, keys), picked(value, keys))
+        for _, tokens, keys in groups
+    ]
     return torch.cat(results).index_select(0, sources)
 
 
