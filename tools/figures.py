@@ -300,7 +300,7 @@ def block(request: str) -> str:
             return plain_table(recorded("host")["rows"], "call", columns)
         case ["jobs", "jobs"]:
             return jobs_table()
-        case ["jobs" | "delta-training" as name, table]:
+        case ["jobs" | "jobs-training" | "delta-training" as name, table]:
             return plain_table(rows_of(name, table), *JOB_TABLES[table])
         case ["generate"]:
             return generate_table()
