@@ -46,9 +46,8 @@ class Attention(Call[T]):
     batch_invariant: bool = False
     validate: bool = False
     max_query_len: int = 0  # for unknown
-    tiled: bool = (
-        False  # `key_cache` holds whole rows of that layout, and `value_cache` their start
-    )
+    # Of `key_cache`'s rows. With a latent's layout, `value_cache` is only their start.
+    layout: str = "flat"
     sparse: bool = False  # the table lists slots, not pages
     # What `pre-passes` makes of a tree's mask and of shared prefixes.
     tree: T | None = None
@@ -81,11 +80,11 @@ def check(call: Attention[Spec]) -> None:
     query.require_dtype(*HALF_DTYPES)
     keys, values = call.key_cache, call.value_cache
     require_caches(keys, values, query.dtype)
-    if call.tiled:
+    if call.layout == "tiled":
         require_tiled(keys._replace(name="cache"), "pages", "page_size", 1)
     else:
         require_head_sizes(keys, values)
-    kv_heads, head_dim = keys.shape[2], row_channels(keys.shape[3], call.tiled)
+    kv_heads, head_dim = keys.shape[2], row_channels(keys.shape[3], call.layout)
     if call.rope_query:
         call.rope_query.require_rows(
             (query.dtype,), (*query.shape[:-1], head_dim - values.shape[3])

@@ -119,5 +119,5 @@ def _call(
         query=main, key_cache=keys, value_cache=values, block_table=table, seq_lens=lengths,
         out=out, scale=finite("scale", scale),
     )  # fmt: skip
-    call.rope_query, call.tiled = rope, layout == "tiled"
+    call.rope_query, call.layout = rope, layout
     return call

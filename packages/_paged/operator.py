@@ -81,7 +81,7 @@ def _row_options(call: Attention[Tensor]) -> dict[str, Any]:
 def _run_reference(call: Attention[Tensor]) -> None:
     query = call.query if call.rope_query is None else torch.cat([call.query, call.rope_query], -1)
     keys, values = call.key_cache, call.value_cache
-    if call.tiled:
+    if call.layout == "tiled":
         keys = decode_tiled(keys)
         values = keys[..., : values.shape[3]]
     if call.sparse or call.seq_lens is None:

@@ -22,7 +22,7 @@ _SPARSE = 256, (16384, 65536)
 def in_one_order(card: Hardware, problem: Problem) -> Problem:
     """On Hopper the plain families take the Gluon ones' tiles, even where those cannot run."""
     latent, hopper = has_latents(problem), card.arch == 90
-    flat_fp8 = problem.key_format.element.bytes == 1 and not problem.key_format.tiled
+    flat_fp8 = problem.key_format.element.bytes == 1 and problem.key_format.layout != "tiled"
     parts = 2 if flat_fp8 and not (latent and hopper) else 1
     if parts == 2:  # the blocks decide where the odd channels join
         problem = in_whole_lines(problem)

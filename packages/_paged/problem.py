@@ -56,7 +56,7 @@ class Problem(NamedTuple):
 
 def describe(card: Hardware, call: Attention[Spec]) -> Problem:
     keys, values, ragged = call.key_cache, call.value_cache, call.cu_seqlens_q is not None
-    key_format = cache_format(card, keys, call.k_scale, call.tiled)
+    key_format = cache_format(card, keys, call.k_scale, call.layout)
     return Problem(
         heads=_describe_heads(call, key_format.channels),
         key_format=key_format,
@@ -85,7 +85,7 @@ def describe(card: Hardware, call: Attention[Spec]) -> Problem:
 def rows_alone(problem: Problem) -> Problem:
     """Without all that reading the rows does not depend on, so that such kernels compile seldom."""
     pages = CacheFormat(
-        Element(0, False, False), False, 0, 0, problem.key_format.page_size, 0, 0, 0, False
+        Element(0, False, False), "flat", 0, 0, problem.key_format.page_size, 0, 0, 0, False
     )
     return problem._replace(
         heads=Heads(problem.heads.kv_heads, problem.heads.group, False, 0, 0, 0),
@@ -103,7 +103,7 @@ def _describe_heads(call: Attention[Spec], head_dim: int) -> Heads:
     if main <= 16 or head_dim - main > main // 2:
         main = _block(head_dim)
     # A compiled program may pass copies for views, but a tiled row has no values apart.
-    values_in_keys = call.tiled or (
+    values_in_keys = call.layout == "tiled" or (
         values.origin == keys.origin
         and value_dim == main <= head_dim
         and all(keys.stride(axis) == values.stride(axis) for axis in range(3))

@@ -34,7 +34,7 @@ class CacheFormat(NamedTuple):
     """A cache of `[pages, page_size, heads, row]`, or of the same without heads."""
 
     element: Element
-    tiled: bool
+    layout: str  # how a row lies: one of `LAYOUTS`, or "nvfp4"
     channels: int  # the values in a row
     scale_stride: int  # between the heads' scales; real = stored x scale
     page_size: int
@@ -49,8 +49,8 @@ def stored_dtype(cache_dtype: torch.dtype) -> torch.dtype:
     return torch.float8_e4m3fn if cache_dtype == torch.uint8 else cache_dtype
 
 
-def row_channels(row_elements: int, tiled: bool) -> int:
-    return TILED_LATENT + (row_elements - ROPE_OFFSET) // 2 if tiled else row_elements
+def row_channels(row_elements: int, layout: str) -> int:
+    return TILED_LATENT + (row_elements - ROPE_OFFSET) // 2 if layout == "tiled" else row_elements
 
 
 def require_tiled(cache: Spec, *axes: int | str) -> None:
@@ -68,12 +68,12 @@ def element_of(card: Hardware, dtype: torch.dtype) -> Element:
 
 
 def cache_format(
-    card: Hardware, cache: Spec, scale: Spec | None, tiled: bool = False
+    card: Hardware, cache: Spec, scale: Spec | None, layout: str = "flat"
 ) -> CacheFormat:
     return CacheFormat(
         element=element_of(card, cache.dtype),
-        tiled=tiled,
-        channels=row_channels(cache.shape[-1], tiled),
+        layout=layout,
+        channels=row_channels(cache.shape[-1], layout),
         scale_stride=last_stride(scale),
         page_size=cache.shape[1],
         page_stride=cache.strides[0],

@@ -15,7 +15,7 @@ def _key_bytes(problem: Problem) -> int:
     channels = (
         heads.main_block + heads.tail_block + (0 if heads.values_in_keys else heads.value_block)
     )
-    return channels * (2 if stored.tiled else stored.element.bytes)
+    return channels * (2 if stored.layout == "tiled" else stored.element.bytes)
 
 
 def tiling_for(card: Hardware, problem: Problem, queries: int) -> Tiling:
@@ -42,7 +42,7 @@ def _ordered_tiling(card: Hardware, problem: Problem, order: Order, queries: int
 
 def _free_tiling(card: Hardware, problem: Problem, queries: int) -> Tiling:
     heads, key_bytes = problem.heads, _key_bytes(problem)
-    fp8, tiled = problem.key_format.element.bytes == 1, problem.key_format.tiled
+    fp8, tiled = problem.key_format.element.bytes == 1, problem.key_format.layout == "tiled"
     widest = WIDEST_QUERIES if heads.value_block <= 256 else 16
     # On sm_100, Triton 3.9 sends FP8 tiles of 8 queries through tensor memory, and spills.
     narrowest = 16 if fp8 and card.arch == 100 else 8

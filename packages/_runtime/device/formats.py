@@ -65,9 +65,9 @@ def store(
     A tiled row takes its whole latent or its whole rope, and finds its own scales.
     """
     ELEMENT: tl.constexpr = F.element
-    if F.tiled and FIRST == 0:
+    if F.layout == "tiled" and FIRST == 0:
         _store_tiles(rows, values.to(tl.float32), live, F)
-    elif F.tiled:
+    elif F.layout == "tiled":
         store_rows(tiled_rope(rows), values.to(tl.bfloat16), live, END - FIRST)
     else:
         if scale is not None:
@@ -108,13 +108,13 @@ def load(
     whole rope, or their whole latent in fp32 with its scales applied.
     """
     ELEMENT: tl.constexpr = F.element
-    if F.tiled and FIRST > 0:
+    if F.layout == "tiled" and FIRST > 0:
         values = _load_words(tiled_rope(rows), live, 0, BLOCK, BLOCK, 0)
     else:
         values = _load_words(rows, live, FIRST, BLOCK, F.channels, ROW_AXIS)
         if ELEMENT.bytes == 1:
             values = decode_fp8(values, ELEMENT)
-        if F.tiled:
+        if F.layout == "tiled":
             scales = _load_words(tile_scales(rows), live, 0, _TILES, _TILES, 0)
             tiles = values.to(tl.float32).reshape(values.shape[0], _TILES, _TILE)
             values = (tiles * scales[:, :, None]).reshape(values.shape)

@@ -50,7 +50,7 @@ def _meets_fp16(P: Problem) -> bool:
     """Whether the keys are widened to fp16, and not to the query's dtype."""
     if P.order:
         return P.order.parts == 2
-    return P.key_format.element.bytes == 1 and not P.key_format.tiled
+    return P.key_format.element.bytes == 1 and P.key_format.layout != "tiled"
 
 
 @triton.constexpr_function

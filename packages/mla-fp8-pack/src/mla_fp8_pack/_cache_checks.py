@@ -37,7 +37,7 @@ def require_new_rows(latent: Spec, k_pe: Spec | None, cache: Spec, slots: Spec, 
         cache.require_rows(
             (*FP8_DTYPES, torch.uint8, latent.dtype), ("pages", "page_size", rank + rope)
         )
-    elif rope not in (0, row_channels(cache.shape[2], tiled=True) - rank):
+    elif rope not in (0, row_channels(cache.shape[2], "tiled") - rank):
         raise ValueError(
             f'k_pe has {rope} channels; the "tiled" layout expects {TILED_ROPE} or none, '
             "and none in rows of 528 bytes"

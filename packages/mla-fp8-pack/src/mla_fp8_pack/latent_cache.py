@@ -94,7 +94,7 @@ def gather_latent_cache(
     require_choice("dtype", dtype, _GATHERED_DTYPES)
     tokens = integer("total_tokens", total_tokens, 0)
     if out is None:
-        width = row_channels(cache.shape[2], layout == "tiled")
+        width = row_channels(cache.shape[2], layout)
         out = cache.new_empty(size=(tokens, width), dtype=dtype)
     call = _Gather(
         cache=cache, block_table=block_table, cu_seqlens=cu_seqlens, starts=starts, out=out,
@@ -161,7 +161,7 @@ def _launch(
         (ceil_div(count, blocking.rows),),
         count=count,
         **fixed,
-        F=cache_format(card, call.cache, call.scale, call.layout == "tiled"),
+        F=cache_format(card, call.cache, call.scale, call.layout),
         PARTS=parts,
         BLOCK=blocking.rows,
         DEPENDENT=card.dependent_launch,
@@ -204,7 +204,7 @@ def _plan_gather(card: Hardware | None, call: _Gather[Spec]) -> Plan:
     cache, block_table = call.cache, call.block_table
     require_cache(cache, call.layout, call.scaled)
     block_table.require_rows(INDEX_DTYPES, ("B", "width"))
-    sequences, width = block_table.shape[0], row_channels(cache.shape[2], call.layout == "tiled")
+    sequences, width = block_table.shape[0], row_channels(cache.shape[2], call.layout)
     call.cu_seqlens.require_rows(INDEX_DTYPES, (sequences + 1,))
     if call.starts:
         call.starts.require_rows(INDEX_DTYPES, (sequences,))

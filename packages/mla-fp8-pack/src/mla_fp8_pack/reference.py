@@ -152,7 +152,7 @@ def gather_latent_cache(
     result = (
         torch.where(owned, torch.nan, 0.0)
         .float()[:, None]
-        .repeat(1, formats.row_channels(row_bytes, layout == "tiled"))
+        .repeat(1, formats.row_channels(row_bytes, layout))
     )
     if block_table.numel() and pages:
         sequence = (torch.searchsorted(bounds, tokens, right=True) - 1).clamp(

@@ -144,7 +144,7 @@ def _plan(card: Hardware | None, call: _Rotate[Spec]) -> Plan:
             latent_stride=call.latent.stride(0), rope_stride=call.k_pe.stride(0),
             query_strides=(call.q_pe.stride(0), call.q_pe.stride(1)),
             out_strides=(call.out.stride(0), call.out.stride(1)),
-            F=cache_format(card, cache, call.scale, call.layout == "tiled"),
+            F=cache_format(card, cache, call.scale, call.layout),
             S=_Shape(heads, rank, rope, *blocks, call.interleaved), HEADS=blocking.rows,
             DEPENDENT=card.dependent_launch, launch_pdl=card.dependent_launch,
             num_warps=blocking.warps, enable_fp_fusion=False,

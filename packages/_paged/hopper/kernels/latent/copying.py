@@ -81,7 +81,9 @@ def _prefetch(rows, live: gl.tensor, F: gl.constexpr) -> None:
     THREADS: gl.constexpr = LAYOUT.threads_per_warp[1]
     SPREAD: gl.constexpr = gl.BlockedLayout([1, 1], LAYOUT.threads_per_warp, [4, 1], [1, 0])
     ROPE: gl.constexpr = F.channels - _TILED_LATENT
-    ROW: gl.constexpr = _ROPE_OFFSET + 2 * ROPE if F.tiled else F.channels * F.element.bytes
+    ROW: gl.constexpr = (
+        _ROPE_OFFSET + 2 * ROPE if F.layout == "tiled" else F.channels * F.element.bytes
+    )
     starts = gl.convert_layout(rows.to(gl.pointer_type(gl.uint8)), gl.SliceLayout(1, SPREAD))
     live = gl.convert_layout(live, gl.SliceLayout(1, SPREAD))
     for first in gl.static_range(0, ROW + _LINE_BYTES - 16, THREADS * _LINE_BYTES):
@@ -100,7 +102,7 @@ def _fetch(ring: Ring, rows, live: gl.tensor, BLOCK: gl.constexpr, F: gl.constex
     wanted = gl.convert_layout(live, starts.type.layout)
     pointers, mask = channels_of(starts, wanted, FIRST // 4, WIDTH // 4, F.channels // 4)
     block = (gl.load(pointers, mask, other=0),)
-    if F.tiled:
+    if F.layout == "tiled":
         block += (gl.load(tile_scales(rows) + BLOCK, live, other=0),)
     return block
 
@@ -142,7 +144,7 @@ def _widen(
         # Its branch keeps the assembler from widening all blocks at once, which would spill.
         stage = await_free(ring, tile)
         values = _decoded(blocks[block][0], F.element.e5m2)
-        if F.tiled:
+        if F.layout == "tiled":
             values *= blocks[block][1][:, None]
         if block * _TILE < ring.parts[0].shape[2]:
             ring.parts[0].index(stage).slice(block * _TILE, _TILE, 1).store(
@@ -177,7 +179,7 @@ def _copy_task(
     rows, live, biases = _locate(pool, span, first, ids, P)
     blocks = ()
     if FP8:
-        FLAT_ROPE: gl.constexpr = len(ring.parts) > 1 and not FORMAT.tiled
+        FLAT_ROPE: gl.constexpr = len(ring.parts) > 1 and FORMAT.layout != "tiled"
         for block in gl.static_range(P.heads.main_block // _TILE + FLAT_ROPE):
             blocks += (_fetch(ring, rows, live, block, FORMAT),)
     elif served > 0:
@@ -191,7 +193,7 @@ def _copy_task(
             _prefetch(following[0], following[1], FORMAT)
         stage = await_free(ring, each)
         if FP8:
-            if FORMAT.tiled and len(ring.parts) > 1:
+            if FORMAT.layout == "tiled" and len(ring.parts) > 1:
                 _copy_tiled_rope(ring.parts[1].index(stage), rows, live)
             blocks = _widen(ring, each, blocks, following, FORMAT)
         else:

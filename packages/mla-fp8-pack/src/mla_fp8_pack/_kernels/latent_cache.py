@@ -110,7 +110,7 @@ def gather_rows(
     if PARTS.tail:
         tail = formats.load(rows, known, PARTS.main, PARTS.tail_block, F)
     main = formats.load(rows, known, 0, PARTS.main_block, F).to(tl.float32)
-    multiplier = 1.0 if F.tiled else load_scale(scale, count, 0, factor)
+    multiplier = 1.0 if F.layout == "tiled" else load_scale(scale, count, 0, factor)
     targets = out + tokens.to(tl.int64) * out_stride
     store_rows(targets, tl.where(known, main * multiplier, missing), live, PARTS.main)
     if PARTS.tail:
