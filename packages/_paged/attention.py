@@ -4,8 +4,9 @@ from typing import Any, Literal, overload
 
 import torch
 
-from .._runtime.arguments import Scale, finite, require_tensor
+from .._runtime.arguments import Scale, finite, require_tensor, split_scale
 from .call import Attention
+from .checks import split_block_scales
 from .options import run_with
 
 Tensor = torch.Tensor
@@ -78,11 +79,14 @@ def paged_decode_attention(  # type: ignore[misc]  # the overloads abbreviate th
     max_query_len: int | None = None,
     lse_out: Tensor | None = None,
     first_keys: Tensor | None = None,
+    q_scale: Scale | None = None,
+    block_scales: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention of each row's new tokens over its keys in a paged cache.
 
     Args:
-        query: `[B, Hq, D]`, `[B, T, Hq, D]`, or `[tokens, Hq, D]` with `cu_seqlens_q`.
+        query: `[B, Hq, D]`, `[B, T, Hq, D]`, or `[tokens, Hq, D]` with `cu_seqlens_q`. In bf16 or
+            fp16; or in e4m3, which needs e4m3 caches and lets both dots run in FP8.
         key_cache: `[pages, page_size, Hkv, D]`, in the query's dtype, e4m3 or e5m2.
         value_cache: `[pages, page_size, Hkv, Dv]`.
         block_table: `[B, width]` page ids, or a flat list of them with `page_indptr`.
@@ -99,7 +103,8 @@ def paged_decode_attention(  # type: ignore[misc]  # the overloads abbreviate th
         batch_invariant: Give a token the same bits in any batch, prompt, chunk or decode step.
         return_lse: Also return the fp32 log-sum-exp of each query's scores.
         validate: Sync, and raise for a bad length or page id in place of giving NaN.
-        out: Receives the output, which has the query's shape with `Dv` last.
+        out: Receives the output, which has the query's shape with `Dv` last. An e4m3 query's is
+            bf16, unless `out` is fp16.
         lookahead: How many later new tokens a query also sees; 0 is causal.
         new_tokens_cached: False if the cache and `seq_lens` hold only the keys before the new
             tokens, whose own part is then for `merge_states` to add.
@@ -111,17 +116,32 @@ def paged_decode_attention(  # type: ignore[misc]  # the overloads abbreviate th
         max_query_len: A promise that no ragged row has more new tokens. It saves launches.
         lse_out: Receives the LSE, contiguous and in fp32.
         first_keys: `[B]`; a row's keys before this one are padding, which no query sees.
+        q_scale: Of an e4m3 query; real = stored x scale. A float or an fp32 scalar tensor.
+        block_scales: `(key_scales, value_scales)`, each `[pages, page_size, Hkv, D / 16]` in e4m3.
+            The caches are then NVFP4, uint8 `[pages, page_size, Hkv, D / 2]`.
     """
     require_tensor("query", query, 3, 4)
-    shape = query.shape
+    shape, fp8_query = query.shape, query.dtype == torch.float8_e4m3fn
     if out is None:
         require_tensor("value_cache", value_cache, 4)
-        out = query.new_empty(size=(*shape[:-1], value_cache.shape[3]))
+        channels = value_cache.shape[3] * (1 if block_scales is None else 2)
+        dtype = torch.bfloat16 if fp8_query else None
+        out = query.new_empty(size=(*shape[:-1], channels), dtype=dtype)
     scale = (shape[-1] or 1) ** -0.5 if scale is None else finite("scale", scale)
+    call = Attention(query, key_cache, value_cache, block_table, seq_lens, out, scale)
+    if q_scale is not None:
+        if not fp8_query:
+            raise TypeError(f"query has dtype {query.dtype}; q_scale expects torch.float8_e4m3fn")
+        call.q_scale, factor = split_scale("q_scale", q_scale)
+        call.scale = finite("scale x q_scale", scale * factor)
+    if block_scales is not None:
+        call.layout, (call.key_scales, call.value_scales) = (
+            "nvfp4",
+            split_block_scales(block_scales),
+        )
     # By position, as matching so many keywords would be a tenth of the call's host time.
     return run_with(
-        Attention(query, key_cache, value_cache, block_table, seq_lens, out, scale),
-        cu_seqlens_q, page_indptr, window, softcap, sinks, alibi_slopes, k_scale, v_scale,
+        call, cu_seqlens_q, page_indptr, window, softcap, sinks, alibi_slopes, k_scale, v_scale,
         batch_invariant, return_lse, validate, lookahead, new_tokens_cached, table_rows, tree_mask,
         shared_prefix, max_query_len, lse_out, first_keys,
     )  # fmt: skip

@@ -11,6 +11,7 @@ from .._runtime.spec import HALF_DTYPES, INDEX_DTYPES, Spec
 from .checks import require_caches, require_head_sizes
 
 MOST_TREE_TOKENS = 64
+_QUERY_DTYPES = (*HALF_DTYPES, torch.float8_e4m3fn)
 _BIAS_DTYPES = (torch.float32, *HALF_DTYPES)
 
 
@@ -48,6 +49,9 @@ class Attention(Call[T]):
     max_query_len: int = 0  # for unknown
     # Of `key_cache`'s rows. With a latent's layout, `value_cache` is only their start.
     layout: str = "flat"
+    key_scales: T | None = None  # of NVFP4's blocks
+    value_scales: T | None = None
+    q_scale: T | None = None  # of an e4m3 query; a float is part of `scale`
     sparse: bool = False  # the table lists slots, not pages
     # What `pre-passes` makes of a tree's mask and of shared prefixes.
     tree: T | None = None
@@ -75,11 +79,19 @@ def most_tokens_of(call: Attention[Spec]) -> int | None:
     return min(tokens_of(call), *limits) if limits else None
 
 
+def value_channels(call: Attention[Spec]) -> int:
+    return row_channels(call.value_cache.shape[3], value_layout(call))
+
+
+def value_layout(call: Attention[Spec]) -> str:
+    return "nvfp4" if call.value_scales else "flat"
+
+
 def check(call: Attention[Spec]) -> None:
     query, ragged = call.query, call.cu_seqlens_q is not None
-    query.require_dtype(*HALF_DTYPES)
+    query.require_dtype(*_QUERY_DTYPES)
     keys, values = call.key_cache, call.value_cache
-    require_caches(keys, values, query.dtype)
+    require_caches(keys, values, query.dtype, call.key_scales, call.value_scales)
     if call.layout == "tiled":
         require_tiled(keys._replace(name="cache"), "pages", "page_size", 1)
     else:
@@ -91,9 +103,9 @@ def check(call: Attention[Spec]) -> None:
         )
         head_dim = values.shape[3]
     if ragged:
-        query.require_rows(HALF_DTYPES, ("tokens", "Hq", head_dim))
+        query.require_rows(_QUERY_DTYPES, ("tokens", "Hq", head_dim))
     else:
-        query.require_rows(HALF_DTYPES, ("B", "Hq", head_dim), ("B", "T", "Hq", head_dim))
+        query.require_rows(_QUERY_DTYPES, ("B", "Hq", head_dim), ("B", "T", "Hq", head_dim))
     heads = query.shape[-2]
     if heads % kv_heads:
         raise ValueError(f"query has {heads} heads; expected a multiple of key_cache's {kv_heads}")
@@ -110,7 +122,9 @@ def check(call: Attention[Spec]) -> None:
         call.alibi_slopes.require_rows(_BIAS_DTYPES, (heads,), (rows, heads))
     require_scale(call.k_scale, kv_heads)
     require_scale(call.v_scale, kv_heads)
-    call.out.require_rows((query.dtype,), (*query.shape[:-1], call.value_cache.shape[3]))
+    require_scale(call.q_scale)
+    out_dtypes = (query.dtype,) if query.dtype in HALF_DTYPES else HALF_DTYPES
+    call.out.require_rows(out_dtypes, (*query.shape[:-1], value_channels(call)))
     if call.lse:
         call.lse._replace(name="lse_out").require_rows((torch.float32,), query.shape[:-1])
         if not call.lse.empty and not call.lse.contiguous:

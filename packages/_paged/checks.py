@@ -2,6 +2,8 @@
 
 import torch
 
+from .._runtime.arguments import tensor_pair
+from .._runtime.formats import NVFP4_BLOCK
 from .._runtime.integers import ceil_div
 from .._runtime.spec import FP8_DTYPES, Spec
 
@@ -11,9 +13,30 @@ LATENTS, WIDEST_ROPE = (256, 512), 64
 NO_KEY = -1  # in a sparse selection
 
 
-def require_caches(key_cache: Spec, value_cache: Spec, dtype: torch.dtype) -> None:
-    """`dtype` is that of the 16-bit tensors beside the caches."""
-    key_cache.require_rows((dtype, *FP8_DTYPES), ("pages", "page_size", "Hkv", "D"))
+def split_block_scales(block_scales: object) -> tuple[Tensor, Tensor]:
+    return tensor_pair("block_scales", block_scales, ("key_scales", "value_scales"), 4)
+
+
+def join_block_scales(keys: Tensor | None, values: Tensor | None) -> tuple[Tensor, Tensor] | None:
+    return None if keys is None or values is None else (keys, values)
+
+
+def require_caches(
+    key_cache: Spec,
+    value_cache: Spec,
+    dtype: torch.dtype,
+    key_scales: Spec | None,
+    value_scales: Spec | None,
+) -> None:
+    """`dtype` is that of the queries or the new keys."""
+    if dtype == torch.float8_e4m3fn and key_cache.dtype != dtype:
+        raise TypeError(f"key_cache has dtype {key_cache.dtype}; an e4m3 query expects {dtype}")
+    if key_scales is None and key_cache.dtype == torch.uint8:
+        raise TypeError(
+            f"key_cache has dtype torch.uint8; expected {dtype} or FP8, or block_scales for NVFP4"
+        )
+    dtypes = (torch.uint8,) if key_scales else (dtype, *FP8_DTYPES)
+    key_cache.require_rows(dtypes, ("pages", "page_size", "Hkv", "D"))
     value_cache.require_rows((key_cache.dtype,), (*key_cache.shape[:3], "Dv"))
     for cache in (key_cache, value_cache):
         if 0 in cache.shape[1:]:
@@ -21,6 +44,21 @@ def require_caches(key_cache: Spec, value_cache: Spec, dtype: torch.dtype) -> No
                 f"{cache.name} has shape {list(cache.shape)}; "
                 "expected a page size, heads and a head size of 1 or more"
             )
+    if key_scales and value_scales:
+        _require_nvfp4(key_cache, key_scales)
+        _require_nvfp4(value_cache, value_scales)
+
+
+def _require_nvfp4(cache: Spec, scales: Spec) -> None:
+    blocks, rest = divmod(2 * cache.shape[3], NVFP4_BLOCK)
+    if rest:
+        raise ValueError(
+            f"{cache.name} has rows of {cache.shape[3]} bytes; "
+            f"expected NVFP4's whole blocks of {NVFP4_BLOCK // 2}"
+        )
+    if not cache.rows_aligned(2):
+        raise ValueError(f"{cache.name} has rows at odd addresses; NVFP4 expects even ones")
+    scales.require_rows((torch.float8_e4m3fn,), (*cache.shape[:3], blocks))
 
 
 def has_head_sizes(key_dim: int, value_dim: int) -> bool:
@@ -30,7 +68,14 @@ def has_head_sizes(key_dim: int, value_dim: int) -> bool:
 
 
 def require_head_sizes(key_cache: Spec, value_cache: Spec) -> None:
-    if not has_head_sizes(key_cache.shape[3], value_cache.shape[3]):
+    if key_cache.dtype == torch.uint8:
+        sizes = 2 * key_cache.shape[3], 2 * value_cache.shape[3]
+        if max(sizes) > 256 and sizes != (512, 512):
+            raise ValueError(
+                f"key_cache and value_cache have head sizes of {sizes[0]} and {sizes[1]}; "
+                "NVFP4 expects up to 256, or 512 for both"
+            )
+    elif not has_head_sizes(key_cache.shape[3], value_cache.shape[3]):
         cache = value_cache if has_head_sizes(key_cache.shape[3], 8) else key_cache
         raise ValueError(
             f"{cache.name} has a head size of {cache.shape[3]}; expected a multiple of 8 "

@@ -17,7 +17,7 @@ class Tiling(NamedTuple):
     programs_per_sm: int
     keys_first: bool  # the dots' long axis holds keys and channels, not queries
     prefetched_keys: int
-    parts: int  # 2 if the even and the odd channels go through dots of their own
+    parts: int  # so many neighbouring channels, which share a 16-bit word, have a dot each
 
     @property
     def registers(self) -> int:

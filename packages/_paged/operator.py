@@ -14,7 +14,7 @@ from .._runtime.plan import Plan, Step
 from .._runtime.spec import Spec
 from . import pre_passes, reference
 from .call import Attention, check, tokens_of
-from .checks import validate_rows, validate_selection
+from .checks import join_block_scales, validate_rows, validate_selection
 from .choice import choose
 from .latent import as_paged
 from .order import in_one_order
@@ -100,6 +100,8 @@ def _run_reference(call: Attention[Tensor]) -> None:
         out=call.out,
         lookahead=call.lookahead,
         lse_out=call.lse,
+        q_scale=call.q_scale,
+        block_scales=join_block_scales(call.key_scales, call.value_scales),
         **_row_options(call),
     )
 

@@ -1,10 +1,8 @@
 """From the public keywords of attention to its call."""
 
-from typing import Any
-
 import torch
 
-from .._runtime.arguments import Scale, integer, positive, require_tensor, split_scale
+from .._runtime.arguments import Scale, integer, positive, split_scale, tensor_pair
 from .call import Attention
 from .checks import LONGEST_ROW
 from .operator import attention_op
@@ -53,19 +51,12 @@ def run_with(
     if max_query_len is not None:
         call.max_query_len = min(integer("max_query_len", max_query_len, 1), LONGEST_ROW)
     if shared_prefix is not None:
-        call.group_bounds, call.prefix_lens = _pair(shared_prefix)
+        call.group_bounds, call.prefix_lens = tensor_pair(
+            "shared_prefix", shared_prefix, ("group_bounds", "prefix_lens"), 1
+        )
     if return_lse and lse_out is None:
         lse_out = call.query.new_empty(size=call.query.shape[:-1], dtype=torch.float32)
     call.table_rows, call.tree_mask, call.lse = table_rows, tree_mask, lse_out
     call.first_keys = first_keys
     attention_op.run(call)
     return (out, lse_out) if return_lse and lse_out is not None else out
-
-
-def _pair(shared_prefix: Any) -> tuple[Tensor, Tensor]:
-    if not isinstance(shared_prefix, (tuple, list)) or len(shared_prefix) != 2:
-        kind = type(shared_prefix).__name__
-        raise TypeError(f"shared_prefix is a {kind}; expected (group_bounds, prefix_lens)")
-    for name, tensor in zip(("group_bounds", "prefix_lens"), shared_prefix, strict=True):
-        require_tensor(name, tensor, 1)
-    return shared_prefix[0], shared_prefix[1]

@@ -24,6 +24,8 @@ def in_one_order(card: Hardware, problem: Problem) -> Problem:
     latent, hopper = has_latents(problem), card.arch == 90
     flat_fp8 = problem.key_format.element.bytes == 1 and problem.key_format.layout != "tiled"
     parts = 2 if flat_fp8 and not (latent and hopper) else 1
+    if problem.key_format.layout == "nvfp4":
+        parts = 4
     if parts == 2:  # the blocks decide where the odd channels join
         problem = in_whole_lines(problem)
     late_scale = hopper and not latent and fits_hopper(problem)

@@ -6,7 +6,7 @@ from .._runtime.formats import CacheFormat, Element, cache_format
 from .._runtime.hardware import Hardware
 from .._runtime.integers import power_of_two_above, power_of_two_below
 from .._runtime.spec import Spec
-from .call import Attention, most_tokens_of
+from .call import Attention, most_tokens_of, value_channels, value_layout
 
 
 class Heads(NamedTuple):
@@ -22,7 +22,9 @@ class Order(NamedTuple):
     """How a batch-invariant call sums."""
 
     keys: int  # of a tile
-    parts: int  # 2 if a score sums the even channels of the main block before its odd ones
+    parts: (
+        int  # a score sums the main block's channels 0, parts, 2 parts ..., then 1, parts + 1 ...
+    )
     totals: int  # a query's running sums of weights, which meet at a segment's end
     late_scale: bool  # the scale joins the subtraction of the maximum, in one fma
     segment_keys: int  # of the first segments
@@ -50,17 +52,20 @@ class Problem(NamedTuple):
     sparse: bool = False
     has_lengths: bool = True
     rope_apart: bool = False
+    fp8_query: bool = False
     aligned: bool = False  # all rows of queries and caches start at multiples of 16 bytes
     order: Order | None = None  # if batch-invariant
 
 
 def describe(card: Hardware, call: Attention[Spec]) -> Problem:
     keys, values, ragged = call.key_cache, call.value_cache, call.cu_seqlens_q is not None
-    key_format = cache_format(card, keys, call.k_scale, call.layout)
+    key_format = cache_format(card, keys, call.k_scale, call.layout, call.key_scales)
     return Problem(
         heads=_describe_heads(call, key_format.channels),
         key_format=key_format,
-        value_format=cache_format(card, values, call.v_scale),
+        value_format=cache_format(
+            card, values, call.v_scale, value_layout(call), call.value_scales
+        ),
         ragged=ragged,
         several_tokens=most_tokens_of(call) != 1,
         flat_table=call.page_indptr is not None,
@@ -78,7 +83,10 @@ def describe(card: Hardware, call: Attention[Spec]) -> Problem:
         sparse=call.sparse,
         has_lengths=call.seq_lens is not None,
         rope_apart=call.rope_query is not None,
-        aligned=all(x.rows_aligned(16) for x in (call.query, call.rope_query, keys, values) if x),
+        fp8_query=call.query.dtype.itemsize == 1,
+        aligned=all(x.rows_aligned(16) for x in (call.query, call.rope_query, keys, values) if x)
+        and call.query.dtype.itemsize == 2
+        and call.layout != "nvfp4",
     )
 
 
@@ -92,19 +100,23 @@ def rows_alone(problem: Problem) -> Problem:
         key_format=pages,
         value_format=pages,
         softcap=False, alibi=False, sinks=False, lse=False,
-        shared_lse=False, rope_apart=False, aligned=False,
+        shared_lse=False, rope_apart=False, fp8_query=False, aligned=False,
     )  # fmt: skip
 
 
 def _describe_heads(call: Attention[Spec], head_dim: int) -> Heads:
     keys, values = call.key_cache, call.value_cache
-    query_heads, kv_heads, value_dim = call.query.shape[-2], keys.shape[2], values.shape[3]
+    query_heads, kv_heads, value_dim = call.query.shape[-2], keys.shape[2], value_channels(call)
+    if call.layout == "nvfp4":  # each of a word's four channels has a dot of its own
+        main, value = (max(_block(channels), 64) for channels in (head_dim, value_dim))
+        return Heads(kv_heads, query_heads // kv_heads, False, main, 0, value)
     main = power_of_two_below(head_dim)
     if main <= 16 or head_dim - main > main // 2:
         main = _block(head_dim)
     # A compiled program may pass copies for views, but a tiled row has no values apart.
     values_in_keys = call.layout == "tiled" or (
         values.origin == keys.origin
+        and call.query.dtype.itemsize == 2
         and value_dim == main <= head_dim
         and all(keys.stride(axis) == values.stride(axis) for axis in range(3))
     )

@@ -9,7 +9,13 @@ from typing import Any
 import torch
 
 from .._runtime.arguments import Scale
-from .._runtime.fp8_reference import decode_tiled, round_to_fp8, scale_by_head
+from .._runtime.fp8_reference import (
+    decode_nvfp4,
+    decode_tiled,
+    round_to_fp8,
+    round_to_nvfp4,
+    scale_by_head,
+)
 from .._runtime.slots import validate_slots, write_slots
 from .checks import pages_of, validate_rows, validate_selection
 from .latent import LatentQuery, as_paged, latent_views
@@ -46,11 +52,16 @@ def paged_decode_attention(
     max_query_len: int | None = None,
     lse_out: Tensor | None = None,
     first_keys: Tensor | None = None,
+    q_scale: Scale | None = None,
+    block_scales: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Each row is computed alone, so the result is batch-invariant and needs no promise."""
-    pages, page_size, kv_heads, head_dim = key_cache.shape
-    heads, device = query.shape[-2], query.device
+    pages, page_size, kv_heads, _ = key_cache.shape
+    (heads, head_dim), device = query.shape[-2:], query.device
+    key_scales, value_scales = block_scales or (None, None)
+    value_dim = value_cache.shape[3] * (2 if block_scales else 1)
     flat = query.flatten(0, -3).double() * (head_dim**-0.5 if scale is None else scale)
+    flat = flat * scale_by_head(q_scale, device)
     tokens = query.shape[-3] if cu_seqlens_q is not None or query.dim() == 4 else 1
     if validate:
         validate_rows(
@@ -61,7 +72,7 @@ def paged_decode_attention(
         )  # fmt: skip
     uniform = [row * tokens for row in range(len(seq_lens) + 1)]
     bounds = uniform if cu_seqlens_q is None else cu_seqlens_q.tolist()
-    result = flat.new_zeros(len(flat), heads, value_cache.shape[3])
+    result = flat.new_zeros(len(flat), heads, value_dim)
     lse = flat.new_full(flat.shape[:2], -torch.inf)
 
     for row, length in enumerate(seq_lens.tolist()):
@@ -85,8 +96,8 @@ def paged_decode_attention(
         if ((ids < 0) | (ids >= pages)).any():
             result[own], lse[own] = torch.nan, torch.nan
             continue
-        keys = _gather(key_cache, ids, offsets) * scale_by_head(k_scale, device)
-        values = _gather(value_cache, ids, offsets) * scale_by_head(v_scale, device)
+        keys = _gather(key_cache, key_scales, ids, offsets) * scale_by_head(k_scale, device)
+        values = _gather(value_cache, value_scales, ids, offsets) * scale_by_head(v_scale, device)
 
         query_places, key_places = (
             first_position + torch.arange(end - first, device=device),
@@ -127,9 +138,10 @@ def paged_decode_attention(
             result[chunk] = mixed.masked_fill(saw_nothing[..., None], 0)
             lse[chunk] = total.masked_fill(saw_nothing, -torch.inf)
 
-    result = result.view(*query.shape[:-1], value_cache.shape[3])
-    out = result.to(query.dtype) if out is None else out.copy_(result)
-    lse = lse.view(query.shape[:-1]).to(torch.promote_types(query.dtype, torch.float32))
+    result = result.view(*query.shape[:-1], value_dim)
+    dtype = torch.bfloat16 if query.itemsize == 1 else query.dtype
+    out = result.to(dtype) if out is None else out.copy_(result)
+    lse = lse.view(query.shape[:-1]).to(torch.promote_types(dtype, torch.float32))
     lse = lse if lse_out is None else lse_out.copy_(lse)
     return (out, lse) if return_lse else out
 
@@ -196,14 +208,20 @@ def append_kv(
     k_scale: Scale | None = None,
     v_scale: Scale | None = None,
     validate: bool = False,
+    block_scales: tuple[Tensor, Tensor] | None = None,
 ) -> None:
     if validate:
         validate_slots(slots, key_cache)
-    for new, cache, scale in ((key, key_cache, k_scale), (value, value_cache, v_scale)):
+    sides = (key, value), (key_cache, value_cache), (k_scale, v_scale), block_scales or (None, None)
+    for new, cache, scale, scales in zip(*sides, strict=True):
         stored = new.flatten(0, -3).float() / scale_by_head(scale, new.device)
-        rounded = (
-            round_to_fp8(stored, cache.dtype) if cache.itemsize == 1 else stored.to(cache.dtype)
-        )
+        if scales is not None:
+            rounded, new_scales = round_to_nvfp4(stored)
+            write_slots(scales, slots.flatten(), new_scales)
+        elif cache.itemsize == 1:
+            rounded = round_to_fp8(stored, cache.dtype)
+        else:
+            rounded = stored.to(cache.dtype)
         write_slots(cache, slots.flatten(), rounded)
 
 
@@ -222,7 +240,9 @@ def merge_states(
     return out, lse.to(torch.promote_types(outputs.dtype, torch.float32))
 
 
-def _gather(cache: Tensor, ids: Tensor, offsets: Tensor) -> Tensor:
+def _gather(cache: Tensor, block_scales: Tensor | None, ids: Tensor, offsets: Tensor) -> Tensor:
+    if block_scales is not None:
+        return decode_nvfp4(cache[ids, offsets], _gather(block_scales, None, ids, offsets)).double()
     # Indexing has no FP8 kernel in every version.
     raw = cache.view(torch.uint8) if cache.itemsize == 1 else cache
     return raw[ids, offsets].view(cache.dtype).double()

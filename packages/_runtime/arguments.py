@@ -54,6 +54,16 @@ def require_choice(name: str, value: object, choices: Collection[object]) -> Non
         raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}")
 
 
+def tensor_pair(
+    name: str, pair: object, parts: tuple[str, str], rank: int
+) -> tuple[Tensor, Tensor]:
+    if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+        raise TypeError(f"{name} is a {type(pair).__name__}; expected ({parts[0]}, {parts[1]})")
+    for part, tensor in zip(parts, pair, strict=True):
+        require_tensor(part, tensor, rank)
+    return pair[0], pair[1]
+
+
 def split_scale(
     name: str, scale: Scale | None, check: Callable[[str, object], float] = positive
 ) -> tuple[torch.Tensor | None, float]:

@@ -3,6 +3,7 @@
 `device/formats.py` has a format's load and store.
 """
 
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -20,10 +21,16 @@ TILED_ROW_BYTES = ROPE_OFFSET + 2 * TILED_ROPE
 TILED_ROWS = (TILED_ROW_BYTES, ROPE_OFFSET)  # a model with no rope may leave its bytes out
 SMALLEST_TILE_SCALE = 1e-4
 LAYOUTS = ("flat", "tiled")
+# An NVFP4 row: two values in a byte, the even channel in the low nibble. A nibble is a sign and an
+# index into `E2M1`. The e4m3 scales of its blocks lie in a tensor of their own.
+NVFP4_BLOCK = 16
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+E2M1_MIDPOINTS = tuple((low + high) / 2 for low, high in itertools.pairwise(E2M1))
+SMALLEST_BLOCK_SCALE = 2.0**-9  # e4m3's least above 0
 
 
 class Element(NamedTuple):
-    """The type of one stored value."""
+    """The type of one stored value or, in an NVFP4 cache, of one scale."""
 
     bytes: int
     e5m2: bool
@@ -42,6 +49,7 @@ class CacheFormat(NamedTuple):
     token_stride: int
     head_stride: int
     even_rows: bool  # each row starts at an even address
+    block_scales: "CacheFormat | None" = None  # NVFP4's, which lie like a flat e4m3 cache
 
 
 def stored_dtype(cache_dtype: torch.dtype) -> torch.dtype:
@@ -50,6 +58,8 @@ def stored_dtype(cache_dtype: torch.dtype) -> torch.dtype:
 
 
 def row_channels(row_elements: int, layout: str) -> int:
+    if layout == "nvfp4":
+        return 2 * row_elements
     return TILED_LATENT + (row_elements - ROPE_OFFSET) // 2 if layout == "tiled" else row_elements
 
 
@@ -68,7 +78,11 @@ def element_of(card: Hardware, dtype: torch.dtype) -> Element:
 
 
 def cache_format(
-    card: Hardware, cache: Spec, scale: Spec | None, layout: str = "flat"
+    card: Hardware,
+    cache: Spec,
+    scale: Spec | None,
+    layout: str = "flat",
+    block_scales: Spec | None = None,
 ) -> CacheFormat:
     return CacheFormat(
         element=element_of(card, cache.dtype),
@@ -80,4 +94,5 @@ def cache_format(
         token_stride=cache.stride(1),
         head_stride=cache.stride(2) if len(cache.shape) == 4 else 0,
         even_rows=cache.rows_aligned(2),
+        block_scales=cache_format(card, block_scales, None) if block_scales else None,
     )

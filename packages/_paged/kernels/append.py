@@ -6,6 +6,7 @@ import triton.language as tl
 from ..._runtime.device import formats
 from ..._runtime.device.dependent_launch import let_next_start, wait_for_previous
 from ..._runtime.device.fp8 import load_scale
+from ..._runtime.device.nvfp4 import store_nvfp4
 from ..._runtime.device.rows import load_rows
 
 
@@ -16,8 +17,14 @@ def _starts(new, place: tl.tuple, strides: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def _rows(cache, slot: tl.tensor, head: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    return cache + formats.slot_offsets(slot, F) + head * F.head_stride
+
+
+@triton.jit
 def _store(
     cache,
+    block_scales,
     values: tl.tensor,
     slot: tl.tensor,
     head: tl.tensor,
@@ -28,8 +35,13 @@ def _store(
     F: tl.constexpr,
 ) -> None:
     divisor = load_scale(scale, head, F.scale_stride, factor) if SCALED else None
-    rows = cache + formats.slot_offsets(slot, F) + head * F.head_stride
-    formats.store(rows, values, kept, divisor, 0, F.channels, F)
+    rows = _rows(cache, slot, head, F)
+    if F.layout == "nvfp4":
+        SCALES: tl.constexpr = F.block_scales
+        values = tl.div_rn(values.to(tl.float32), divisor) if SCALED else values.to(tl.float32)
+        store_nvfp4(rows, _rows(block_scales, slot, head, SCALES), values, kept, F)
+    else:
+        formats.store(rows, values, kept, divisor, 0, F.channels, F)
 
 
 @triton.jit(
@@ -41,6 +53,8 @@ def append(
     value,
     key_cache,
     value_cache,
+    key_scales,
+    value_scales,
     slots,
     k_scale,
     v_scale,
@@ -73,5 +87,5 @@ def append(
     keys = load_rows(_starts(key, place, key_strides), live, KEYS.channels, KEY_BLOCK)
     values = load_rows(_starts(value, place, value_strides), live, VALUES.channels, VALUE_BLOCK)
     kept = (slot >= 0) & (slot < capacity)
-    _store(key_cache, keys, slot, head, kept, k_scale, k_factor, SCALED, KEYS)
-    _store(value_cache, values, slot, head, kept, v_scale, v_factor, SCALED, VALUES)
+    _store(key_cache, key_scales, keys, slot, head, kept, k_scale, k_factor, SCALED, KEYS)
+    _store(value_cache, value_scales, values, slot, head, kept, v_scale, v_factor, SCALED, VALUES)

@@ -21,22 +21,33 @@ class Pool(NamedTuple):
     value_cache: tl.tensor
     table: tl.tensor
     pages: tl.tensor  # or slots, if the table lists those
+    key_scales: tl.tensor = None  # of NVFP4's blocks
+    value_scales: tl.tensor = None
 
 
 @triton.jit
-def current_pool(key_cache, value_cache, table, pages: tl.tensor, address) -> Pool:
+def current_pool(
+    key_cache, value_cache, table, pages: tl.tensor, address, key_scales=None, value_scales=None
+) -> Pool:
     """With all its heads. An `address` must be written before any kernel that overlaps this one."""
     key_cache, value_cache = relocated(key_cache, value_cache, address)
     if address is not None:
         pages = tl.load(address + 1).to(tl.int32)
-    return Pool(key_cache, value_cache, table, pages)
+    if key_scales is None:  # which a device function cannot return
+        key_scales, value_scales = key_cache, value_cache
+    return Pool(key_cache, value_cache, table, pages, key_scales, value_scales)
 
 
 @triton.jit
 def pool_of(caches: Pool, kv_head: tl.tensor, P: tl.constexpr) -> Pool:
     keys = caches.key_cache + kv_head.to(tl.int64) * P.key_format.head_stride
     values = caches.value_cache + kv_head.to(tl.int64) * P.value_format.head_stride
-    return Pool(keys, values, caches.table, caches.pages)
+    key_scales, value_scales = keys, values
+    if P.key_format.layout == "nvfp4":
+        head = kv_head.to(tl.int64)
+        key_scales = caches.key_scales + head * P.key_format.block_scales.head_stride
+        value_scales = caches.value_scales + head * P.value_format.block_scales.head_stride
+    return Pool(keys, values, caches.table, caches.pages, key_scales, value_scales)
 
 
 @triton.jit
@@ -82,9 +93,9 @@ def key_offsets(
 
 @triton.jit
 def _prefetch_rows(rows, live: tl.tensor, F: tl.constexpr) -> None:
-    CHANNELS: tl.constexpr = F.channels
-    for channel in tl.static_range(0, CHANNELS, _LINE_BYTES // F.element.bytes):
-        prefetch(rows + channel, live)
+    ELEMENTS: tl.constexpr = F.channels // (2 if F.layout == "nvfp4" else 1)
+    for element in tl.static_range(0, ELEMENTS, _LINE_BYTES // F.element.bytes):
+        prefetch(rows + element, live)
 
 
 @triton.jit

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ..._runtime.device.nvfp4 import WIDENED_UNIT
 from .masks import Scoring, depth_in_tree, first_position
 from .pool import cache_scale
 from .rows import Row, token_and_head
@@ -28,6 +29,7 @@ class QuerySource(NamedTuple):
     rope_strides: tl.tuple
     slopes_row_stride: tl.tensor
     tree_row_stride: tl.tensor
+    q_scale: tl.tensor = None
 
 
 @triton.jit
@@ -64,6 +66,10 @@ def query_rows(
 def head_scale(source: QuerySource, kv_head: tl.tensor, P: tl.constexpr) -> tl.tensor:
     k_scale = cache_scale(source.k_scale, kv_head, P.key_format.scale_stride, source.k_factor)
     scale = source.scale * k_scale
+    if source.q_scale is not None:
+        scale *= tl.load(source.q_scale)
+    if P.key_format.layout == "nvfp4":
+        scale *= WIDENED_UNIT
     return scale / source.softcap if P.softcap else scale * LOG2_E
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ..._runtime.device.nvfp4 import WIDENED_UNIT
 from .order import fold_statistics, fold_sums, scaled
 from .pool import cache_scale
 from .rows import Row, token_and_head
@@ -164,6 +165,8 @@ def normalised(
     lse_offsets = tokens * (P.heads.kv_heads * P.heads.group) + heads
 
     factor = cache_scale(output.v_scale, kv_head, P.value_format.scale_stride, output.v_factor)
+    if P.value_format.layout == "nvfp4":
+        factor *= WIDENED_UNIT
     if P.shared_lse:
         earlier = tl.load(
             output.shared_lse + lse_offsets, live & (row.first_key > 0), MINUS_INFINITY

@@ -1,5 +1,6 @@
 """Tile sizes. They follow from the card and the problem, never the data."""
 
+from ..._runtime.formats import NVFP4_BLOCK
 from ..._runtime.hardware import Hardware
 from ..._runtime.integers import power_of_two_above, power_of_two_below
 from ..family import Tiling
@@ -15,6 +16,8 @@ def _key_bytes(problem: Problem) -> int:
     channels = (
         heads.main_block + heads.tail_block + (0 if heads.values_in_keys else heads.value_block)
     )
+    if stored.layout == "nvfp4":
+        return channels // 2 + channels // NVFP4_BLOCK
     return channels * (2 if stored.layout == "tiled" else stored.element.bytes)
 
 
@@ -50,6 +53,8 @@ def _free_tiling(card: Hardware, problem: Problem, queries: int) -> Tiling:
     # A dot of 64 queries takes its keys from shared memory, where pairs of bytes gain nothing.
     wide_enough = min(heads.main_block, heads.value_block) >= 32
     parts = 2 if fp8 and not tiled and tile < 64 and wide_enough else 1
+    if problem.key_format.layout == "nvfp4":
+        parts = 4
     # A key costs more instructions in FP8, so its steps are longer where the registers allow.
     most_keys = 128 if parts == 2 and tile == 8 and key_bytes >= 256 else 64
     # Two programs of up to three buffers each share a multiprocessor, so that one's loads cover
@@ -79,7 +84,7 @@ def prompt_tiling(card: Hardware, problem: Problem) -> Tiling:
     usual = tiling_for(card, problem, WIDEST_QUERIES)._replace(prefetched_keys=0)
     wide = usual._replace(queries=128, warps=8, programs_per_sm=1)
     if not problem.order:
-        wide = wide._replace(parts=1)
+        wide = wide._replace(parts=4 if usual.parts == 4 else 1)
     elif heads.value_block > 128 or card.arch == 100:
         return usual
     if heads.value_block > 256:

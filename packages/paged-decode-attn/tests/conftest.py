@@ -9,12 +9,12 @@ from paged_decode_attn import paged_decode_attention, reference
 def _check(inputs, **options):
     options = {**inputs.options, **options}
     query, *rest = inputs.tensors
-    shape = (*query.shape[:-1], inputs.value_cache.shape[3])
-    guarded = Guarded(shape, query.dtype, query.device, row_gap=16)
-    out, lse = paged_decode_attention(query, *rest, out=guarded.tensor, return_lse=True, **options)
     exact, exact_lse = reference.paged_decode_attention(
         query.double(), *rest, return_lse=True, **options
     )
+    dtype = torch.bfloat16 if query.itemsize == 1 else query.dtype
+    guarded = Guarded(exact.shape, dtype, query.device, row_gap=16)
+    out, lse = paged_decode_attention(query, *rest, out=guarded.tensor, return_lse=True, **options)
     guarded.assert_intact()
     assert_attention_close(out, exact, float(torch.as_tensor(options.get("v_scale", 1.0)).max()))
     assert_close_to_float64(lse, exact_lse, ulps=16, atol=2e-5)

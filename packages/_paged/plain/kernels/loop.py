@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from ...._runtime.device.formats import load
+from ...._runtime.device.fp8 import decode_fp8
 from ...kernels.masks import Scoring, Span, in_span, keys_all_see, logits_of, masked
 from ...kernels.order import (
     fold_statistics,
@@ -40,16 +41,22 @@ class Slots(NamedTuple):
 
 
 @triton.jit
-def _load_channels(rows, FIRST: tl.constexpr, BLOCK: tl.constexpr, END: tl.constexpr) -> tl.tensor:
+def _load_channels(rows, FIRST: tl.constexpr, BLOCK: tl.constexpr, P: tl.constexpr) -> tl.tensor:
+    """Of queries. One in e4m3 is widened exactly, like the keys."""
+    KEY_FORMAT: tl.constexpr = P.key_format
+    ELEMENT: tl.constexpr = KEY_FORMAT.element
     channels = FIRST + tl.arange(0, BLOCK)[None, :]
-    return tl.load(rows[:, None] + channels, channels < END, other=0)
+    queries = tl.load(rows[:, None] + channels, channels < KEY_FORMAT.channels, other=0)
+    if P.fp8_query:
+        queries = in_plain_steps(decode_fp8(queries, ELEMENT), KEY_FORMAT, P)
+    return queries
 
 
 @triton.constexpr_function
 def _meets_fp16(P: Problem) -> bool:
     """Whether the keys are widened to fp16, and not to the query's dtype."""
     if P.order:
-        return P.order.parts == 2
+        return P.order.parts > 1
     return P.key_format.element.bytes == 1 and P.key_format.layout != "tiled"
 
 
@@ -68,12 +75,10 @@ def _load_queries(
     P: tl.constexpr,
 ) -> Queries:
     rows = query_rows(source, index, row, kv_head, queries, P)
-    main = _load_channels(rows[0], 0, P.heads.main_block, P.key_format.channels)
+    main = _load_channels(rows[0], 0, P.heads.main_block, P)
     tail = main
     if P.heads.tail_block:
-        tail = _load_channels(
-            rows[1], P.heads.main_block, P.heads.tail_block, P.key_format.channels
-        )
+        tail = _load_channels(rows[1], P.heads.main_block, P.heads.tail_block, P)
     scales = tl.zeros(queries.shape, tl.float32) + head_scale(source, kv_head, P)
     if _scales_late(P):  # the largest score must be the largest logit
         signs = tl.where(scales < 0, -1.0, 1.0)[:, None]
@@ -133,10 +138,26 @@ def _fold_segment(
 
 
 @triton.jit
+def _dealt_out(queries: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
+    """The channels, in turn to each part."""
+    if PARTS == 1:
+        parts = (queries,)
+    else:
+        even, odd = tl.split(queries.reshape(queries.shape[0], queries.shape[1] // 2, 2))
+        evens, odds, parts = _dealt_out(even, PARTS // 2), _dealt_out(odd, PARTS // 2), ()
+        for part in tl.static_range(PARTS // 2):
+            parts += (evens[part], odds[part])
+    return parts
+
+
+@triton.jit
 def _by_query(sums: tl.tuple, W: tl.constexpr) -> tl.tensor:
-    weighted = tl.trans(sums[0]) if W.tiling.keys_first else sums[0]
-    if len(sums) == 2:
-        weighted = tl.interleave(weighted, tl.trans(sums[1]) if W.tiling.keys_first else sums[1])
+    if len(sums) == 1:
+        weighted = tl.trans(sums[0]) if W.tiling.keys_first else sums[0]
+    elif len(sums) == 2:
+        weighted = tl.interleave(_by_query((sums[0],), W), _by_query((sums[1],), W))
+    else:
+        weighted = tl.interleave(_by_query((sums[0], sums[2]), W), _by_query((sums[1], sums[3]), W))
     return weighted
 
 
@@ -175,9 +196,7 @@ def attend(
     ids = tile_ids(table, span.first, span.end, P, W)  # in flight together with the queries
     queries = _load_queries(source, index, row, kv_head, first_query + tl.arange(0, QUERIES), P)
     clear_begin, clear_end = keys_all_see(span, queries.scoring, first_query, QUERIES, P)
-    query_parts, sums = (queries.main,), (weighted,) * PARTS
-    if PARTS == 2:
-        query_parts = tl.split(tl.reshape(queries.main, [QUERIES, H.main_block // 2, 2]))
+    query_parts, sums = _dealt_out(queries.main, PARTS), (weighted,) * PARTS
     maximum = tl.full([QUERIES], MINUS_INFINITY, tl.float32)
     totals = zeros if SUM_LATE else tl.zeros([QUERIES], tl.float32)
     largest_ids = tl.zeros_like(ids[0])
@@ -189,8 +208,10 @@ def attend(
             ids = ids_from(ids, span.first, span.begin, W)
 
     for first in range(span.first, span.end, KEYS):
-        key_rows = tile_rows(pool.key_cache, pool, ids, first, KEY_FORMAT, P, W)
-        value_rows = tile_rows(pool.value_cache, pool, ids, first, VALUE_FORMAT, P, W)
+        key_rows = tile_rows(pool.key_cache, pool.key_scales, pool, ids, first, KEY_FORMAT, P, W)
+        value_rows = tile_rows(
+            pool.value_cache, pool.value_scales, pool, ids, first, VALUE_FORMAT, P, W
+        )
         live = in_span(span, first, tl.arange(0, KEYS), P)
         if P.sparse:
             live &= is_listed(ids[0])
@@ -206,7 +227,7 @@ def attend(
         for part in tl.static_range(PARTS):
             scores = _score(query_parts[part], keys[part], scores, W)
         if H.tail_block:
-            tail = load(key_rows[:, None], live[:, None], H.main_block, H.tail_block, KEY_FORMAT)
+            tail = load(key_rows[0][:, None], live[:, None], H.main_block, H.tail_block, KEY_FORMAT)
             tail = in_plain_steps(tail.to(queries.tail.dtype), KEY_FORMAT, P)
             scores = _score(queries.tail, tail, scores, W)
         logits = scores

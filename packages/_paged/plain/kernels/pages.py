@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from ...._runtime.device.formats import load, load_even_and_odd
+from ...._runtime.device.nvfp4 import load_nvfp4
 from ...kernels.pool import Pool, key_offsets, page_ids
 
 
@@ -36,7 +37,7 @@ def ids_from(ids: tl.tuple, first: tl.tensor, begin: tl.tensor, W: tl.constexpr)
 
 
 @triton.jit
-def tile_rows(
+def _rows_in(
     cache,
     pool: Pool,
     ids: tl.tuple,
@@ -45,7 +46,6 @@ def tile_rows(
     P: tl.constexpr,
     W: tl.constexpr,
 ) -> tl.tensor:
-    """Pointers to a tile's rows in one cache."""
     rows = tl.arange(0, W.tiling.keys)
     if W.run == F.page_size:
         first = 0  # every run starts a page
@@ -57,6 +57,25 @@ def tile_rows(
     STRIDE_BITS: tl.constexpr = F.page_stride | F.token_stride | 16
     offsets += (rows % W.run).to(tl.int64) * F.token_stride
     return cache + tl.multiple_of(offsets, STRIDE_BITS & -STRIDE_BITS)
+
+
+@triton.jit
+def tile_rows(
+    cache,
+    block_scales,
+    pool: Pool,
+    ids: tl.tuple,
+    first: tl.tensor,
+    F: tl.constexpr,
+    P: tl.constexpr,
+    W: tl.constexpr,
+) -> tl.tuple:
+    """Pointers to a tile's rows in one cache and, if it has those, in its block scales."""
+    rows = (_rows_in(cache, pool, ids, first, F, P, W),)
+    if F.layout == "nvfp4":
+        SCALES: tl.constexpr = F.block_scales
+        rows += (_rows_in(block_scales, pool, ids, first, SCALES, P, W),)
+    return rows
 
 
 @triton.jit
@@ -72,7 +91,7 @@ def in_plain_steps(tile: tl.tensor, F: tl.constexpr, P: tl.constexpr) -> tl.tens
 
 @triton.jit
 def load_parts(
-    rows,
+    rows: tl.tuple,
     live: tl.tensor,
     BLOCK: tl.constexpr,
     KEY_AXIS: tl.constexpr,
@@ -80,12 +99,16 @@ def load_parts(
     P: tl.constexpr,
     W: tl.constexpr,
 ) -> tl.tuple:
-    """The first `BLOCK` channels as one tile or, in two parts, the even and the odd ones."""
-    rows, live = tl.expand_dims(rows, 1 - KEY_AXIS), tl.expand_dims(live, 1 - KEY_AXIS)
-    if W.tiling.parts == 1:
-        parts = (load(rows, live, 0, BLOCK, F, KEY_AXIS),)
+    """The first `BLOCK` channels, dealt out in turn to the tiling's parts."""
+    starts, mask = tl.expand_dims(rows[0], 1 - KEY_AXIS), tl.expand_dims(live, 1 - KEY_AXIS)
+    if F.layout == "nvfp4":
+        parts = load_nvfp4(rows[0][:, None], rows[1][:, None], live[:, None], BLOCK, F)
+        if KEY_AXIS == 1:
+            parts = parts[0].trans(), parts[1].trans(), parts[2].trans(), parts[3].trans()
+    elif W.tiling.parts == 1:
+        parts = (load(starts, mask, 0, BLOCK, F, KEY_AXIS),)
     else:
-        parts = load_even_and_odd(rows, live, BLOCK, F, KEY_AXIS)
+        parts = load_even_and_odd(starts, mask, BLOCK, F, KEY_AXIS)
         if not F.even_rows:
             parts = in_plain_steps(parts[0], F, P), in_plain_steps(parts[1], F, P)
     return parts

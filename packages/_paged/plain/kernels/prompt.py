@@ -25,7 +25,7 @@ from .loop import attend
 def prompt_attention(
     query, rope_query, k_scale, alibi_slopes, tree, scale: float, k_factor: float, softcap: float,
     query_strides: tl.tuple, rope_strides: tl.tuple, slopes_row_stride: tl.tensor, tree_row_stride: int,
-    key_cache, value_cache, block_table, pages: int, pool_address,
+    q_scale, key_cache, value_cache, key_scales, value_scales, block_table, pages: int, pool_address,
     out, lse, shared_lse, sinks, v_scale, v_factor: float,
     out_row_stride: tl.tensor, out_token_stride: tl.tensor, out_head_stride: tl.tensor,
     scratch, tokens: int, window: int, lookahead: int,
@@ -34,7 +34,7 @@ def prompt_attention(
 ) -> None:  # fmt: skip
     source = QuerySource(
         query, rope_query, k_scale, alibi_slopes, tree, scale, k_factor, softcap, window, lookahead,
-        query_strides, rope_strides, slopes_row_stride, tree_row_stride,
+        query_strides, rope_strides, slopes_row_stride, tree_row_stride, q_scale,
     )  # fmt: skip
     output = Output(
         out, lse, shared_lse, sinks, v_scale, v_factor, out_row_stride, out_token_stride,
@@ -44,7 +44,9 @@ def prompt_attention(
         task_list_in(scratch, capacity),
         Partials(scratch + partials_start, partials),
     )
-    caches = current_pool(key_cache, value_cache, block_table, pages, pool_address)
+    caches = current_pool(
+        key_cache, value_cache, block_table, pages, pool_address, key_scales, value_scales
+    )
     wait_for_previous(W.dependent_launch)
     let_next_start(W.dependent_launch)
     counts, ticket = task_counts(task_list), tl.program_id(0)

@@ -57,7 +57,7 @@ def paged_attention(
     restart_cost: int,
     query, rope_query, k_scale, alibi_slopes, tree, scale: float, k_factor: float, softcap: float,
     query_strides: tl.tuple, rope_strides: tl.tuple, slopes_row_stride: tl.tensor, tree_row_stride: int,
-    key_cache, value_cache, block_table, pages: int, pool_address,
+    q_scale, key_cache, value_cache, key_scales, value_scales, block_table, pages: int, pool_address,
     out, lse, shared_lse, sinks, v_scale, v_factor: float,
     out_row_stride: tl.tensor, out_token_stride: tl.tensor, out_head_stride: tl.tensor,
     partials: int, block_partials: int, costs_start: int,
@@ -71,7 +71,7 @@ def paged_attention(
     )  # fmt: skip
     source = QuerySource(
         query, rope_query, k_scale, alibi_slopes, tree, scale, k_factor, softcap, window, lookahead,
-        query_strides, rope_strides, slopes_row_stride, tree_row_stride,
+        query_strides, rope_strides, slopes_row_stride, tree_row_stride, q_scale,
     )  # fmt: skip
     output = Output(
         out, lse, shared_lse, sinks, v_scale, v_factor, out_row_stride, out_token_stride,
@@ -80,7 +80,11 @@ def paged_attention(
     lane, lanes = lane_and_lanes(P)
     kv_head, query_tile = lane % P.heads.kv_heads, lane // P.heads.kv_heads
     pool = pool_of(
-        current_pool(key_cache, value_cache, block_table, pages, pool_address), kv_head, P
+        current_pool(
+            key_cache, value_cache, block_table, pages, pool_address, key_scales, value_scales
+        ),
+        kv_head,
+        P,
     )
     sums = (scratch + costs_start).to(tl.pointer_type(tl.int32))
     if W.tiling.prefetched_keys:  # noqa: SIM102  # Triton compiles both sides of an `and`

@@ -51,7 +51,7 @@ def make_paged_inputs(
     """`tokens` is None for `[B, Hq, D]`, an int for `[B, T, Hq, D]`, or each ragged row's count.
 
     `layout` is one of `LAYOUTS`, or "mla" for values that are the keys' first channels. Peers that
-    read past a row's end need `poison=False`.
+    read past a row's end need `poison=False`. A `cache_dtype` of uint8 gives NVFP4.
     """
     rows = len(lengths)
     row_tokens = list(tokens) if isinstance(tokens, Sequence) else [tokens or 1] * rows
@@ -64,7 +64,14 @@ def make_paged_inputs(
     table[owned] = torch.randperm(pool_pages)[: sum(row_pages)]
 
     shape = (pool_pages, page_size, kv_heads)
-    caches = _caches(layout, shape, head_dim, value_dim or head_dim, cache_dtype or dtype, device)
+    dims, nvfp4 = (head_dim, value_dim or head_dim), cache_dtype == torch.uint8
+    if nvfp4:
+        caches = _caches(layout, shape, dims[0] // 2, dims[1] // 2, torch.uint8, device)
+        scales = _caches(layout, shape, dims[0] // 16, dims[1] // 16, torch.float8_e4m3fn, device)
+        for codes in caches:
+            codes.random_(256)
+    else:
+        caches = scales = _caches(layout, shape, *dims, cache_dtype or dtype, device)
     live = torch.full((pool_pages, page_size), not poison)
     if poison:
         ends = torch.tensor(lengths, dtype=torch.long)[:, None, None]
@@ -74,8 +81,9 @@ def make_paged_inputs(
         live[table[owned]] = seen[owned]
         unused = ~seen.any(-1)
         table[unused] = torch.tensor(_WILD_IDS)[torch.randint(4, (int(unused.sum()),))]
-    for cache in caches[:1] if layout == "mla" else caches:
-        cache.copy_(torch.randn(cache.shape, dtype=dtype, device=device))
+    for cache in scales[:1] if layout == "mla" else scales:
+        numbers = torch.randn(cache.shape, dtype=dtype, device=device)
+        cache.copy_(numbers.abs() / 3 if nvfp4 else numbers)  # either way, values of about 1
         if poison:
             cache.view(torch.int8).masked_fill_(~live.to(device)[..., None, None], -1)
 
@@ -83,6 +91,8 @@ def make_paged_inputs(
         return torch.as_tensor(values).to(device, index_dtype)
 
     options: dict[str, Any] = {} if window is None else {"window": window}
+    if nvfp4:
+        options["block_scales"] = scales
     leading = (rows,) if tokens is None else (rows, tokens)
     if isinstance(tokens, Sequence):
         leading = (sum(tokens),)
