@@ -10,6 +10,7 @@ import torch
 
 from .hardware import Hardware
 from .spec import Spec, last_stride
+from .v4_formats import V4_CHANNELS, V4_ROWS, data_rows
 
 # A tiled row: e4m3 values in tiles, an fp32 scale for each tile, and the rope in bf16.
 TILED_LATENT = 512
@@ -20,7 +21,8 @@ ROPE_OFFSET = SCALES_OFFSET + 4 * (TILED_LATENT // TILE)
 TILED_ROW_BYTES = ROPE_OFFSET + 2 * TILED_ROPE
 TILED_ROWS = (TILED_ROW_BYTES, ROPE_OFFSET)  # a model with no rope may leave its bytes out
 SMALLEST_TILE_SCALE = 1e-4
-LAYOUTS = ("flat", "tiled")
+SCALED_LAYOUTS = ("tiled", *V4_ROWS)  # of latents, whose rows hold their own scales
+LAYOUTS = ("flat", *SCALED_LAYOUTS)
 # An NVFP4 row: two values in a byte, the even channel in the low nibble. A nibble is a sign and an
 # index into `E2M1`. The e4m3 scales of its blocks lie in a tensor of their own.
 NVFP4_BLOCK = 16
@@ -60,6 +62,8 @@ def stored_dtype(cache_dtype: torch.dtype) -> torch.dtype:
 def row_channels(row_elements: int, layout: str) -> int:
     if layout == "nvfp4":
         return 2 * row_elements
+    if layout in V4_ROWS:
+        return V4_CHANNELS
     return TILED_LATENT + (row_elements - ROPE_OFFSET) // 2 if layout == "tiled" else row_elements
 
 
@@ -91,7 +95,7 @@ def cache_format(
         scale_stride=last_stride(scale),
         page_size=cache.shape[1],
         page_stride=cache.strides[0],
-        token_stride=cache.stride(1),
+        token_stride=data_rows(cache, layout).stride(1),
         head_stride=cache.stride(2) if len(cache.shape) == 4 else 0,
         even_rows=cache.rows_aligned(2),
         block_scales=cache_format(card, block_scales, None) if block_scales else None,

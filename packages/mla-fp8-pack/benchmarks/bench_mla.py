@@ -16,6 +16,9 @@ DEEPSEEK = MODELS["DeepSeek V3"]
 PACK = [(16, 64), (16, 1024), (16, 8192), (128, 16), (128, 256), (128, 16384)]
 SWEEP = [(heads, tokens) for heads in (5, 12, 20, 40, 128) for tokens in (100, 500, 3000, 20000)]
 PAGE_SIZE = 64
+# A row's bytes and its latent's channels, beside a rope of 64.
+ROWS = {"flat": (576, 512), "tiled": (656, 512), "v4": (584, 448), "v4.1": (528, 448)}
+ROWS["v4.1-fp4"] = (288, 448)
 REORDERED = {"project": 0.05, "rotate": 1e-4}  # bytes that a sum in another order may change
 Call = Callable[[Any, Any], Any]  # of a module of ops and a set of inputs
 
@@ -96,12 +99,12 @@ def pack(
 def cache_ops(
     benchmark: Benchmark, table: str, tokens: int, layout: str, with_compiled: bool
 ) -> None:
-    row = 576 if layout == "flat" else 656
+    row, rank = ROWS[layout]
 
     def make() -> Any:
         paging = make_paging([tokens // 8] * 8, PAGE_SIZE, "cuda")
         cache = torch.zeros(paging.pages, PAGE_SIZE, row, dtype=torch.uint8, device="cuda")
-        latents = make_latents(tokens, DEEPSEEK, "cuda")
+        latents = make_latents(tokens, DEEPSEEK._replace(latent=rank), "cuda")
         if table == "gather":
             ours.write_latent_cache(*latents, cache, paging.slots, layout=layout)
         return latents, cache, torch.zeros_like(cache), paging, torch.cat(latents, 1)
@@ -127,7 +130,7 @@ def cache_ops(
         benchmark,
         table,
         f"{tokens} tokens, {layout}",
-        tokens * (2 * 576 + row),
+        tokens * (2 * (rank + 64) + row),
         make,
         call,
         **peers,
@@ -213,7 +216,7 @@ def main() -> None:
         dims = DEEPSEEK._replace(heads=heads)
         pack(benchmark, "pack-sweep", f"{heads} x {tokens}", tokens, dims, with_compiled=False)
     for table in ("write", "gather"):
-        for layout in ("flat", "tiled") if table in options.tables else ():
+        for layout in ROWS if table in options.tables else ():
             for tokens in (64, 65536, 524288):
                 cache_ops(benchmark, table, tokens, layout, with_compiled and tokens == 65536)
     for heads, layout in ((16, "flat"), (16, "tiled"), (128, "tiled")):

@@ -27,6 +27,13 @@ def every_kernel():
         cache = torch.zeros(2, 64, row, dtype=torch.uint8)
         ops.write_latent_cache(latent, None, cache, paging.slots, layout=layout)
         ops.gather_latent_cache(cache, paging.block_table, paging.cu_seqlens, 64, layout=layout)
+    for layout, row in (("v4", 584), ("v4.1-fp4", 288)):
+        cache = torch.zeros(2, 64, row, dtype=torch.uint8)
+        ops.gather_latent_cache(cache, paging.block_table, paging.cu_seqlens, 64, layout=layout)
+        ops.rotate_and_write_latent(
+            k_pe[:64, None], latent[:64, :448], k_pe[:64], paging.slots, k_pe, cache, paging.slots,
+            norm_weight=latent[0], layout=layout,
+        )  # fmt: skip
     weight = torch.zeros(4096, 512).bfloat16()
     for tokens in (4, 4096):
         ops.project_pack_fp8(latent[:tokens], weight, k_pe[:tokens], num_heads=16, nope_dim=128)

@@ -1,4 +1,4 @@
-"""Fixed bytes of both layouts. Users store these: a change here breaks their caches."""
+"""Fixed bytes of each layout. Users store these: a change here breaks their caches."""
 
 import struct
 
@@ -87,3 +87,43 @@ def test_flat_row_of_16_bits(ops, device):
     ops.write_latent_cache(row[:, :512], row[:, 512:], cache, slots[:1])
     assert_same_bits(cache[0], row)
     assert_same_bits(ops.gather_latent_cache(cache, slots[None, :1], slots, 1), row)
+
+
+def test_v4_page(ops, device):
+    """All rows' data come first, and then their scales. The second token is left unwritten."""
+    row = row_of(TILES, ROPE, device)[:, [*range(448), *range(512, 576)]]
+    data, scales = TILED_ROW[:448] + TILED_ROW[528:], bytes.fromhex("7f7f808077776900")
+    cache = torch.zeros(1, 3, 584, dtype=torch.uint8, device=device)
+    slots = torch.tensor([2, 0], device=device)
+    ops.write_latent_cache(row.expand(2, -1), None, cache, slots, layout="v4")
+    assert bytes(cache.flatten().tolist()) == data + bytes(576) + data + scales + bytes(8) + scales
+    values = row_of(TILED_VALUES, ROPE, device)[:, [*range(448), *range(512, 576)]]
+    assert_same_bits(read(ops, device, data + scales, layout="v4"), values)
+
+
+@pytest.mark.parametrize(
+    ("layout", "tiles", "stored", "values"),
+    [
+        (
+            "v4.1",
+            TILES,
+            TILED_ROW[:512] + bytes.fromhex("7f" * 4 + "80" * 4 + "77" * 4 + "69" * 4),
+            TILED_VALUES,
+        ),
+        (
+            "v4.1-fp4",  # the scales are 1, 2 ** -9, 448 and 11 / 64
+            [[6, -3, 0.75, 0.25], [0, 0, 0, -0.0], [9000, -448, 700, 0], [1, 0.3, -0.75, 0]],
+            bytes.fromhex(
+                "d702" * 32 + "0080" * 32 + "a703" * 32 + "470e" * 32
+                + "38" * 8 + "01" * 8 + "7e" * 8 + "23" * 8
+            ),
+            [[6, -3, 1, 0], [0, 0, 0, -0.0], [2688, -448, 672, 0], [66 / 64, 22 / 64, -44 / 64, 0]],
+        ),
+    ],
+    ids=["v4.1", "v4.1-fp4"],
+)  # fmt: skip
+def test_v41_rows(ops, device, layout, tiles, stored, values):
+    cache, slots = torch.zeros(1, 2, len(stored), device=device).byte(), torch.tensor([1])
+    ops.write_latent_cache(row_of(tiles, [], device), None, cache, slots.to(device), layout=layout)
+    assert bytes(cache.flatten().tolist()) == bytes(len(stored)) + stored
+    assert_same_bits(read(ops, device, stored, layout=layout), row_of(values, [], device))

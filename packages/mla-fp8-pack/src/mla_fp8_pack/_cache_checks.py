@@ -6,6 +6,7 @@ import torch
 
 from ._runtime.formats import TILED_LATENT, TILED_ROPE, require_tiled, row_channels
 from ._runtime.spec import FP8_DTYPES, HALF_DTYPES, INDEX_DTYPES, Spec
+from ._runtime.v4_formats import V4_CHANNELS, V4_ROPE, V4_ROWS, require_v4
 
 LONGEST_FLAT_ROW = 2048
 
@@ -13,12 +14,14 @@ LONGEST_FLAT_ROW = 2048
 def require_cache(cache: Spec, layout: str, scaled: bool) -> None:
     if layout == "flat":
         cache.require_rows((*FP8_DTYPES, torch.uint8, *HALF_DTYPES), ("pages", "page_size", "row"))
-    else:
+    elif layout == "tiled":
         require_tiled(cache, "pages", "page_size")
-        if scaled:
-            raise ValueError(
-                'scale was given; expected 1.0, as the "tiled" layout stores its scales'
-            )
+    else:
+        require_v4(cache, layout, "pages", "page_size")
+    if scaled:
+        raise ValueError(
+            f'scale was given; expected 1.0, as the "{layout}" layout stores its scales'
+        )
     if cache.shape[1] == 0 or not 1 <= cache.shape[2] <= LONGEST_FLAT_ROW:
         raise ValueError(
             f"cache has shape {list(cache.shape)}; "
@@ -37,6 +40,12 @@ def require_new_rows(latent: Spec, k_pe: Spec | None, cache: Spec, slots: Spec, 
         cache.require_rows(
             (*FP8_DTYPES, torch.uint8, latent.dtype), ("pages", "page_size", rank + rope)
         )
+    elif layout in V4_ROWS:
+        if rank + rope != V4_CHANNELS or rope not in (0, V4_ROPE):
+            raise ValueError(
+                f'latent has {rank} channels and k_pe {rope}; the "{layout}" layout expects '
+                f"{V4_CHANNELS - V4_ROPE} and {V4_ROPE}, or whole rows of {V4_CHANNELS} and none"
+            )
     elif rope not in (0, row_channels(cache.shape[2], "tiled") - rank):
         raise ValueError(
             f'k_pe has {rope} channels; the "tiled" layout expects {TILED_ROPE} or none, '

@@ -44,12 +44,13 @@ def write_latent_cache(
     """Quantise the first `len(slots)` tokens into their rows of the cache.
 
     Args:
-        latent: `[s, 512]`, or any width in the flat layout.
+        latent: `[s, 512]`, or any width in the flat layout. V4's and V4.1's rows come whole, or as
+            `[s, 448]` beside their rope.
         k_pe: `[s, rope]` or `[s, 1, rope]`; None or a width of 0 for a model with no rope.
         cache: `[pages, page_size, row]`, in FP8, uint8 or, if flat, the latent's dtype.
         slots: `page * page_size + offset` for each token. One outside the cache is skipped.
         layout: "flat" stores `x / scale`. "tiled" is FlashMLA's row of 656 bytes, or of 528
-            without its rope.
+            without its rope. "v4", "v4.1" and "v4.1-fp4" are DeepSeek's rows of 584, 528 and 288.
         scale: A float or an fp32 scalar tensor, for the flat layout.
         validate: Sync, and raise for a slot past the cache's end.
     """
@@ -57,7 +58,7 @@ def write_latent_cache(
     require_choice("layout", layout, LAYOUTS)
     call = _Write(latent=latent, k_pe=k_pe, cache=cache, slots=slots, layout=layout)
     call.scale, call.factor = split_scale("scale", scale)
-    call.scaled = layout == "tiled" and (call.scale is not None or call.factor != 1)
+    call.scaled = layout != "flat" and (call.scale is not None or call.factor != 1)
     call.validate = bool(validate)
     _write.run(call)
 
@@ -101,7 +102,7 @@ def gather_latent_cache(
         tokens=tokens, dtype=dtype, layout=layout,
     )  # fmt: skip
     call.scale, call.factor = split_scale("scale", scale)
-    call.scaled = layout == "tiled" and (call.scale is not None or call.factor != 1)
+    call.scaled = layout != "flat" and (call.scale is not None or call.factor != 1)
     call.validate = bool(validate)
     _gather.run(call)
     return out

@@ -8,6 +8,8 @@ from ._runtime import formats
 from ._runtime.arguments import Scale
 from ._runtime.fp8_reference import decode_tiled, round_to_fp8, scale_by_head
 from ._runtime.slots import validate_slots, write_slots
+from ._runtime.v4_formats import V4_ROWS
+from ._runtime.v4_reference import decode_v4, encode_v4, v4_fields
 
 Tensor = torch.Tensor
 _E4M3 = torch.float8_e4m3fn
@@ -80,6 +82,11 @@ def write_latent_cache(
         rows = round_to_fp8(stored, dtype) if cache.itemsize == 1 else stored.to(dtype)
         write_slots(cache, slots, rows)
         return
+    if layout in V4_ROWS:
+        new = encode_v4(torch.cat((latent, rope), 1), layout)
+        for field, rows in zip(v4_fields(cache, layout), new, strict=True):
+            write_slots(field, slots, rows)
+        return
     tiles = latent.float().unflatten(1, (-1, formats.TILE))
     largest = tiles.abs().masked_fill(tiles.isnan(), 0).amax(-1)
     wanted = (largest.double() / torch.finfo(_E4M3).max).clamp(min=formats.SMALLEST_TILE_SCALE)
@@ -122,9 +129,10 @@ def rotate_and_write_latent(
         return torch.stack([x * cos - y * sin, y * cos + x * sin], axis).flatten(-2).to(heads.dtype)
 
     if norm_weight is not None:
-        wide = latent.float()
+        wide = (torch.cat((latent, k_pe.flatten(1)), 1) if layout in V4_ROWS else latent).float()
         normed = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
-        latent = norm_weight * normed.to(latent.dtype)
+        latent, rope = (norm_weight * normed.to(latent.dtype)).tensor_split([latent.shape[1]], 1)
+        k_pe = rope if layout in V4_ROWS else k_pe
     kept = torch.where(known[: len(slots)], slots, -1)
     rope = rotated(k_pe.flatten(1)[:, None])
     write_latent_cache(latent, rope, cache, kept, layout=layout, scale=scale)
@@ -163,15 +171,21 @@ def gather_latent_cache(
         page = block_table[sequence, column]
         known = owned & (bounds[sequence] >= 0) & (column == position // page_size)
         known &= (page >= 0) & (page < pages)
-        rows = cache.view(torch.uint8)[page.clamp(0, pages - 1), position % page_size]
-        values = _decode_rows(rows, formats.stored_dtype(cache.dtype), layout, scale)
+        values = _decode_rows(
+            cache, (page.clamp(0, pages - 1), position % page_size), layout, scale
+        )
         result = torch.where(known[:, None], values, result)
     return result.to(dtype) if out is None else out.copy_(result)
 
 
-def _decode_rows(rows: Tensor, fp8_dtype: torch.dtype, layout: str, scale: Scale) -> Tensor:
+def _decode_rows(cache: Tensor, places: tuple[Tensor, Tensor], layout: str, scale: Scale) -> Tensor:
+    if layout in V4_ROWS:
+        data, scales = v4_fields(cache, layout)
+        return decode_v4(data[places], scales[places], layout)
+    rows = cache.view(torch.uint8)[places]
     if layout == "flat":
-        return rows.view(fp8_dtype).float() * scale_by_head(scale, rows.device)
+        stored = rows.view(formats.stored_dtype(cache.dtype))
+        return stored.float() * scale_by_head(scale, rows.device)
     return decode_tiled(rows)
 
 

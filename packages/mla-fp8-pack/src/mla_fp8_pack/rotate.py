@@ -26,6 +26,7 @@ from ._runtime.operator import Operator
 from ._runtime.plan import Plan, Step
 from ._runtime.slots import validate_slots
 from ._runtime.spec import HALF_DTYPES, INDEX_DTYPES, Spec
+from ._runtime.v4_formats import V4_ROWS
 
 Tensor = torch.Tensor
 
@@ -51,13 +52,14 @@ def rotate_and_write_latent(
 
     Args:
         q_pe: `[s, H, rope]`.
-        latent: `[s, 512]`, or any width in the flat layout.
+        latent: `[s, 512]`; `[s, 448]` in V4's layouts; or any width in the flat one.
         k_pe: `[s, rope]` or `[s, 1, rope]`.
         positions: `[s]`. One outside `cos_sin` gives NaN in its query, and writes nothing.
         cos_sin: `[positions, rope]`: the cosines and then the sines, in fp32 or 16 bits.
         cache: As for `write_latent_cache`.
         slots: The same.
-        norm_weight: `[latent]`, of a norm in Llama's style; None for no norm.
+        norm_weight: `[latent]`, of a norm in Llama's style; None for no norm. V4's layouts take
+            `[512]`, as those models norm the rope with the latent.
         eps: The norm's.
         interleaved: Whether neighbouring channels rotate together, or the two halves.
         layout: As for `write_latent_cache`.
@@ -76,7 +78,7 @@ def rotate_and_write_latent(
         interleaved=bool(interleaved), layout=layout,
     )  # fmt: skip
     call.scale, call.factor = split_scale("scale", scale)
-    call.scaled = layout == "tiled" and (call.scale is not None or call.factor != 1)
+    call.scaled = layout != "flat" and (call.scale is not None or call.factor != 1)
     call.validate = bool(validate)
     _rotate.run(call)
     return out
@@ -124,7 +126,8 @@ def _check(call: _Rotate[Spec]) -> None:
     if call.cos_sin.empty:
         raise ValueError("cos_sin has no rows; expected one for each position")
     if call.norm_weight:
-        call.norm_weight.require_rows((latent.dtype,), (rank,))
+        normed = rank + rope if call.layout in V4_ROWS else rank
+        call.norm_weight.require_rows((latent.dtype,), (normed,))
     require_scale(call.scale)
 
 

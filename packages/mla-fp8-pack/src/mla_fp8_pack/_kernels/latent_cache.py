@@ -7,6 +7,7 @@ from .._runtime.device import formats
 from .._runtime.device.dependent_launch import let_next_start, wait_for_previous
 from .._runtime.device.fp8 import load_scale
 from .._runtime.device.rows import load_rows, store_rows
+from .._runtime.device.v4 import is_v4, load_v4, scale_rows, store_v4, with_rope
 
 _SEARCH_WIDTH = tl.constexpr(32)
 
@@ -41,10 +42,15 @@ def write_rows(
         ropes = tl.zeros([BLOCK, F.channels - PARTS.main], tl.bfloat16)
     kept = (slot >= 0) & (slot < capacity)
     rows = cache + formats.slot_offsets(slot, F)
-    divisor = load_scale(scale, count, 0, factor)
-    formats.store(rows, latents, kept, divisor, 0, PARTS.main, F)
-    if F.channels > PARTS.main:
-        formats.store(rows, ropes, kept, divisor, PARTS.main, F.channels, F)
+    if is_v4(F):
+        if PARTS.tail:
+            latents = with_rope(latents, ropes)
+        store_v4(rows, slot % F.page_size, latents, kept, F)
+    else:
+        divisor = load_scale(scale, count, 0, factor)
+        formats.store(rows, latents, kept, divisor, 0, PARTS.main, F)
+        if F.channels > PARTS.main:
+            formats.store(rows, ropes, kept, divisor, PARTS.main, F.channels, F)
 
 
 @triton.jit
@@ -109,8 +115,11 @@ def gather_rows(
     # The tail comes first, so that its load does not wait behind a tiled latent's scaling.
     if PARTS.tail:
         tail = formats.load(rows, known, PARTS.main, PARTS.tail_block, F)
-    main = formats.load(rows, known, 0, PARTS.main_block, F).to(tl.float32)
-    multiplier = 1.0 if F.layout == "tiled" else load_scale(scale, count, 0, factor)
+    if is_v4(F):
+        main = load_v4(rows, scale_rows(rows, position % F.page_size, F), known, F)
+    else:
+        main = formats.load(rows, known, 0, PARTS.main_block, F).to(tl.float32)
+    multiplier = 1.0 if F.layout != "flat" else load_scale(scale, count, 0, factor)
     targets = out + tokens.to(tl.int64) * out_stride
     store_rows(targets, tl.where(known, main * multiplier, missing), live, PARTS.main)
     if PARTS.tail:

@@ -7,6 +7,7 @@ from .._runtime.device import formats
 from .._runtime.device.dependent_launch import let_next_start, wait_for_previous
 from .._runtime.device.fp8 import load_scale
 from .._runtime.device.rows import load_rows, store_rows
+from .._runtime.device.v4 import is_v4, store_v4, with_rope
 
 
 @triton.jit
@@ -44,11 +45,16 @@ def _rotated(pairs: tl.tuple, turns: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _normed(latents: tl.tensor, weights: tl.tensor, eps: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    wide = tl.where(tl.arange(0, S.rank_block)[None, :] < S.rank, latents.to(tl.float32), 0.0)
-    mean = tl.div_rn(tl.sum(wide * wide, 1, keep_dims=True), S.rank * 1.0)
-    rounded = (wide * tl.div_rn(1.0, tl.sqrt_rn(mean + eps))).to(latents.dtype)
-    return (rounded.to(tl.float32) * weights.to(tl.float32)).to(latents.dtype)
+def _norm_factor(values: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    wide = tl.where(tl.arange(0, values.shape[1])[None, :] < WIDTH, values.to(tl.float32), 0.0)
+    mean = tl.div_rn(tl.sum(wide * wide, 1, keep_dims=True), WIDTH * 1.0)
+    return tl.div_rn(1.0, tl.sqrt_rn(mean + eps))
+
+
+@triton.jit
+def _normed(values: tl.tensor, weights: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    rounded = (values.to(tl.float32) * factor).to(values.dtype)
+    return (rounded.to(tl.float32) * weights.to(tl.float32)).to(values.dtype)
 
 
 @triton.jit(
@@ -77,15 +83,28 @@ def rotate_and_write(
     latents = load_rows(latent + column * latent_stride, writes, S.rank, S.rank_block)
     if norm_weight is not None:
         weights = load_rows(norm_weight, writes, S.rank, S.rank_block)
+        if is_v4(F):
+            rope_weights = _load_pairs(norm_weight + S.rank, writes, S)
     divisor = load_scale(scale, count, 0, factor)
     known = (position >= 0) & (position < table_rows)
     turns = _load_turns(cos_sin + position * table_stride, known, S)
 
     if block == 0:
         kept, row = known & (slot >= 0) & (slot < capacity), cache + formats.slot_offsets(slot, F)
-        if norm_weight is not None:
-            latents = _normed(latents, weights, eps, S)
-        formats.store(row, latents, kept, divisor, 0, S.rank, F)
-        formats.store(row, _rotated(keys, turns), kept, divisor, S.rank, F.channels, F)
+        if is_v4(F):
+            if norm_weight is not None:
+                norm = _norm_factor(with_rope(latents, keys[0]), eps, F.channels)
+                latents = _normed(latents, weights, norm)
+                keys = (
+                    _normed(keys[0], rope_weights[0], norm),
+                    _normed(keys[1], rope_weights[1], norm),
+                )
+            whole = with_rope(latents, _rotated(keys, turns)).to(tl.float32)
+            store_v4(row, slot % F.page_size, whole, kept, F)
+        else:
+            if norm_weight is not None:
+                latents = _normed(latents, weights, _norm_factor(latents, eps, S.rank))
+            formats.store(row, latents, kept, divisor, 0, S.rank, F)
+            formats.store(row, _rotated(keys, turns), kept, divisor, S.rank, F.channels, F)
     out_rows = out + token * out_strides[0] + heads * out_strides[1]
     store_rows(out_rows, _rotated(queries, turns), heads < S.heads, S.rope)
