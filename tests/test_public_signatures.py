@@ -14,8 +14,13 @@ pytestmark = pytest.mark.host
 PACKAGES = [paged_decode_attn, bf16_fused_decode, mla_fp8_pack]
 ADAPTERS = {
     "hf": ("enable", "disable"),
-    "flash3": ("flash_attn_with_kvcache", "flash_attn_varlen_func", "get_scheduler_metadata"),
-    "flash_mla": ("flash_mla_with_kvcache", "get_mla_metadata"),
+    "flash3": (
+        "flash_attn_func",
+        "flash_attn_with_kvcache",
+        "flash_attn_varlen_func",
+        "get_scheduler_metadata",
+    ),
+    "flash_mla": ("flash_mla_with_kvcache", "flash_mla_sparse_fwd", "get_mla_metadata"),
 }
 
 

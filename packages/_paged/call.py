@@ -8,6 +8,7 @@ from .._runtime.arguments import require_scale
 from .._runtime.call import Call, T, Written
 from .._runtime.formats import require_tiled, row_channels
 from .._runtime.spec import HALF_DTYPES, INDEX_DTYPES, Spec
+from .._runtime.v4_formats import V4_ROWS, require_v4
 from .checks import require_caches, require_head_sizes
 
 MOST_TREE_TOKENS = 64
@@ -53,6 +54,14 @@ class Attention(Call[T]):
     value_scales: T | None = None
     q_scale: T | None = None  # of an e4m3 query; a float is part of `scale`
     sparse: bool = False  # the table lists slots, not pages
+    # A second cache of V4's rows with its own lists, which `selection` joins to the table.
+    extra_cache: T | None = None
+    extra_slots: T | None = None
+    extra_counts: T | None = None
+    extra_layout: str = "flat"
+    # FlashMLA's statistics. Its LSE leaves the sinks out, and is +inf for no key.
+    keys_lse: bool = False
+    largest_logits: bool = False  # `lse` has a last axis of two: the LSE, and the largest logit
     # What `pre-passes` makes of a tree's mask and of shared prefixes.
     tree: T | None = None
     tree_width: int = 0
@@ -94,6 +103,8 @@ def check(call: Attention[Spec]) -> None:
     require_caches(keys, values, query.dtype, call.key_scales, call.value_scales)
     if call.layout == "tiled":
         require_tiled(keys._replace(name="cache"), "pages", "page_size", 1)
+    elif call.layout in V4_ROWS:
+        require_v4(keys._replace(name="cache"), call.layout, "pages", "page_size", 1)
     else:
         require_head_sizes(keys, values)
     kv_heads, head_dim = keys.shape[2], row_channels(keys.shape[3], call.layout)
@@ -126,7 +137,8 @@ def check(call: Attention[Spec]) -> None:
     out_dtypes = (query.dtype,) if query.dtype in HALF_DTYPES else HALF_DTYPES
     call.out.require_rows(out_dtypes, (*query.shape[:-1], value_channels(call)))
     if call.lse:
-        call.lse._replace(name="lse_out").require_rows((torch.float32,), query.shape[:-1])
+        shape = (*query.shape[:-1], 2) if call.largest_logits else query.shape[:-1]
+        call.lse._replace(name="lse_out").require_rows((torch.float32,), shape)
         if not call.lse.empty and not call.lse.contiguous:
             raise ValueError(
                 f"lse_out has strides {list(call.lse.strides)}; expected a contiguous tensor"
@@ -138,8 +150,14 @@ def _check_selection(call: Attention[Spec]) -> None:
     call.block_table._replace(name="slots").require_rows(INDEX_DTYPES, (tokens, "topk"))
     if call.seq_lens:
         call.seq_lens._replace(name="slot_counts").require_rows(INDEX_DTYPES, (tokens,))
-    if call.key_cache.empty and not call.block_table.empty:
+    if call.key_cache.empty and (call.extra_cache or not call.block_table.empty):
         raise ValueError("cache has no pages; expected some for slots to name")
+    if call.extra_cache:
+        require_v4(call.extra_cache, call.extra_layout, "pages", "page_size", 1)
+    if call.extra_slots:
+        call.extra_slots.require_rows(INDEX_DTYPES, (tokens, "extra topk"))
+    if call.extra_counts:
+        call.extra_counts._replace(name="extra_slot_counts").require_rows(INDEX_DTYPES, (tokens,))
 
 
 def _check_rows(call: Attention[Spec]) -> None:

@@ -83,20 +83,24 @@ def require_head_sizes(key_cache: Spec, value_cache: Spec) -> None:
         )
 
 
-def validate_selection(cache: Tensor, slots: Tensor, counts: Tensor | None) -> None:
-    """Raise for the first token that the sparse kernel would answer with NaN."""
+def validate_selection(cache: Tensor, slots: Tensor, counts: Tensor | None, kind: str = "") -> None:
+    """Raise for the first token that the sparse kernel would answer with NaN.
+
+    `kind` comes before the arguments' names.
+    """
     capacity, width = cache.shape[0] * cache.shape[1], slots.shape[1]
     bad = (slots < NO_KEY) | (slots.long() >= capacity)
     if counts is not None:
         if too_many := (counts > width).nonzero().tolist():
             (token,) = too_many[0]
             raise ValueError(
-                f"slot_counts is {int(counts[token])} for token {token}; expected at most {width}"
+                f"{kind}slot_counts is {int(counts[token])} for token {token}; "
+                f"expected at most {width}"
             )
         bad &= torch.arange(width, device=slots.device) < counts[:, None]
     if places := bad.nonzero().tolist():
         raise ValueError(
-            f"slots is {int(slots[tuple(places[0])])} for token {places[0][0]}; "
+            f"{kind}slots is {int(slots[tuple(places[0])])} for token {places[0][0]}; "
             f"expected 0 to {capacity - 1}, or {NO_KEY} for no key"
         )
 

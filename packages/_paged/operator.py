@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from .._runtime.arguments import join_scale
-from .._runtime.fp8_reference import decode_tiled
+from .._runtime.call import changed
 from .._runtime.hardware import Hardware
 from .._runtime.operator import Operator
 from .._runtime.plan import Plan, Step
 from .._runtime.spec import Spec
-from . import pre_passes, reference
+from . import pre_passes, reference, selection
 from .call import Attention, check, tokens_of
 from .checks import join_block_scales, validate_rows, validate_selection
 from .choice import choose
-from .latent import as_paged
+from .latent import as_paged, decoded, joined, largest_logits
 from .order import in_one_order
 from .problem import describe
 
@@ -28,6 +28,8 @@ def _plan(card: Hardware | None, call: Attention[Spec]) -> Plan:
     steps: list[Step] = [_validate] if call.validate else []
     if card is None:
         return Plan([*steps, _run_reference])
+    if call.extra_slots:
+        return Plan([*steps, _after(selection.with_one_list)])
     if call.tree_mask:
         return Plan([*steps, _after(pre_passes.with_packed_tree)])
     if call.prefix_lens:
@@ -57,6 +59,8 @@ def _after(pre_pass: Callable[[Attention[Tensor]], list[Attention[Tensor]]]) -> 
 def _validate(call: Attention[Tensor]) -> None:
     if call.sparse or call.seq_lens is None:
         validate_selection(call.key_cache, call.block_table, call.seq_lens)
+        if call.extra_cache is not None and call.extra_slots is not None:
+            validate_selection(call.extra_cache, call.extra_slots, call.extra_counts, "extra_")
     else:
         validate_rows(
             call.key_cache, call.block_table, call.seq_lens, tokens_of(call), **_row_options(call)
@@ -80,12 +84,12 @@ def _row_options(call: Attention[Tensor]) -> dict[str, Any]:
 
 def _run_reference(call: Attention[Tensor]) -> None:
     query = call.query if call.rope_query is None else torch.cat([call.query, call.rope_query], -1)
-    keys, values = call.key_cache, call.value_cache
-    if call.layout == "tiled":
-        keys = decode_tiled(keys)
-        values = keys[..., : values.shape[3]]
+    keys, values = decoded(call.key_cache, call.value_cache, call.layout)
     if call.sparse or call.seq_lens is None:
         paged = as_paged(keys, values, call.block_table, call.seq_lens)
+        if call.extra_cache is not None and call.extra_slots is not None:
+            extra = decoded(call.extra_cache, call.extra_cache, call.extra_layout)
+            paged = joined(paged, as_paged(*extra, call.extra_slots, call.extra_counts))
     else:
         paged = keys, values, call.block_table, call.seq_lens
     reference.paged_decode_attention(
@@ -99,11 +103,17 @@ def _run_reference(call: Attention[Tensor]) -> None:
         v_scale=join_scale(call.v_scale, call.v_factor),
         out=call.out,
         lookahead=call.lookahead,
-        lse_out=call.lse,
+        lse_out=call.lse[..., 0] if call.lse is not None and call.largest_logits else call.lse,
         q_scale=call.q_scale,
         block_scales=join_block_scales(call.key_scales, call.value_scales),
         **_row_options(call),
     )
+    if call.lse is not None and call.keys_lse:
+        if call.sinks is not None:
+            _run_reference(changed(call, sinks=None, out=torch.empty_like(call.out)))
+        call.lse.masked_fill_(call.lse.isneginf(), torch.inf)
+        if call.largest_logits:
+            call.lse[..., 1] = largest_logits(query.double() * call.scale, paged)
 
 
 attention_op = Operator("attention", Attention, _plan)

@@ -4,6 +4,7 @@ It may follow from the card, the head sizes and the cache's format, and from not
 differ between two calls for one token.
 """
 
+from .._runtime.formats import SCALED_LAYOUTS
 from .._runtime.hardware import Hardware
 from .hopper.family import fits_hopper, folds_on_chip, hopper_keys, in_whole_lines
 from .hopper.latent import LATENT_TILING, has_latents
@@ -22,7 +23,9 @@ _SPARSE = 256, (16384, 65536)
 def in_one_order(card: Hardware, problem: Problem) -> Problem:
     """On Hopper the plain families take the Gluon ones' tiles, even where those cannot run."""
     latent, hopper = has_latents(problem), card.arch == 90
-    flat_fp8 = problem.key_format.element.bytes == 1 and problem.key_format.layout != "tiled"
+    flat_fp8 = (
+        problem.key_format.element.bytes == 1 and problem.key_format.layout not in SCALED_LAYOUTS
+    )
     parts = 2 if flat_fp8 and not (latent and hopper) else 1
     if problem.key_format.layout == "nvfp4":
         parts = 4

@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-from .._runtime.formats import CacheFormat, Element, cache_format
+from .._runtime.formats import SCALED_LAYOUTS, CacheFormat, Element, cache_format
 from .._runtime.hardware import Hardware
 from .._runtime.integers import power_of_two_above, power_of_two_below
 from .._runtime.spec import Spec
+from .._runtime.v4_formats import data_rows
 from .call import Attention, most_tokens_of, value_channels, value_layout
 
 
@@ -54,12 +55,17 @@ class Problem(NamedTuple):
     rope_apart: bool = False
     fp8_query: bool = False
     aligned: bool = False  # all rows of queries and caches start at multiples of 16 bytes
+    extra_format: CacheFormat | None = None  # of a sparse call's second cache
+    keys_lse: bool = False
+    largest_logits: bool = False
     order: Order | None = None  # if batch-invariant
 
 
 def describe(card: Hardware, call: Attention[Spec]) -> Problem:
     keys, values, ragged = call.key_cache, call.value_cache, call.cu_seqlens_q is not None
     key_format = cache_format(card, keys, call.k_scale, call.layout, call.key_scales)
+    extra = call.extra_cache and data_rows(call.extra_cache, call.extra_layout)
+    rows = call.query, call.rope_query, data_rows(keys, call.layout), data_rows(values, call.layout)
     return Problem(
         heads=_describe_heads(call, key_format.channels),
         key_format=key_format,
@@ -83,8 +89,11 @@ def describe(card: Hardware, call: Attention[Spec]) -> Problem:
         sparse=call.sparse,
         has_lengths=call.seq_lens is not None,
         rope_apart=call.rope_query is not None,
+        extra_format=extra and cache_format(card, extra, None, call.extra_layout),
+        keys_lse=call.keys_lse,
+        largest_logits=call.largest_logits,
         fp8_query=call.query.dtype.itemsize == 1,
-        aligned=all(x.rows_aligned(16) for x in (call.query, call.rope_query, keys, values) if x)
+        aligned=all(x.rows_aligned(16) for x in (*rows, extra) if x)
         and call.query.dtype.itemsize == 2
         and call.layout != "nvfp4",
     )
@@ -101,6 +110,7 @@ def rows_alone(problem: Problem) -> Problem:
         value_format=pages,
         softcap=False, alibi=False, sinks=False, lse=False,
         shared_lse=False, rope_apart=False, fp8_query=False, aligned=False,
+        extra_format=None, keys_lse=False, largest_logits=False,
     )  # fmt: skip
 
 
@@ -113,8 +123,8 @@ def _describe_heads(call: Attention[Spec], head_dim: int) -> Heads:
     main = power_of_two_below(head_dim)
     if main <= 16 or head_dim - main > main // 2:
         main = _block(head_dim)
-    # A compiled program may pass copies for views, but a tiled row has no values apart.
-    values_in_keys = call.layout == "tiled" or (
+    # A compiled program may pass copies for views, but such a row has no values apart.
+    values_in_keys = call.layout in SCALED_LAYOUTS or (
         values.origin == keys.origin
         and call.query.dtype.itemsize == 2
         and value_dim == main <= head_dim

@@ -11,14 +11,13 @@ import torch
 from .._runtime.arguments import Scale
 from .._runtime.fp8_reference import (
     decode_nvfp4,
-    decode_tiled,
     round_to_fp8,
     round_to_nvfp4,
     scale_by_head,
 )
 from .._runtime.slots import validate_slots, write_slots
 from .checks import pages_of, validate_rows, validate_selection
-from .latent import LatentQuery, as_paged, latent_views
+from .latent import LatentQuery, as_paged, decoded, joined, latent_views
 
 Tensor = torch.Tensor
 _MOST_SCORES = 1 << 26  # held at once
@@ -178,13 +177,23 @@ def sparse_mla_attention(
     out: Tensor | None = None,
     slot_counts: Tensor | None = None,
     batch_invariant: bool = False,
+    extra_cache: Tensor | None = None,
+    extra_slots: Tensor | None = None,
+    extra_slot_counts: Tensor | None = None,
+    extra_layout: str | None = None,
 ) -> Any:
     if validate:
         validate_selection(cache, slots, slot_counts)
     whole, keys, values = _expanded(query, cache, layout, cache_scale)
+    paged = as_paged(keys, values, slots, slot_counts)
+    if extra_cache is not None and extra_slots is not None:
+        if validate:
+            validate_selection(extra_cache, extra_slots, extra_slot_counts, "extra_")
+        extra = decoded(extra_cache[:, :, None], values, extra_layout or layout)
+        paged = joined(paged, as_paged(*extra, extra_slots, extra_slot_counts))
     return paged_decode_attention(
-        whole, *as_paged(keys, values, slots, slot_counts), scale=scale, k_scale=cache_scale,
-        v_scale=cache_scale, sinks=sinks, return_lse=return_lse, out=out,
+        whole, *paged, scale=scale, k_scale=cache_scale, v_scale=cache_scale, sinks=sinks,
+        return_lse=return_lse, out=out,
     )  # fmt: skip
 
 
@@ -193,9 +202,7 @@ def _expanded(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A query, keys and values for the usual attention."""
     main, rope, keys, values = latent_views(query, cache, layout, scale)
-    if layout == "tiled":
-        keys = decode_tiled(keys)
-    return main if rope is None else torch.cat([main, rope], -1), keys, keys[..., : values.shape[3]]
+    return main if rope is None else torch.cat([main, rope], -1), *decoded(keys, values, layout)
 
 
 def append_kv(

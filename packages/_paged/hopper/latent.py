@@ -27,7 +27,8 @@ def has_latents(problem: Problem) -> bool:
 
 
 def serves_latents(card: Hardware, problem: Problem) -> bool:
-    return has_latents(problem) and runs_gluon(card, problem)
+    known = problem.key_format.layout in ("flat", "tiled")
+    return has_latents(problem) and known and runs_gluon(card, problem)
 
 
 class LatentSplit:

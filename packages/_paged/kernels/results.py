@@ -14,6 +14,8 @@ from .pool import cache_scale
 from .rows import Row, token_and_head
 from .softmax import LOG2_E, MINUS_INFINITY, finite_or_zero, in_base_two
 
+_LARGEST = tl.constexpr(3e38)
+
 
 class Output(NamedTuple):
     out: tl.tensor
@@ -126,6 +128,24 @@ def _with_logit(maximum: tl.tensor, total: tl.tensor, logit: tl.tensor) -> tl.tu
 
 
 @triton.jit
+def _store_lse(
+    lse,
+    offsets: tl.tensor,
+    maximum: tl.tensor,
+    total: tl.tensor,
+    saw_nothing: tl.tensor,
+    live: tl.tensor,
+    P: tl.constexpr,
+) -> None:
+    NOTHING: tl.constexpr = float("inf") if P.keys_lse else MINUS_INFINITY
+    if P.largest_logits:
+        offsets *= 2
+        tl.store(lse + offsets + 1, tl.where(total == total, maximum * (1 / LOG2_E), total), live)
+    value = tl.where(saw_nothing, NOTHING, (maximum + tl.log2(total)) * (1 / LOG2_E))
+    tl.store(lse + offsets, value, live)
+
+
+@triton.jit
 def out_pointers(
     output: Output,
     index: tl.tensor,
@@ -177,13 +197,16 @@ def normalised(
         weighted = weighted * (factor * decay)[:, None] + before * weight[:, None]
         factor = 1.0
     saw_nothing = total == 0
+    if P.keys_lse:
+        _store_lse(output.lse, lse_offsets, maximum, total, saw_nothing, live, P)
     if P.sinks:
         sinks = in_base_two(tl.load(output.sinks + heads).to(tl.float32))
+        if P.keys_lse:  # FlashMLA lets an infinite sink take all the weight
+            sinks = tl.where(sinks > _LARGEST, _LARGEST, sinks)
         maximum, total, decay, _ = _with_logit(maximum, total, sinks)
         factor = factor * decay
-    if P.lse:
-        lse = tl.where(saw_nothing, MINUS_INFINITY, (maximum + tl.log2(total)) * (1 / LOG2_E))
-        tl.store(output.lse + lse_offsets, lse, live)
+    if P.lse and not P.keys_lse:
+        _store_lse(output.lse, lse_offsets, maximum, total, saw_nothing, live, P)
     factors = tl.where(saw_nothing, 0.0, factor / total)[:, None]
     if P.batch_invariant:  # a masked key may have changed the sign of a zero
         result = scaled(weighted, factors) + 0.0

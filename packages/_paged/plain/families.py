@@ -1,5 +1,6 @@
 """Two families over one main loop: one for rows with few new tokens, and one for any."""
 
+from ..._runtime.formats import SCALED_LAYOUTS
 from ..._runtime.hardware import Hardware
 from ..._runtime.launch import Kernel
 from ..._runtime.plan import Plan
@@ -33,7 +34,7 @@ class SplitFamily:
         """Eight, or more where their query tiles have room."""
         tile = self.tiling(card, problem, None if problem.ragged else WIDEST_QUERIES).queries
         if serves_latents(card, problem):  # which is quicker than a second query tile
-            slow = problem.key_format.layout == "tiled" or problem.batch_invariant
+            slow = problem.key_format.layout in SCALED_LAYOUTS or problem.batch_invariant
             return 0 if slow else min(tile, 16) // problem.heads.group
         return tokens_in_tiles(problem, USUAL_MOST_TOKENS, tile)
 

@@ -1,6 +1,6 @@
 """Tile sizes. They follow from the card and the problem, never the data."""
 
-from ..._runtime.formats import NVFP4_BLOCK
+from ..._runtime.formats import NVFP4_BLOCK, SCALED_LAYOUTS
 from ..._runtime.hardware import Hardware
 from ..._runtime.integers import power_of_two_above, power_of_two_below
 from ..family import Tiling
@@ -18,7 +18,7 @@ def _key_bytes(problem: Problem) -> int:
     )
     if stored.layout == "nvfp4":
         return channels // 2 + channels // NVFP4_BLOCK
-    return channels * (2 if stored.layout == "tiled" else stored.element.bytes)
+    return channels * (2 if stored.layout in SCALED_LAYOUTS else stored.element.bytes)
 
 
 def tiling_for(card: Hardware, problem: Problem, queries: int) -> Tiling:
@@ -45,7 +45,7 @@ def _ordered_tiling(card: Hardware, problem: Problem, order: Order, queries: int
 
 def _free_tiling(card: Hardware, problem: Problem, queries: int) -> Tiling:
     heads, key_bytes = problem.heads, _key_bytes(problem)
-    fp8, tiled = problem.key_format.element.bytes == 1, problem.key_format.layout == "tiled"
+    fp8, tiled = problem.key_format.element.bytes == 1, problem.key_format.layout in SCALED_LAYOUTS
     widest = WIDEST_QUERIES if heads.value_block <= 256 else 16
     # On sm_100, Triton 3.9 sends FP8 tiles of 8 queries through tensor memory, and spills.
     narrowest = 16 if fp8 and card.arch == 100 else 8

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from kernel_testing import assert_close_to_float64, assert_same_bits
+from kernel_testing import assert_close_to_float64, assert_same_bits, assert_serves
 from kernel_testing.inputs.dense import normal
 from kernel_testing.inputs.paged import assert_attention_close
-from paged_decode_attn import flash_attn_with_kvcache
+from paged_decode_attn import flash3, flash_attn_func, flash_attn_with_kvcache
 
 
 def dense(query, keys, values, left, right):
@@ -48,6 +48,33 @@ def test_append_then_attend(device, table_name, causal, window):
         exact, exact_lse = dense(query[row], keys, values, window[0], 0 if causal else window[1])
         assert_attention_close(out[row], exact)
         assert_close_to_float64(lse[row], exact_lse, atol=1e-5)
+
+
+@pytest.mark.parametrize("attend", [flash_attn_func, flash3.flash_attn_func], ids=["2", "3"])
+@pytest.mark.parametrize(("causal", "window"), [(False, (-1, -1)), (True, (9, 5)), (False, (0, 1))])
+def test_a_batch_of_one_length(device, attend, causal, window):
+    query, heads_first = normal(device, 2, 11, 4, 32), normal(device, 2, 2, 2, 27, 32)
+    keys, values = heads_first.transpose(2, 3)
+    out, lse, *_ = attend(
+        query, keys, values, causal=causal, window_size=window, return_attn_probs=True
+    )
+    for row in range(2):
+        exact = dense(query[row], keys[row], values[row], window[0], 0 if causal else window[1])
+        assert_attention_close(out[row], exact[0])
+        assert_close_to_float64(lse[row], exact[1], atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_batch_serves_and_refuses(device):
+    query, (keys, values) = normal(device, 2, 3, 4, 32), normal(device, 2, 2, 5, 2, 32)
+    assert_serves(lambda: flash_attn_func(query, keys, values), device)
+    assert not flash_attn_func(query, keys[:, :0], values[:, :0]).any()
+    with pytest.raises(ValueError, match="dropout_p"):
+        flash_attn_func(query, keys, values, 0.1)
+    with pytest.raises(ValueError, match="the same rows"):
+        flash_attn_func(query[:1], keys, values)
+    with pytest.raises(ValueError, match="gradient"):
+        flash_attn_func(query, keys.clone().requires_grad_(), values)
 
 
 @pytest.mark.parametrize(("cache_seqlens", "length"), [(None, 20), (7, 7)])

@@ -3,12 +3,16 @@
 import pytest
 import torch
 
-from kernel_testing import assert_same_bits
+from kernel_testing import Guarded, assert_same_bits, assert_serves, stand_in_card
 from kernel_testing.inputs.latent import latent_tensors, make_latent_inputs, random_selection
 from kernel_testing.inputs.paged import assert_attention_close
-from paged_decode_attn import mla_attention
+from paged_decode_attn import mla_attention, reference
 from paged_decode_attn._runtime.fp8_reference import decode_tiled
-from paged_decode_attn.flash_mla import flash_mla_with_kvcache, get_mla_metadata
+from paged_decode_attn.flash_mla import (
+    flash_mla_sparse_fwd,
+    flash_mla_with_kvcache,
+    get_mla_metadata,
+)
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -84,24 +88,80 @@ def test_a_named_format_into_out(device, kv_format, rope, sparse):
     assert_attention_close(out[0], scores.softmax(-1) @ keys[:, :512])
 
 
+@pytest.mark.parametrize(("layout", "extra_layout"), [("v4", "v4"), ("v4.1", "v4.1-fp4")])
+def test_two_caches_with_sinks_and_lengths(device, layout, extra_layout):
+    main = make_latent_inputs([40] * 4, device, storage=layout)
+    extra = make_latent_inputs([30] * 4, device, storage=extra_layout, page_size=2)
+    slots, extra_slots = random_selection(main, 32), random_selection(extra, 24)
+    sinks, counts = torch.randn(16, device=device) + 3, torch.tensor([[20, 0], [9, 0]]).to(device)
+    out, lse = flash_mla_with_kvcache(
+        main.query.view(2, 2, 16, 512), main.key_cache, None, None, 512, None, None, None, False,
+        True, slots.view(2, 2, -1), sinks, extra.key_cache, extra_slots.view(2, 2, -1), *counts,
+    )  # fmt: skip
+    counts = counts.repeat_interleave(2, 1)
+    exact, exact_lse = reference.sparse_mla_attention(
+        main.query.double(), main.key_cache[:, :, 0], slots, **main.options, slot_counts=counts[0],
+        extra_cache=extra.key_cache[:, :, 0], extra_slots=extra_slots, extra_slot_counts=counts[1],
+        extra_layout=extra_layout, return_lse=True,
+    )  # fmt: skip
+    assert_attention_close(out.flatten(0, 1), exact * (exact_lse - sinks).sigmoid()[..., None])
+    torch.testing.assert_close(lse[0].T, exact_lse[:2].float())
+    assert lse[1].isposinf().all()
+
+
+@pytest.mark.parametrize("channels", [576, pytest.param(512, marks=pytest.mark.slow)])
+def test_sparse_prefill_skips_indices_outside_the_keys(device, channels):
+    query = torch.randn(3, 8, channels, device=device).bfloat16()
+    keys = torch.randn(50, 1, channels, device=device).bfloat16()
+    indices = torch.randint(-20, 70, (3, 1, 80), dtype=torch.int32, device=device)
+    indices[0, 0, :3], indices[2] = torch.tensor([49, 50, 2**31 - 1]), 50
+    sinks = torch.tensor([-torch.inf, torch.inf, *range(6)], device=device)
+    lengths, given = torch.tensor([80, 33, 80], device=device), indices.clone()
+
+    def attend(out=None):
+        return flash_mla_sparse_fwd(query, keys, given, 0.05, 512, sinks, lengths, out)
+
+    guarded = Guarded((3, 8, 512), query.dtype, device, row_gap=16)
+    results = [attend(guarded.tensor)]
+    guarded.assert_intact()
+    assert_same_bits(given, indices)
+    if device.type == "cpu":
+        with stand_in_card(None):
+            results.append(attend())
+    seen = (indices >= 0) & (indices < 50) & (torch.arange(80).to(device) < lengths[:, None, None])
+    chosen = keys[indices[:, 0].clamp(0, 49), 0].double()
+    scores = (query.double() @ chosen.mT * 0.05).masked_fill(~seen, -torch.inf)
+    share = (scores.logsumexp(-1) - sinks).sigmoid()[..., None]
+    for out, largest, lse in results:
+        assert_attention_close(out[:2], (scores.softmax(-1) @ chosen[..., :512] * share)[:2])
+        torch.testing.assert_close(largest, scores.amax(-1).float())
+        torch.testing.assert_close(lse[:2], scores.logsumexp(-1)[:2].float())
+        assert (out[2].any(), lse[2].isposinf().all(), lse.is_contiguous()) == (False, True, True)
+    if channels == 512:
+        assert_serves(attend, device)
+
+
 @pytest.mark.parametrize(
-    ("row_bytes", "kv_format", "message"),
+    ("row_bytes", "change", "message"),
     [
-        (528, None, "FlashMLA reads as V41;"),
-        (584, None, "FlashMLA reads as V4;"),
-        (352, None, "FlashMLA reads as V32_NVFP4"),
-        (528, "V41", "kv_format is 'V41'"),
-        (528, "V32", "kv_format is 'V32'"),
-        (656, "V32_NO_ROPE", "kv_format is 'V32_NO_ROPE'"),
+        (352, {}, "rows of 352 bytes"),
+        (288, {}, "rows of 288 bytes"),
+        (528, {"use_legacy": True}, "not today's V41"),
+        (528, {"use_legacy": True, "kv_format": "V41"}, "not today's V41"),
+        (528, {"tile_scheduler_metadata": torch.empty(1)}, "not today's V41"),
+        (528, {"kv_format": "V32"}, "kv_format is 'V32'"),
+        (656, {"kv_format": "V32_NO_ROPE"}, "kv_format is 'V32_NO_ROPE'"),
+        (584, {"extra_topk_length": torch.empty(1)}, "extra_k_cache is None"),
+        (584, {"topk_length": torch.empty(2)}, "topk_length has shape"),
     ],
 )
-def test_a_rows_size_never_chooses_between_formats(device, row_bytes, kv_format, message):
+def test_no_row_is_read_in_a_format_that_it_may_not_have(device, row_bytes, change, message):
     query = torch.zeros(1, 1, 16, 512, dtype=torch.bfloat16, device=device)
     cache, out = query.new_zeros(1, 64, 1, row_bytes).byte(), torch.ones_like(query)
     with pytest.raises(ValueError, match=message):
         flash_mla_with_kvcache(
-            query, cache, None, None, 512, None, is_fp8_kvcache=True, kv_format=kv_format, out=out,
-            indices=query.new_zeros(1, 1, 64).int(),
+            query, cache, None, None, 512, **{"tile_scheduler_metadata": None, **change},
+            is_fp8_kvcache=True, out=out, indices=query.new_zeros(1, 1, 64).int(),
         )  # fmt: skip
     assert (out == 1).all()
 
@@ -117,7 +177,7 @@ def test_a_rows_size_never_chooses_between_formats(device, row_bytes, kv_format,
         ({"attn_sink": torch.empty(1)}, "attn_sink has shape"),
         ({"heads_per_group": 8}, "heads_per_group is not supported"),
         ({"block_table": None}, "expected block_table"),
-        ({"extra_k_cache": torch.empty(1)}, "DeepSeek V4"),
+        ({"extra_k_cache": torch.empty(1)}, "nor an extra cache"),
         ({"indices": torch.empty(1, 1, 4), "causal": True}, "causal is True"),
     ],
 )

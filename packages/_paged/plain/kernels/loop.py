@@ -7,6 +7,8 @@ import triton.language as tl
 
 from ...._runtime.device.formats import load
 from ...._runtime.device.fp8 import decode_fp8
+from ...._runtime.device.v4 import is_v4
+from ...._runtime.formats import SCALED_LAYOUTS
 from ...kernels.masks import Scoring, Span, in_span, keys_all_see, logits_of, masked
 from ...kernels.order import (
     fold_statistics,
@@ -20,6 +22,7 @@ from ...kernels.pool import Pool, is_listed
 from ...kernels.queries import QuerySource, head_scale, into_fp16_range, query_rows, scoring_of
 from ...kernels.results import Partials, store_partials
 from ...kernels.rows import Row
+from ...kernels.selection import is_known, load_selected
 from ...kernels.softmax import MINUS_INFINITY, above_zero, factor_and_shift, finite_or_zero
 from ...problem import Problem
 from .pages import ids_from, in_plain_steps, load_parts, tile_ids, tile_rows
@@ -57,7 +60,7 @@ def _meets_fp16(P: Problem) -> bool:
     """Whether the keys are widened to fp16, and not to the query's dtype."""
     if P.order:
         return P.order.parts > 1
-    return P.key_format.element.bytes == 1 and P.key_format.layout != "tiled"
+    return P.key_format.element.bytes == 1 and P.key_format.layout not in SCALED_LAYOUTS
 
 
 @triton.constexpr_function
@@ -219,8 +222,11 @@ def attend(
         for run in tl.static_range(len(ids)):
             largest_ids = tl.maximum(largest_ids, ids[run])
         # Carried by hand, the ids stay in registers and cost the pipeline no stage.
-        ids = tile_ids(table, first + KEYS, span.end, P, W)
-        keys = load_parts(key_rows, live, H.main_block, 0, KEY_FORMAT, P, W)
+        own_ids, ids = ids, tile_ids(table, first + KEYS, span.end, P, W)
+        if is_v4(KEY_FORMAT):
+            keys = (load_selected(pool, own_ids[0], live, P),)
+        else:
+            keys = load_parts(key_rows, live, H.main_block, 0, KEY_FORMAT, P, W)
         if KEY_FORMAT.element.bytes == 1 and not _meets_fp16(P):
             keys = (in_plain_steps(keys[0].to(queries.main.dtype), KEY_FORMAT, P),)
         scores = zeros
@@ -289,6 +295,6 @@ def attend(
     else:
         total = tl.sum(totals, KEY_AXIS) if SUM_LATE else totals
     largest_id = tl.max(largest_ids) if W.run == 1 else largest_ids
-    good = row.valid & (largest_id < pool.pages.to(largest_id.dtype))
+    good = row.valid & is_known(pool, largest_id, P)
     total = tl.where(good, total, float("nan"))
     return _by_query(sums, W), maximum, total

@@ -58,6 +58,7 @@ def paged_attention(
     query, rope_query, k_scale, alibi_slopes, tree, scale: float, k_factor: float, softcap: float,
     query_strides: tl.tuple, rope_strides: tl.tuple, slopes_row_stride: tl.tensor, tree_row_stride: int,
     q_scale, key_cache, value_cache, key_scales, value_scales, block_table, pages: int, pool_address,
+    extra_cache,
     out, lse, shared_lse, sinks, v_scale, v_factor: float,
     out_row_stride: tl.tensor, out_token_stride: tl.tensor, out_head_stride: tl.tensor,
     partials: int, block_partials: int, costs_start: int,
@@ -81,7 +82,14 @@ def paged_attention(
     kv_head, query_tile = lane % P.heads.kv_heads, lane // P.heads.kv_heads
     pool = pool_of(
         current_pool(
-            key_cache, value_cache, block_table, pages, pool_address, key_scales, value_scales
+            key_cache,
+            value_cache,
+            block_table,
+            pages,
+            pool_address,
+            key_scales,
+            value_scales,
+            extra_cache,
         ),
         kv_head,
         P,

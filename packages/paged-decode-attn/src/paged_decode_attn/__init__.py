@@ -6,13 +6,14 @@ from ._paged.attention import paged_decode_attention
 from ._paged.merge import merge_states
 from ._paged.mla import mla_attention, sparse_mla_attention
 from .fish import fish_decode_kvcache_attn_triton, is_available, load_error
-from .flash import flash_attn_varlen_func, flash_attn_with_kvcache
+from .flash import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 
 __version__ = "0.1.0"
 __all__ = [
     "append_kv",
     "fish_decode_kvcache_attn_triton",
     "flash3",
+    "flash_attn_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
     "flash_mla",

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ._flash.calls import varlen, with_kvcache
+from ._flash.calls import batched, varlen, with_kvcache
 
 Tensor = torch.Tensor
 
@@ -54,6 +54,34 @@ def flash_attn_with_kvcache(
     )  # fmt: skip
 
 
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    **others: Any,
+) -> Any:
+    """The forward pass over `[B, tokens, heads, D]`. The last query lines up with the last key.
+
+    `return_attn_probs` adds the LSE, `[B, Hq, T]`, and an empty tensor for the dropout's mask.
+    """
+    _require_no_dropout(dropout_p)
+    if return_attn_probs:
+        others["return_softmax_lse"] = True
+    result = batched(
+        q, k, v, softmax_scale=softmax_scale, causal=causal, window_size=window_size,
+        softcap=softcap, alibi_slopes=alibi_slopes, **others,
+    )  # fmt: skip
+    return (*result, q.new_empty(0)) if return_attn_probs else result
+
+
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -77,8 +105,7 @@ def flash_attn_varlen_func(
 
     `return_attn_probs` adds the LSE, `[Hq, tokens]`, and an empty tensor for the dropout's mask.
     """
-    if dropout_p:
-        raise ValueError(f"dropout_p is {dropout_p}; expected 0, as this is for inference")
+    _require_no_dropout(dropout_p)
     if return_attn_probs:
         others["return_softmax_lse"] = True
     result = varlen(
@@ -87,3 +114,8 @@ def flash_attn_varlen_func(
         alibi_slopes=alibi_slopes, **others,
     )  # fmt: skip
     return (*result, q.new_empty(0)) if return_attn_probs else result
+
+
+def _require_no_dropout(dropout_p: float) -> None:
+    if dropout_p:
+        raise ValueError(f"dropout_p is {dropout_p}; expected 0, as this is for inference")

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ._flash.calls import varlen, with_kvcache
+from ._flash.calls import batched, varlen, with_kvcache
 
 Tensor = torch.Tensor
 
@@ -52,6 +52,37 @@ def flash_attn_with_kvcache(
         softmax_scale=softmax_scale, causal=causal, window_size=window_size,
         attention_chunk=attention_chunk, softcap=softcap, return_softmax_lse=return_softmax_lse,
         **others,
+    )  # fmt: skip
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+    *,
+    return_softmax_lse: bool = False,
+    **others: Any,
+) -> Any:
+    """The forward pass over `[B, tokens, heads, D]`. The LSE is `[B, Hq, T]`."""
+    return batched(
+        q, k, v, softmax_scale=softmax_scale, causal=causal, qv=qv, q_descale=q_descale,
+        k_descale=k_descale, v_descale=v_descale, window_size=window_size,
+        attention_chunk=attention_chunk, softcap=softcap,
+        return_softmax_lse=return_attn_probs or return_softmax_lse, **others,
     )  # fmt: skip
 
 

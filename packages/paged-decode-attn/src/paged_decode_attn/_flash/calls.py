@@ -1,4 +1,4 @@
-"""The two calls, with every argument of either version as a keyword."""
+"""The three calls, with every argument of either version as a keyword."""
 
 from typing import Any
 
@@ -81,6 +81,22 @@ def with_kvcache(
     append_kv(k, v, k_cache, v_cache, slots, k_scale=k_scale, v_scale=v_scale)
     lengths = rows.seq_lens + (k.shape[1] if bounds is None else bounds.diff())
     return attend(q, k_cache, v_cache, rows._replace(seq_lens=lengths), options)
+
+
+def batched(q: Tensor, k: Tensor, v: Tensor, **others: Any) -> Any:
+    """Each key is a page, since pages of a whole row would compile anew for each length."""
+    options = options_from(**others)
+    for name, heads in (("q", q), ("k", k), ("v", v)):
+        require_tensor(name, heads, 4)
+    rows, length = k.shape[:2]
+    if q.shape[0] != rows or v.shape[:3] != k.shape[:3]:
+        raise ValueError(
+            f"q has shape {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}; "
+            "expected the same rows, and the same tokens and heads in k and v"
+        )
+    in_order = torch.arange(rows * length, dtype=torch.int32, device=k.device).view(rows, length)
+    keys, values = k.flatten(0, 1)[:, None], v.flatten(0, 1)[:, None]
+    return attend(q, keys, values, Rows(in_order, in_order.new_full((rows,), length)), options)
 
 
 def varlen(
