@@ -52,6 +52,7 @@ class CacheFormat(NamedTuple):
     head_stride: int
     even_rows: bool  # each row starts at an even address
     block_scales: "CacheFormat | None" = None  # NVFP4's, which lie like a flat e4m3 cache
+    scales_in_words: bool = False  # each row of those is whole, aligned words of 32 bits
 
 
 def stored_dtype(cache_dtype: torch.dtype) -> torch.dtype:
@@ -99,4 +100,7 @@ def cache_format(
         head_stride=cache.stride(2) if len(cache.shape) == 4 else 0,
         even_rows=cache.rows_aligned(2),
         block_scales=cache_format(card, block_scales, None) if block_scales else None,
+        scales_in_words=bool(
+            block_scales and block_scales.rows_aligned(4) and block_scales.shape[-1] % 4 == 0
+        ),
     )

@@ -52,6 +52,9 @@ class Descriptor(NamedTuple):
             # The driver encodes it in the thread's context, which a new thread does not have yet.
             torch.cuda.set_device(tensor.device)
             _thread.has_context = True
+        return self.describe(tensor)
+
+    def describe(self, tensor: torch.Tensor) -> Any:
         return _descriptor_type().from_tensor(tensor, list(self.block))
 
 

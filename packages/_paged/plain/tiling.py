@@ -33,7 +33,9 @@ def _ordered_tiling(card: Hardware, problem: Problem, order: Order, queries: int
     tiling = _free_tiling(card, problem, min(queries, WIDEST_QUERIES // 2))
     if card.arch == 100:  # its two kinds of tensor core are not known to round alike
         tiling = tiling._replace(queries=max(tiling.queries, 16), keys_first=False)
-    if order.keys > tiling.keys:
+    if order.keys > tiling.keys and problem.key_format.layout == "nvfp4":
+        tiling = tiling._replace(programs_per_sm=min(tiling.programs_per_sm, 8 // tiling.warps))
+    elif order.keys > tiling.keys:
         widened = problem.key_format.element.bytes == 1 and order.parts == 1
         room = card.shared_memory - 2 * tiling.queries * (problem.key_format.channels + order.keys)
         buffers = room // (order.keys * _key_bytes(problem) * (1 + widened))
@@ -54,6 +56,8 @@ def _free_tiling(card: Hardware, problem: Problem, queries: int) -> Tiling:
     wide_enough = min(heads.main_block, heads.value_block) >= 32
     parts = 2 if fp8 and not tiled and tile < 64 and wide_enough else 1
     if problem.key_format.layout == "nvfp4":
+        if tile < 64:
+            return _nvfp4_tiling(card, problem, tile)
         parts = 4
     # A key costs more instructions in FP8, so its steps are longer where the registers allow.
     most_keys = 128 if parts == 2 and tile == 8 and key_bytes >= 256 else 64
@@ -68,6 +72,18 @@ def _free_tiling(card: Hardware, problem: Problem, queries: int) -> Tiling:
     small = key_bytes <= 256 and keys <= 64 and tile <= (16 if fp8 else 8)
     stages = 3 if 4 * keys * key_bytes <= card.shared_memory else 2  # heads of 512 on a small card
     return Tiling(tile, keys, 4, stages, 3 if small else 2, tile == 8, prefetched, parts)
+
+
+def _nvfp4_tiling(card: Hardware, problem: Problem, tile: int) -> Tiling:
+    """Unpacking bounds the speed, so no two warps may unpack one word.
+
+    A warp takes 16 words of each value, which are 64 channels. Small programs make up the numbers.
+    """
+    warps, keys = min(problem.heads.value_block // 64, 4), 64
+    resident_warps = 12 if tile <= 8 and problem.heads.value_block <= 256 else 8
+    room = 2 * keys * _key_bytes(problem) + 2 * tile * (problem.heads.main_block + keys) + 1024
+    programs = max(min(resident_warps // warps, card.shared_memory // room), 1)
+    return Tiling(tile, keys, warps, 3, programs, True, keys if card.dependent_launch else 0, 4)
 
 
 def row_independent_tiling(card: Hardware, problem: Problem) -> Tiling:

@@ -78,7 +78,7 @@ def store(
 
 
 @triton.jit
-def _load_words(
+def load_words(
     rows,
     live: tl.tensor,
     FIRST: tl.constexpr,
@@ -109,13 +109,13 @@ def load(
     """
     ELEMENT: tl.constexpr = F.element
     if F.layout == "tiled" and FIRST > 0:
-        values = _load_words(tiled_rope(rows), live, 0, BLOCK, BLOCK, 0)
+        values = load_words(tiled_rope(rows), live, 0, BLOCK, BLOCK, 0)
     else:
-        values = _load_words(rows, live, FIRST, BLOCK, F.channels, ROW_AXIS)
+        values = load_words(rows, live, FIRST, BLOCK, F.channels, ROW_AXIS)
         if ELEMENT.bytes == 1:
             values = decode_fp8(values, ELEMENT)
         if F.layout == "tiled":
-            scales = _load_words(tile_scales(rows), live, 0, _TILES, _TILES, 0)
+            scales = load_words(tile_scales(rows), live, 0, _TILES, _TILES, 0)
             tiles = values.to(tl.float32).reshape(values.shape[0], _TILES, _TILE)
             values = (tiles * scales[:, :, None]).reshape(values.shape)
     return values
@@ -132,12 +132,12 @@ def load_even_and_odd(
     ELEMENT: tl.constexpr = F.element
     if F.even_rows:
         words = rows.to(tl.pointer_type(tl.uint16))
-        pairs = _load_words(words, live, 0, BLOCK // 2, F.channels // 2, ROW_AXIS)
+        pairs = load_words(words, live, 0, BLOCK // 2, F.channels // 2, ROW_AXIS)
         parts = decode_fp8_pairs(pairs, ELEMENT)
     else:
         parts = ()
         for part in tl.static_range(2):
-            encoded = _load_words(
+            encoded = load_words(
                 rows + part, live, 0, BLOCK // 2, F.channels // 2, ROW_AXIS, STEP=2
             )
             parts += (decode_fp8(encoded, ELEMENT),)

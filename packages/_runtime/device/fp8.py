@@ -66,6 +66,22 @@ def decode_fp8_pairs(pairs: tl.tensor, E: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def decode_e4m3_at(words: tl.tensor, places: tl.tensor, E: tl.constexpr) -> tl.tensor:
+    """Byte `places` of each uint32 word, in fp16."""
+    if E.native:
+        TEXT: tl.constexpr = (
+            "{ .reg .b32 t; .reg .b16 picked, rest; mad.lo.u32 t, $4, 16, $3; add.u32 t, t, 64; "
+            "prmt.b32 t, $1, $2, t; mov.b32 {picked, rest}, t; cvt.rn.f16x2.e4m3x2 $0, picked; }"
+        )
+        values = tl.inline_asm_elementwise(
+            TEXT, "=r,r,r,r,r", [words, places], tl.float16, is_pure=True, pack=2
+        )
+    else:
+        values = decode_fp8((words >> 8 * places).to(tl.uint8), E)
+    return values
+
+
+@triton.jit
 def load_scale(tensor, heads: tl.tensor, STRIDE: tl.constexpr, number: tl.tensor) -> tl.tensor:
     """The heads' scales, which came either as a device tensor or as a float."""
     if tensor is None:

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 
 from .. import formats
-from .fp8 import decode_fp8, encode_fp8
+from .formats import load_words
+from .fp8 import decode_e4m3_at, decode_fp8, encode_fp8
 from .rows import store_rows
 
 _BLOCK = tl.constexpr(formats.NVFP4_BLOCK)
@@ -45,16 +46,55 @@ def widen_nvfp4(words: tl.tensor, scales: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def load_nvfp4(rows, scale_rows, live: tl.tensor, BLOCK: tl.constexpr, F: tl.constexpr) -> tl.tuple:
-    """`widen_nvfp4` of a column of rows, with zeros for dead rows and past a row's end."""
+def _repeated(tile: tl.tensor, TIMES: tl.constexpr, ROW_AXIS: tl.constexpr) -> tl.tensor:
+    """With each element of a row so many times in turn."""
+    HEIGHT: tl.constexpr = tile.shape[0]
+    WIDTH: tl.constexpr = tile.shape[1]
+    if ROW_AXIS == 0:
+        tile = tile[:, :, None].broadcast_to(HEIGHT, WIDTH, TIMES).reshape(HEIGHT, WIDTH * TIMES)
+    else:
+        tile = tile[:, None, :].broadcast_to(HEIGHT, TIMES, WIDTH).reshape(HEIGHT * TIMES, WIDTH)
+    return tile
+
+
+@triton.jit
+def _as_if_loaded(numbers: tl.tensor) -> tl.tensor:
+    """Triton computes a dot's operand in the dot's registers only if it comes from loads alone."""
+    nowhere = numbers.to(tl.int64).to(tl.pointer_type(numbers.dtype))
+    return tl.load(nowhere, tl.program_id(0) < 0, other=numbers)
+
+
+@triton.jit
+def _load_scales(
+    rows, live: tl.tensor, COUNT: tl.constexpr, F: tl.constexpr, ROW_AXIS: tl.constexpr
+) -> tl.tensor:
+    """By the word if they can. Any load of bytes makes Triton pick a slower layout for the dot."""
     ELEMENT: tl.constexpr = F.element
-    words, blocks = tl.arange(0, BLOCK // 4)[None, :], tl.arange(0, BLOCK // _BLOCK)[None, :]
+    END: tl.constexpr = F.channels // _BLOCK
+    if F.scales_in_words:
+        starts = rows.to(tl.pointer_type(tl.uint32))
+        words = _repeated(load_words(starts, live, 0, COUNT // 4, END // 4, ROW_AXIS), 4, ROW_AXIS)
+        places = tl.expand_dims(_as_if_loaded(tl.arange(0, COUNT) % 4), ROW_AXIS)
+        scales = decode_e4m3_at(words, places, ELEMENT)
+    else:
+        scales = decode_fp8(load_words(rows, live, 0, COUNT, END, ROW_AXIS), ELEMENT)
+    return scales
+
+
+@triton.jit
+def load_nvfp4(
+    rows,
+    scale_rows,
+    live: tl.tensor,
+    BLOCK: tl.constexpr,
+    F: tl.constexpr,
+    ROW_AXIS: tl.constexpr = 0,
+) -> tl.tuple:
+    """`widen_nvfp4` of the first `BLOCK` channels, with zeros for dead rows and past a row's end."""
     starts = rows.to(tl.pointer_type(tl.uint16))
-    words = tl.load(starts + words, live & (words < F.channels // 4), other=0)
-    scales = tl.load(scale_rows + blocks, live & (blocks < F.channels // _BLOCK), other=0)
-    scales = decode_fp8(scales, ELEMENT)[:, :, None]
-    scales = scales.broadcast_to(words.shape[0], BLOCK // _BLOCK, _BLOCK // 4)
-    return widen_nvfp4(words, scales.reshape(words.shape))
+    words = load_words(starts, live, 0, BLOCK // 4, F.channels // 4, ROW_AXIS)
+    scales = _load_scales(scale_rows, live, BLOCK // _BLOCK, F, ROW_AXIS)
+    return widen_nvfp4(words, _repeated(scales, _BLOCK // 4, ROW_AXIS))
 
 
 @triton.jit

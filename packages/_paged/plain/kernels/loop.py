@@ -103,7 +103,7 @@ def _load_queries(
 @triton.jit
 def _score(queries: tl.tensor, keys: tl.tensor, scores: tl.tensor, W: tl.constexpr) -> tl.tensor:
     if W.tiling.keys_first:
-        scores = tl.dot(keys, tl.trans(queries), scores)
+        scores = tl.dot(keys, queries, scores)
     else:
         scores = tl.dot(queries, tl.trans(keys), scores)
     return scores
@@ -199,7 +199,9 @@ def attend(
     ids = tile_ids(table, span.first, span.end, P, W)  # in flight together with the queries
     queries = _load_queries(source, index, row, kv_head, first_query + tl.arange(0, QUERIES), P)
     clear_begin, clear_end = keys_all_see(span, queries.scoring, first_query, QUERIES, P)
-    query_parts, sums = _dealt_out(queries.main, PARTS), (weighted,) * PARTS
+    query_parts, sums = _dealt_out(queries.main, PARTS) + (queries.tail,), (weighted,) * PARTS
+    if W.tiling.keys_first:  # inside the loop, Triton 3.9 would store them anew at each step
+        query_parts = [tl.trans(tile) for tile in query_parts]
     maximum = tl.full([QUERIES], MINUS_INFINITY, tl.float32)
     totals = zeros if SUM_LATE else tl.zeros([QUERIES], tl.float32)
     largest_ids = tl.zeros_like(ids[0])
@@ -235,7 +237,7 @@ def attend(
         if H.tail_block:
             tail = load(key_rows[0][:, None], live[:, None], H.main_block, H.tail_block, KEY_FORMAT)
             tail = in_plain_steps(tail.to(queries.tail.dtype), KEY_FORMAT, P)
-            scores = _score(queries.tail, tail, scores, W)
+            scores = _score(query_parts[PARTS], tail, scores, W)
         logits = scores
         if not RAW_SCORES:
             logits = logits_of(scores, queries.scoring, first, tl.arange(0, KEYS), KEY_AXIS, P)

@@ -102,13 +102,12 @@ def load_parts(
     """The first `BLOCK` channels, dealt out in turn to the tiling's parts."""
     starts, mask = tl.expand_dims(rows[0], 1 - KEY_AXIS), tl.expand_dims(live, 1 - KEY_AXIS)
     if F.layout == "nvfp4":
-        parts = load_nvfp4(rows[0][:, None], rows[1][:, None], live[:, None], BLOCK, F)
-        if KEY_AXIS == 1:
-            parts = parts[0].trans(), parts[1].trans(), parts[2].trans(), parts[3].trans()
+        parts = load_nvfp4(starts, tl.expand_dims(rows[1], 1 - KEY_AXIS), mask, BLOCK, F, KEY_AXIS)
     elif W.tiling.parts == 1:
         parts = (load(starts, mask, 0, BLOCK, F, KEY_AXIS),)
     else:
         parts = load_even_and_odd(starts, mask, BLOCK, F, KEY_AXIS)
-        if not F.even_rows:
-            parts = in_plain_steps(parts[0], F, P), in_plain_steps(parts[1], F, P)
+    BY_THE_BYTE: tl.constexpr = not (F.scales_in_words if F.layout == "nvfp4" else F.even_rows)
+    if BY_THE_BYTE and W.tiling.parts > 1:
+        parts = [in_plain_steps(part, F, P) for part in parts]
     return parts

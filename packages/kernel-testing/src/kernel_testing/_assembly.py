@@ -9,7 +9,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-_WIDEN_BYTE = re.compile(r"cvt\.rn\.f16x2\.(e4m3|e5m2)x2 \$0, (low|high);")
+_WIDEN_BYTE = re.compile(r"cvt\.rn\.f16x2\.(e4m3|e5m2)x2 \$0, (low|high|picked);")
 _PACKED = re.compile(r"\{ \.reg \.b32 t; (.*mul\.rn\.f16x2 .*); \}")
 _INSTRUCTIONS = {
     "and.b32": operator.and_,
@@ -46,7 +46,8 @@ def mend() -> None:
         elif text.startswith("mul.rn.ftz.f32"):
             result = _flushed(builder.create_fmul(*map(_flushed, values)))
         elif found := _WIDEN_BYTE.search(text):
-            encoded = (values[0].data >> (8 if found[2] == "high" else 0)).astype(np.uint8)
+            place = values[1].data if found[2] == "picked" else int(found[2] == "high")
+            encoded = (values[0].data >> 8 * place).astype(np.uint8)
             dtype = tl.float8e5 if found[1] == "e5m2" else tl.float8e4nv
             result = builder.create_fp_to_fp(TensorHandle(encoded, dtype), tl.float16, None)
         elif found := _PACKED.fullmatch(text):
