@@ -116,7 +116,7 @@ def paged_decode_attention(  # type: ignore[misc]  # the overloads abbreviate th
         max_query_len: A promise that no ragged row has more new tokens. It saves launches.
         lse_out: Receives the LSE, contiguous and in fp32.
         first_keys: `[B]`; a row's keys before this one are padding, which no query sees.
-        q_scale: Of an e4m3 query; real = stored x scale. A float or an fp32 scalar tensor.
+        q_scale: Of an e4m3 query; real = stored x scale. In the same forms as `k_scale`.
         block_scales: `(key_scales, value_scales)`, each `[pages, page_size, Hkv, D / 16]` in e4m3.
             The caches are then NVFP4, uint8 `[pages, page_size, Hkv, D / 2]`.
     """

@@ -133,7 +133,7 @@ def check(call: Attention[Spec]) -> None:
         call.alibi_slopes.require_rows(_BIAS_DTYPES, (heads,), (rows, heads))
     require_scale(call.k_scale, kv_heads)
     require_scale(call.v_scale, kv_heads)
-    require_scale(call.q_scale)
+    require_scale(call.q_scale, kv_heads)
     out_dtypes = (query.dtype,) if query.dtype in HALF_DTYPES else HALF_DTYPES
     call.out.require_rows(out_dtypes, (*query.shape[:-1], value_channels(call)))
     if call.lse:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from .._runtime.formats import SCALED_LAYOUTS, CacheFormat, Element, cache_format
 from .._runtime.hardware import Hardware
 from .._runtime.integers import power_of_two_above, power_of_two_below
-from .._runtime.spec import Spec
+from .._runtime.spec import Spec, last_stride
 from .._runtime.v4_formats import data_rows
 from .call import Attention, most_tokens_of, value_channels, value_layout
 
@@ -54,6 +54,7 @@ class Problem(NamedTuple):
     has_lengths: bool = True
     rope_apart: bool = False
     fp8_query: bool = False
+    q_scale_stride: int = 0  # between the KV heads
     aligned: bool = False  # all rows of queries and caches start at multiples of 16 bytes
     extra_format: CacheFormat | None = None  # of a sparse call's second cache
     keys_lse: bool = False
@@ -93,6 +94,7 @@ def describe(card: Hardware, call: Attention[Spec]) -> Problem:
         keys_lse=call.keys_lse,
         largest_logits=call.largest_logits,
         fp8_query=call.query.dtype.itemsize == 1,
+        q_scale_stride=last_stride(call.q_scale),
         aligned=all(x.rows_aligned(16) for x in (*rows, extra) if x)
         and call.query.dtype.itemsize == 2
         and call.layout != "nvfp4",
@@ -109,7 +111,7 @@ def rows_alone(problem: Problem) -> Problem:
         key_format=pages,
         value_format=pages,
         softcap=False, alibi=False, sinks=False, lse=False,
-        shared_lse=False, rope_apart=False, fp8_query=False, aligned=False,
+        shared_lse=False, rope_apart=False, fp8_query=False, q_scale_stride=0, aligned=False,
         extra_format=None, keys_lse=False, largest_logits=False,
     )  # fmt: skip
 

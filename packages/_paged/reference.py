@@ -60,7 +60,6 @@ def paged_decode_attention(
     key_scales, value_scales = block_scales or (None, None)
     value_dim = value_cache.shape[3] * (2 if block_scales else 1)
     flat = query.flatten(0, -3).double() * (head_dim**-0.5 if scale is None else scale)
-    flat = flat * scale_by_head(q_scale, device)
     tokens = query.shape[-3] if cu_seqlens_q is not None or query.dim() == 4 else 1
     if validate:
         validate_rows(
@@ -96,6 +95,7 @@ def paged_decode_attention(
             result[own], lse[own] = torch.nan, torch.nan
             continue
         keys = _gather(key_cache, key_scales, ids, offsets) * scale_by_head(k_scale, device)
+        keys = keys * scale_by_head(q_scale, device)  # which also goes by KV head
         values = _gather(value_cache, value_scales, ids, offsets) * scale_by_head(v_scale, device)
 
         query_places, key_places = (

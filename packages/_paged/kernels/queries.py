@@ -67,7 +67,7 @@ def head_scale(source: QuerySource, kv_head: tl.tensor, P: tl.constexpr) -> tl.t
     k_scale = cache_scale(source.k_scale, kv_head, P.key_format.scale_stride, source.k_factor)
     scale = source.scale * k_scale
     if source.q_scale is not None:
-        scale *= tl.load(source.q_scale)
+        scale *= cache_scale(source.q_scale, kv_head, P.q_scale_stride, 1.0)
     if P.key_format.layout == "nvfp4":
         scale *= WIDENED_UNIT
     return scale / source.softcap if P.softcap else scale * LOG2_E

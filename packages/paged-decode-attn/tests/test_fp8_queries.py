@@ -21,7 +21,7 @@ def make(device, lengths=(150, 40), **shape):
 @pytest.mark.parametrize(("family", "tokens"), [("split", None), ("prompt", [30, 2])])
 @pytest.mark.parametrize("software", [False, True])
 def test_widened_query(device, check, family, tokens, software):
-    scale = torch.tensor(0.11, device=device) if software else 0.11
+    scale = torch.tensor([0.11, 0.07], device=device) if software else 0.11
     with forced(family), software_fp8(software):
         check(make(device, tokens=tokens), q_scale=scale, k_scale=0.9, v_scale=1.5)
 
@@ -43,7 +43,7 @@ def test_output_is_bf16_or_that_of_out(device):
         (lambda g: {"key_cache": g["key_cache"].bfloat16()}, TypeError, "an e4m3 query expects"),
         (lambda g: {"out": torch.empty_like(g["query"])}, TypeError, "out has dtype"),
         (lambda g: {"q_scale": 0.0}, ValueError, "q_scale is 0.0"),
-        (lambda g: {"q_scale": g["seq_lens"].float()}, ValueError, "q_scale has shape"),
+        (lambda g: {"q_scale": g["query"].float()[0, 0]}, ValueError, "q_scale has shape"),
         (lambda g: {"q_scale": 1e30, "scale": 1e30}, ValueError, "scale x q_scale"),
     ],
 )  # fmt: skip

@@ -25,7 +25,7 @@ from ...kernels.rows import Row
 from ...kernels.selection import is_known, load_selected
 from ...kernels.softmax import MINUS_INFINITY, above_zero, factor_and_shift, finite_or_zero
 from ...problem import Problem
-from .pages import ids_from, in_plain_steps, load_parts, tile_ids, tile_rows
+from .pages import ids_from, in_plain_steps, load_parts, opaque, tile_ids, tile_rows
 
 
 class Queries(NamedTuple):
@@ -51,7 +51,7 @@ def _load_channels(rows, FIRST: tl.constexpr, BLOCK: tl.constexpr, P: tl.constex
     channels = FIRST + tl.arange(0, BLOCK)[None, :]
     queries = tl.load(rows[:, None] + channels, channels < KEY_FORMAT.channels, other=0)
     if P.fp8_query:
-        queries = in_plain_steps(decode_fp8(queries, ELEMENT), KEY_FORMAT, P)
+        queries = opaque(decode_fp8(queries, ELEMENT))
     return queries
 
 
@@ -199,7 +199,8 @@ def attend(
     ids = tile_ids(table, span.first, span.end, P, W)  # in flight together with the queries
     queries = _load_queries(source, index, row, kv_head, first_query + tl.arange(0, QUERIES), P)
     clear_begin, clear_end = keys_all_see(span, queries.scoring, first_query, QUERIES, P)
-    query_parts, sums = _dealt_out(queries.main, PARTS) + (queries.tail,), (weighted,) * PARTS
+    query_parts, sums = _dealt_out(queries.main, PARTS), (weighted,) * PARTS
+    query_parts += (queries.tail,)
     if W.tiling.keys_first:  # inside the loop, Triton 3.9 would store them anew at each step
         query_parts = [tl.trans(tile) for tile in query_parts]
     maximum = tl.full([QUERIES], MINUS_INFINITY, tl.float32)

@@ -79,13 +79,19 @@ def tile_rows(
 
 
 @triton.jit
+def opaque(tile: tl.tensor) -> tl.tensor:
+    """The same 16-bit numbers, of which Triton no longer knows that they were loaded as bytes."""
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tile], tile.dtype, False, 2)
+
+
+@triton.jit
 def in_plain_steps(tile: tl.tensor, F: tl.constexpr, P: tl.constexpr) -> tl.tensor:
     """For a batch-invariant dot, hide that a tile was loaded as bytes.
 
     Triton would deal 32 terms out to two steps of the dot, and not give each 16 neighbouring ones.
     """
     if P.batch_invariant and F.element.bytes == 1:
-        tile = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tile], tile.dtype, False, 2)
+        tile = opaque(tile)
     return tile
 
 
