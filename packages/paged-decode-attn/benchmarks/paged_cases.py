@@ -26,7 +26,9 @@ def even(rows: int, length: int, note: str = "", **shape: Any) -> Case:
 
 def ours(inputs: PagedInputs, **options: Any) -> Any:
     """A ragged call gets `max_query_len`, as FlashAttention-3 does."""
-    out = inputs.query.new_empty(*inputs.query.shape[:-1], inputs.value_cache.shape[3])
+    channels = inputs.value_cache.shape[3] * (2 if "block_scales" in inputs.options else 1)
+    dtype = torch.bfloat16 if inputs.query.itemsize == 1 else None
+    out = inputs.query.new_empty(*inputs.query.shape[:-1], channels, dtype=dtype)
     if "cu_seqlens_q" in inputs.options:
         options["max_query_len"] = int(inputs.options["cu_seqlens_q"].diff().max())
     return functools.partial(
@@ -41,8 +43,9 @@ def measure(
     shape = {"poison": False, **shape, **more}
     groups, prefix, tree = (shape.pop(name, None) for name in ("groups", "prefix", "tree"))
     one_key: dict[str, Any] = {**shape, "tokens": None}
-    _, keys, values, *_ = make_paged_inputs([1], "cpu", **one_key).tensors
-    key_bytes = keys[0, 0].nbytes + values[0, 0].nbytes
+    sample = make_paged_inputs([1], "cpu", **one_key)
+    stored = sample.key_cache, sample.value_cache, *sample.options.get("block_scales", ())
+    key_bytes = sum(tensor[0, 0].nbytes for tensor in stored)
     rows = sorted({0, len(lengths) // 3, len(lengths) // 2, len(lengths) - 1})
 
     def make() -> PagedInputs:
