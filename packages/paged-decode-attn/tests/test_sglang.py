@@ -66,6 +66,17 @@ def test_options(device, tmp_path, kind, options, seen):
 
 
 @pytest.mark.slow
+def test_a_long_prompts_queries_are_fp8_on_hopper(device, tmp_path):
+    rounds = [[list(range(1, 150))]]
+    error, report = serve(
+        engine_model("llama"), tmp_path, device, rounds=rounds, kv_cache_dtype="fp8_e4m3"
+    )
+    on_hopper = device.type == "cpu" or torch.cuda.get_device_capability() == (9, 0)
+    assert error < MOST_FP8_ERROR
+    assert (0 < report["seen"].get("fp8_query", 0) < report["seen"]["calls"]) == on_hopper
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "granite_swa", "deepseek_v3"])
 def test_the_deterministic_mode_reaches_every_call(device, tmp_path, kind):
     error, report = serve(engine_model(kind), tmp_path, device, enable_deterministic_inference=True)

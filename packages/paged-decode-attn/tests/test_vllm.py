@@ -61,25 +61,45 @@ def test_smollm(device, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "options", "seen"),
+    ("kind", "seen"),
     [
-        pytest.param("gemma2", {}, ["window", "capped"], id="window and softcap"),
-        pytest.param("bloom", {}, ["alibi_slopes"], id="ALiBi"),
-        pytest.param("granite_swa", {}, ["sinks"], id="sinks"),
-        pytest.param("gemma4_text", {}, ["window"], id="shared keys"),
-        pytest.param("deepseek_v3", {}, ["latent"], id="MLA"),
-        pytest.param("llama", {"kv_cache_dtype": "fp8"}, ["k_scale"], id="FP8"),
+        pytest.param("gemma2", ["window", "capped"], id="window and softcap"),
+        pytest.param("bloom", ["alibi_slopes"], id="ALiBi"),
+        pytest.param("granite_swa", ["sinks"], id="sinks"),
+        pytest.param("gemma4_text", ["window"], id="shared keys"),
+        pytest.param("deepseek_v3", ["latent"], id="MLA"),
     ],
 )
 @pytest.mark.slow
-def test_options(device, tmp_path, kind, options, seen):
+def test_options(device, tmp_path, kind, seen):
     if kind in ("granite_swa", "gemma4_text"):
         skip_if_old("does not load the model whole")
     if kind == "deepseek_v3" and device.type == "cpu":
         skip_if_old("has no MLA prefill for a CPU")
-    error, report = serve(engine_model(kind), tmp_path, device, **options)
-    assert error < (MOST_FP8_ERROR if options else MOST_ERROR)
+    error, report = serve(engine_model(kind), tmp_path, device)
+    assert error < MOST_ERROR
     assert set(seen) <= set(report["seen"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "head_dim"), [("llama", 128), ("gemma2", 32)])
+def test_nvfp4(device, tmp_path, kind, head_dim):
+    error, report = serve(
+        engine_model(kind, head_dim=head_dim), tmp_path, device, kv_cache_dtype="nvfp4"
+    )
+    assert error < MOST_ERROR
+    assert report["seen"]["key_scales"] == report["seen"]["calls"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("invariant", [False, True])
+def test_queries_are_fp8_only_where_the_dots_can_be(device, tmp_path, monkeypatch, invariant):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", str(int(invariant)))
+    error, report = serve(engine_model("llama"), tmp_path, device, kv_cache_dtype="fp8")
+    on_hopper = device.type == "cpu" or torch.cuda.get_device_capability() == (9, 0)
+    assert error < MOST_FP8_ERROR
+    assert "k_scale" in report["seen"]
+    assert ("fp8_query" in report["seen"]) == (on_hopper and not invariant)
 
 
 @pytest.mark.slow

@@ -21,6 +21,8 @@ CARDS = {
     100: Card(100, 148, 227 * 1024),  # B200
     120: Card(120, 170, 99 * 1024),  # RTX 5090
 }
+# An H100's code paths, with so few multiprocessors that the interpreter stays quick.
+SMALL_HOPPER = CARDS[90]._replace(multiprocessors=4)
 
 
 def stand_in_card(card: Card | None) -> contextlib.AbstractContextManager[None]:

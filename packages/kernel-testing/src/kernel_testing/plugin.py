@@ -9,13 +9,11 @@ import hypothesis
 import pytest
 import torch
 
-from .cards import CARDS, stand_in_card
+from .cards import CARDS, SMALL_HOPPER, stand_in_card
 from .interpreter import use_interpreter
 from .slow import slow_but
 
 _DEVICE = pytest.StashKey[torch.device]()
-# An H100's code paths, with so few multiprocessors that the interpreter stays quick.
-_SMALL_HOPPER = CARDS[90]._replace(multiprocessors=4)
 # The card that we tune for, and the one with software FP8 and the least shared memory.
 _QUICK_ARCHS = (86, 90)
 
@@ -100,7 +98,7 @@ def _seeded_on_card(request: pytest.FixtureRequest, device: torch.device) -> Ite
     seed = zlib.crc32(request.node.name.encode()) + request.config.getoption("--seed")
     random.seed(seed)
     torch.manual_seed(seed)
-    with stand_in_card(_SMALL_HOPPER if device.type == "cpu" else None):
+    with stand_in_card(SMALL_HOPPER if device.type == "cpu" else None):
         yield
     if request.node.get_closest_marker("gpu"):
         torch.cuda.empty_cache()  # these are the large tests, and workers share the card

@@ -123,25 +123,31 @@ def engine_environment(folder: Path, device: str) -> dict[str, str]:
     }  # fmt: skip
 
 
-def log_probability_error(model: Any, rows: Sequence[dict[str, Any]]) -> float:
+def log_probability_error(
+    model: Any, rows: Sequence[dict[str, Any]], storage: str | None = None
+) -> float:
     """The engine's mean error against transformers in fp32, as a multiple of `model`'s own in bf16.
 
-    All three score the engine's tokens, so a fork hides nothing.
+    All three score the engine's tokens, so a fork hides nothing. With a `storage` of `RoundedCache`,
+    transformers rounds its keys and values too.
     """
     model.set_attn_implementation("eager")
-    rounded, exact = _scores(model, rows), _scores(copy.deepcopy(model).float(), rows)
+    rounded, exact = (_scores(x, rows, storage) for x in (model, copy.deepcopy(model).float()))
     served = torch.tensor([x for row in rows for x in row["log_probabilities"]], device="cpu")
     return float((served - exact).abs().mean() / (rounded - exact).abs().mean())
 
 
 @torch.no_grad()
-def _scores(model: Any, rows: Sequence[dict[str, Any]]) -> torch.Tensor:
+def _scores(model: Any, rows: Sequence[dict[str, Any]], storage: str | None) -> torch.Tensor:
+    from ..inputs.rounded_cache import RoundedCache
+
     scores = []
     for row in rows:
         text, start = (
             torch.tensor([row["prompt"] + row["tokens"]], device=model.device),
             len(row["prompt"]),
         )
-        logits = model(text, use_cache=False).logits[0, start - 1 : -1].float()
+        cache = {"past_key_values": RoundedCache(storage)} if storage else {"use_cache": False}
+        logits = model(text, **cache).logits[0, start - 1 : -1].float()
         scores.append(logits.log_softmax(-1).gather(1, text[0, start:, None])[:, 0])
     return torch.cat(scores).cpu()

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..cards import SMALL_HOPPER, stand_in_card
 from ..compilation import count_compiles
 from ..interpreter import use_interpreter
 from .jobs import READY, Job
@@ -22,12 +23,14 @@ _OPTIONS = (
     "sinks",
     "alibi_slopes",
     "k_scale",
+    "key_scales",
     "table_rows",
     "tree_mask",
     "lse",
     "batch_invariant",
 )
 _seen: collections.Counter[str] = collections.Counter()
+_ON_HOPPER = contextlib.ExitStack()
 
 
 def watch_attention() -> None:
@@ -36,6 +39,8 @@ def watch_attention() -> None:
         use_interpreter(checked_modules="paged_decode_attn")
     from paged_decode_attn._paged.operator import attention_op
 
+    if JOB.device == "cpu":  # for the rest of the process
+        _ON_HOPPER.enter_context(stand_in_card(SMALL_HOPPER))
     run = attention_op.run
 
     def watched(call: Any) -> None:
@@ -46,6 +51,7 @@ def watch_attention() -> None:
         _seen["latent"] += call.value_cache.shape[3] >= 256
         _seen["overlapping_rows"] += call.block_table.stride() == (1, 1)
         _seen["fp8"] += call.key_cache.itemsize == 1
+        _seen["fp8_query"] += call.query.itemsize == 1
         if JOB.drops_last_key:
             call.seq_lens = call.seq_lens - 1
         run(call)

@@ -63,4 +63,6 @@ def serve(
         raise AssertionError(f"{engine} never called our attention")
     if report["compiled"]:
         raise AssertionError(f"{report['compiled']} compiled while {engine} was serving")
-    return log_probability_error(model, report["rows"]), report
+    # Four bits alone would cost as much as a dropped key.
+    storage = "nvfp4" if options.get("kv_cache_dtype") == "nvfp4" else None
+    return log_probability_error(model, report["rows"], storage), report

@@ -7,9 +7,16 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from .._paged.schedule import BLOCK_ROWS
+from .._runtime.hardware import hardware_for
 
 Tensor = torch.Tensor
 _LONG_ROW = 128  # more new tokens than any family for decode rows takes
+
+
+def gains_from_fp8_queries(device: torch.device, head_size: int, invariant: bool) -> bool:
+    """With an e4m3 cache. Any other call would widen them again, and only lose their bits."""
+    card = hardware_for(device)
+    return card is not None and card.arch == 90 and head_size <= 256 and not invariant
 
 
 class Step(NamedTuple):
@@ -31,6 +38,10 @@ class Step(NamedTuple):
             return self
         limit = None if most is None or decoded < most < _LONG_ROW else max(most, decoded)
         return self._replace(cu_seqlens_q=bounds, max_query_len=limit)
+
+    @property
+    def has_long_rows(self) -> bool:
+        return (self.max_query_len or 0) >= _LONG_ROW
 
     def sharing(self, keys: int) -> "Step":
         """With so many first keys in the same pages for all rows."""

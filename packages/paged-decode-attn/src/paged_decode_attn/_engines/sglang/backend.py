@@ -14,11 +14,13 @@ from sglang.srt.runtime_context import get_exec
 from ..._paged.append import append_kv
 from ..._paged.attention import paged_decode_attention
 from ..._paged.checks import LONGEST_ROW
-from ..steps import Step, WarmUp
+from ..steps import Step, WarmUp, gains_from_fp8_queries
 from .metadata import describe
 from .support import require_no_keywords, require_served
 
 Tensor = torch.Tensor
+_E4M3 = torch.float8_e4m3fn
+_E4M3_MAX = torch.finfo(_E4M3).max
 
 
 class Backend(AttentionBackend):
@@ -126,6 +128,13 @@ def _options_of(layer: Any) -> tuple[int | None, float | None, int]:
 def _attend(layer: Any, query: Tensor, step: Step, **options: Any) -> Any:
     window, softcap, lookahead = _options_of(layer)
     options.update(step._asdict(), window=window, softcap=softcap, lookahead=lookahead)
+    rounded = step.has_long_rows and options["key_cache"].dtype == _E4M3
+    if rounded and gains_from_fp8_queries(
+        query.device, query.shape[-1], options["batch_invariant"]
+    ):
+        # With no scale, as in SGLang's own back end. Decode rows would gain nothing.
+        options["out"] = query.new_empty(*query.shape[:-1], options["value_cache"].shape[-1])
+        query = query.clamp(-_E4M3_MAX, _E4M3_MAX).to(_E4M3)
     return paged_decode_attention(query, scale=layer.scaling, **options)
 
 

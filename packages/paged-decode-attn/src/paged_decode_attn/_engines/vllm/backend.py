@@ -1,5 +1,6 @@
 """Decoder attention for vLLM. Its flags refuse at start-up whatever they do not claim here."""
 
+import dataclasses
 import functools
 from typing import Any, ClassVar
 
@@ -14,7 +15,9 @@ from ..._paged.append import append_kv
 from ..._paged.attention import paged_decode_attention
 from ..._paged.checks import LONGEST_ROW, has_head_sizes
 from ..._paged.merge import merge_states
-from ..steps import Step, WarmUp
+from ..._runtime.formats import NVFP4_BLOCK
+from ..._runtime.integers import ceil_div
+from ..steps import Step, WarmUp, gains_from_fp8_queries
 from .compat import (
     FLAT_CACHE_DTYPES,
     FP8_DTYPES,
@@ -28,8 +31,13 @@ from .support import require_served
 Tensor = torch.Tensor
 
 
+def _nvfp4_parts(key_size: int, value_size: int) -> list[int]:
+    """The bytes of a head's key, its value, and the block scales of each, which lie in this order."""
+    return [key_size // 2, value_size // 2, key_size // NVFP4_BLOCK, value_size // NVFP4_BLOCK]
+
+
 class PagedBackend(AttentionBackend):
-    supported_kv_cache_dtypes: ClassVar[list[str]] = FLAT_CACHE_DTYPES
+    supported_kv_cache_dtypes: ClassVar[list[str]] = [*FLAT_CACHE_DTYPES, "nvfp4"]
     forward_includes_kv_cache_update = False
 
     @staticmethod
@@ -53,7 +61,17 @@ class PagedBackend(AttentionBackend):
         cache_dtype_str: str = "auto",
     ) -> tuple[int, ...]:
         """Newer versions choose this themselves, as they do the order."""
-        return num_blocks, num_kv_heads, block_size, 2 * head_size
+        nvfp4 = cache_dtype_str == "nvfp4"
+        row = sum(_nvfp4_parts(head_size, head_size)) if nvfp4 else 2 * head_size
+        return num_blocks, num_kv_heads, block_size, row
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        """Rows are padded to whole loads of 16 bytes, which heads of 128 and 256 are already."""
+        if spec.state_content_bytes is not None or not spec.kv_quant_mode.is_nvfp4:
+            return spec
+        row = sum(_nvfp4_parts(spec.head_size, spec.head_size_v))
+        return dataclasses.replace(spec, state_content_bytes=16 * ceil_div(row, 16))
 
     @staticmethod
     def get_kv_cache_stride_order(include_num_layers_dimension: bool = False) -> tuple[int, ...]:
@@ -105,22 +123,37 @@ class PagedImpl(AttentionImpl):
         if alibi_slopes is not None:  # layers are built with the model's device as the default
             self.alibi_slopes = torch.tensor(alibi_slopes, dtype=torch.float32)
         config, self._invariant = get_current_vllm_config(), envs.VLLM_BATCH_INVARIANT
-        require_served(config, attn_type)
+        partial_block = kv_cache_dtype == "nvfp4" and head_size % NVFP4_BLOCK
+        require_served(config, attn_type, **{f"NVFP4 and heads of {head_size}": partial_block})
+        # Across ranks, a query also meets the new keys, which have 16 bits.
+        self.supports_quant_query_input = (
+            FP8_DTYPES.get(kv_cache_dtype) == torch.float8_e4m3fn
+            and self.dcp_world_size == 1
+            and gains_from_fp8_queries(torch.empty(0).device, head_size, self._invariant)
+        )
         most_rows = config.scheduler_config.max_num_seqs
         self._warm_up = WarmUp(most_rows, decoded_tokens(config), finds_prefixes(config))
         self._views = WeakTensorKeyDictionary()  # vLLM frees a cache by dropping its own references
 
     def _caches(self, layer: Any, kv_cache: Tensor) -> dict[str, Any]:
-        """Views of `[pages, heads, page_size, D + Dv]`, which cost more host time than a launch."""
+        """Views of `[pages, heads, page_size, row]`, which cost more host time than a launch."""
         if (views := self._views.get(kv_cache)) is None:
             # A plain view would hold its base, which may be the key.
             fp8, pool = FP8_DTYPES.get(self.kv_cache_dtype), kv_cache.detach()
             pool = (pool.view(fp8) if fp8 else pool).transpose(1, 2)
-            keys, values = pool.tensor_split([self.head_size], -1)
-            views = self._views[kv_cache] = {"key_cache": keys, "value_cache": values}
+            views = self._views[kv_cache] = self._split(layer, pool)
         if kv_cache.itemsize > 1:
             return views
         return {**views, "k_scale": layer._k_scale, "v_scale": layer._v_scale}
+
+    def _split(self, layer: Any, pool: Tensor) -> dict[str, Any]:
+        if self.kv_cache_dtype != "nvfp4":
+            keys, values = pool.tensor_split([self.head_size], -1)
+            return {"key_cache": keys, "value_cache": values}
+        parts = _nvfp4_parts(self.head_size, layer.head_size_v)
+        keys, values, *scales = pool[..., : sum(parts)].split(parts, -1)
+        block_scales = tuple(part.view(torch.float8_e4m3fn) for part in scales)
+        return {"key_cache": keys, "value_cache": values, "block_scales": block_scales}
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
@@ -154,8 +187,14 @@ class PagedImpl(AttentionImpl):
             self._across_ranks(query, new, caches, attn_metadata, reach, output[:tokens])
             return output
         attend: Any = functools.partial(self._attend, sinks=self.sinks, lookahead=reach, **caches)
+        if query.itemsize == 1:
+            attend = functools.partial(attend, q_scale=layer._q_scale)
+
+        def into_new_output(query: Tensor, step: Step) -> None:
+            attend(query, step, out=output.new_empty(len(query), *output.shape[1:]))
+
         options = self._window, self.logits_soft_cap, self.alibi_slopes is None, self.sinks is None
-        self._warm_up(attend, query, step, caches["key_cache"], *options, self._invariant)
+        self._warm_up(into_new_output, query, step, caches["key_cache"], *options, self._invariant)
         attend(query, step, out=output[:tokens])
         return output
 
