@@ -20,7 +20,7 @@ from paged_decode_attn import (
 from paged_decode_attn._paged import operator
 from paged_decode_attn._paged.choice import forced
 
-E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+E4M3, E5M2, NVFP4 = torch.float8_e4m3fn, torch.float8_e5m2, torch.uint8
 NEIGHBOURS = 3
 # A barrier that hangs cannot be interrupted, so the whole process must end.
 pytestmark = pytest.mark.timeout(600, method="thread")
@@ -75,14 +75,20 @@ class Sequence:
         self.lengths, self.storage = [self.length + storage.padding, *others], storage
         pool = self.pool = self._make(self.lengths, page_size=storage.page_size)
         positions = torch.arange(self.length, device=self.device)
-        for name in ("key_cache",) if self.latent else ("key_cache", "value_cache"):
-            cache, source = getattr(pool, name), getattr(self.source, name)
+
+        def filled(cache, source):
             rows = source.view(torch.uint8)[_places(self.source, positions)]
             cache.view(torch.uint8)[_places(pool, positions + storage.padding)] = rows
-            if storage.shifted:
-                step = 4 if pool.options.get("layout") == "tiled" else 1
-                moved = cache.new_empty(cache.numel() + step)[step:].view_as(cache).copy_(cache)
-                setattr(pool, name, moved)
+            if not storage.shifted:
+                return cache
+            step = 4 if pool.options.get("layout") == "tiled" else 1 + (cache.dtype == NVFP4)
+            return cache.new_empty(cache.numel() + step)[step:].view_as(cache).copy_(cache)
+
+        for name in ("key_cache",) if self.latent else ("key_cache", "value_cache"):
+            setattr(pool, name, filled(getattr(pool, name), getattr(self.source, name)))
+        if scales := pool.options.get("block_scales"):
+            sources = self.source.options["block_scales"]
+            pool.options["block_scales"] = tuple(map(filled, scales, sources))
 
     def arguments(self, rows):
         """For `rows` of (row of the pool, first token, end)."""
@@ -108,7 +114,8 @@ class Sequence:
 
     def call(self, query, **named):
         named.update(self.pool.options, **self.options, batch_invariant=True, return_lse=True)
-        shape = (*query.shape[:-1], self.pool.value_cache.shape[3])
+        channels = self.pool.value_cache.shape[3] * (2 if "block_scales" in named else 1)
+        shape = (*query.shape[:-1], channels)
         named["out"] = query.new_full(shape, torch.nan, dtype=torch.float32)
         if self.latent:
             return mla_attention(query, latent_tensors(self.pool)[1], **named)
@@ -177,6 +184,7 @@ TINY = {"heads": 2, "kv_heads": 1, "head_dim": 32}
         (TINY, False),
         (TINY, True),
         ({**TINY, "cache_dtype": E4M3}, False),
+        ({**TINY, "head_dim": 64, "cache_dtype": NVFP4}, False),
         pytest.param({"heads": 2, "latent": 256, "storage": "e4m3"}, False, marks=pytest.mark.slow),
     ],
 )
@@ -227,6 +235,10 @@ SHAPES = {
     "192-128-e4m3": {**USUAL, "head_dim": 192, "value_dim": 128, "cache_dtype": E4M3},
     "256": {**USUAL, "head_dim": 256},
     "256-e4m3": {**USUAL, "head_dim": 256, "cache_dtype": E4M3, "dtype": torch.float16},
+    "128-nvfp4": {**USUAL, "cache_dtype": NVFP4},
+    "64-nvfp4": {**USUAL, "head_dim": 64, "cache_dtype": NVFP4, "dtype": torch.float16},
+    "192-80-nvfp4": {**USUAL, "head_dim": 192, "value_dim": 80, "cache_dtype": NVFP4},
+    "256-nvfp4": {**USUAL, "head_dim": 256, "cache_dtype": NVFP4},
     "512": {"heads": 4, "kv_heads": 1, "head_dim": 512},
     "mla": {"heads": 16, "storage": "16-bit"},
     "mla-e4m3": {"heads": 128, "storage": "e4m3"},
@@ -273,7 +285,7 @@ def test_random_cuts(device, way, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["128", "128-e4m3", "mla"])
+@pytest.mark.parametrize("name", ["128", "128-e4m3", "128-nvfp4", "mla"])
 @pytest.mark.parametrize("way", WAYS)
 def test_a_whole_prompt_with_every_option(device, way, name):
     options = all_options(device, SHAPES[name]["heads"], window=700)
@@ -283,7 +295,7 @@ def test_a_whole_prompt_with_every_option(device, way, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["128", "128-e4m3", "mla"])
+@pytest.mark.parametrize("name", ["128", "128-e4m3", "128-nvfp4", "mla"])
 def test_past_100000_keys_and_in_a_graph(device, name):
     sequence = Sequence(device, 131_100, 100, SHAPES[name])
     in_chunks(sequence)
