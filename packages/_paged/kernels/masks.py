@@ -77,7 +77,8 @@ def keys_all_see(
     else:
         end += first_query // P.heads.group + scoring.lookahead + 1
     if P.window:
-        begin = tl.maximum(scoring.first_new + last_token + 1 - scoring.window, begin)
+        after = scoring.first_new + last_token + 1
+        begin = tl.maximum(after, begin + scoring.window) - scoring.window  # as in `key_tiles`
     return begin, tl.minimum(end, span.end)
 
 

@@ -27,8 +27,11 @@ def divide_up(dividend: tl.tensor, divisor: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def key_tiles(span: Span, W: tl.constexpr) -> tl.tensor:
-    """At least one, so that every query has an owner."""
-    return tl.maximum(divide_up(tl.maximum(span.end - span.first, 0), W.tiling.keys), 1)
+    """At least one, so that every query has an owner.
+
+    The maximum comes first: ptxas may fuse `max(a - b, c)` of uniform registers and drop the minus.
+    """
+    return divide_up(tl.maximum(span.end, span.first + 1) - span.first, W.tiling.keys)
 
 
 @triton.jit

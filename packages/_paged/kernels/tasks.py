@@ -81,13 +81,10 @@ def read_task(task_list: TaskList, place: tl.tensor, CACHE: tl.constexpr) -> Tas
 @triton.jit
 def task_counts(task_list: TaskList) -> tl.tuple:
     """Of wide and of narrow ones. Only rows that overlap can make more than there is room for."""
-    wide = tl.minimum(
-        tl.load(task_list.header + WIDE).to(tl.uint32), task_list.capacity.to(tl.uint32)
-    )
-    narrow = tl.minimum(
-        tl.load(task_list.header + NARROW).to(tl.uint32), task_list.capacity.to(tl.uint32) - wide
-    )
-    return wide.to(tl.int32), narrow.to(tl.int32)
+    capacity = task_list.capacity.to(tl.uint32)
+    wide = tl.minimum(tl.load(task_list.header + WIDE).to(tl.uint32), capacity)
+    narrow = tl.minimum(tl.load(task_list.header + NARROW).to(tl.uint32), capacity)
+    return wide.to(tl.int32), (tl.minimum(wide + narrow, capacity) - wide).to(tl.int32)
 
 
 @triton.jit
