@@ -9,6 +9,7 @@ from kernel_testing import (
     Guarded,
     assert_same_bits,
     assert_serves,
+    compile_without_gpu,
     every_value,
     software_fp8,
 )
@@ -181,6 +182,37 @@ def test_extreme_block_scales(device, size):
     options = {**inputs.options, "k_scale": scale, "v_scale": scale}
     exact = reference.paged_decode_attention(query.double(), *rest, **options)
     assert_attention_close(paged_decode_attention(query, *rest, **options), exact)
+
+
+def usual_calls():
+    inputs = make([600, 600], "cpu", heads=32, kv_heads=8, head_dim=128)
+    paged_decode_attention(*inputs.tensors, **inputs.options)
+    new = inputs.query[:, :8]
+    append_kv(new, new, *inputs.tensors[1:3], inputs.seq_lens, k_scale=0.5, **inputs.options)
+
+
+def widest_calls():
+    for head_dim in (96, 256, 512):
+        for invariant in (False, True):
+            inputs = make([600, 600], "cpu", heads=16, head_dim=head_dim, tokens=[1, 200])
+            paged_decode_attention(*inputs.tensors, **inputs.options, batch_invariant=invariant)
+
+
+@pytest.mark.host
+def test_each_word_is_unpacked_once_and_in_registers(arch):
+    decode, _, append = compile_without_gpu(usual_calls, arch)
+    assert decode.ptx.count("0x8E008E00") == 128  # 64 keys and values, over 64 threads, in pairs
+    assert "kWidth = 4" not in decode.ttgir
+    assert decode.ttgir.count("async_commit_group") == 3 * 4  # all four loads, at each stage
+    assert decode.shared_memory < 24 << 10
+    assert (decode.spilled_bytes <= 128, append.spilled_bytes) == (True, 0)
+
+
+@pytest.mark.host
+@pytest.mark.slow
+def test_the_widest_heads_fit(arch):
+    kernels = [k for k in compile_without_gpu(widest_calls, arch) if "attention" in k.name]
+    assert len(kernels) >= 6
 
 
 def test_serves(device):
