@@ -232,6 +232,17 @@ def engine_table(name: str) -> str:
     return markdown(["load", *backends.values(), "over the best"], lines)
 
 
+def perplexity_table() -> str:
+    results = recorded("perplexity")
+    lines = (
+        [row["label"], number(row["perplexity"], 2), number(row["kl"], 3), f"{row['same_top']:.1%}"]
+        for row in results["rows"]
+    )
+    sample = "{model}, on {passages} passages of {length} tokens from {text}:".format(**results)
+    header = ["cache", "perplexity", "KL divergence", "same likeliest token"]
+    return f"{sample}\n\n{markdown(header, lines)}"
+
+
 def sweep_table() -> str:
     cells: dict[str, dict[str, str]] = {}
     for row in rows_of("mla", "pack-sweep"):
@@ -285,6 +296,8 @@ def block(request: str) -> str:
             return invariant_table()
         case [name, "loads"]:
             return engine_table(name)
+        case ["perplexity"]:
+            return perplexity_table()
         case ["uses"]:
             return uses_table()
         case ["grpo"]:
