@@ -33,9 +33,7 @@ def _ordered_tiling(card: Hardware, problem: Problem, order: Order, queries: int
     tiling = _free_tiling(card, problem, min(queries, WIDEST_QUERIES // 2))
     if card.arch == 100:  # its two kinds of tensor core are not known to round alike
         tiling = tiling._replace(queries=max(tiling.queries, 16), keys_first=False)
-    if order.keys > tiling.keys and problem.key_format.layout == "nvfp4":
-        tiling = tiling._replace(programs_per_sm=min(tiling.programs_per_sm, 8 // tiling.warps))
-    elif order.keys > tiling.keys:
+    if order.keys > tiling.keys:
         widened = problem.key_format.element.bytes == 1 and order.parts == 1
         room = card.shared_memory - 2 * tiling.queries * (problem.key_format.channels + order.keys)
         buffers = room // (order.keys * _key_bytes(problem) * (1 + widened))
@@ -77,13 +75,14 @@ def _free_tiling(card: Hardware, problem: Problem, queries: int) -> Tiling:
 def _nvfp4_tiling(card: Hardware, problem: Problem, tile: int) -> Tiling:
     """Unpacking bounds the speed, so no two warps may unpack one word.
 
-    A warp takes 16 words of each value, which are 64 channels. Small programs make up the numbers.
+    A warp takes 16 words of each value, which are 64 channels. Eight warps have all the registers.
     """
-    warps, keys = min(problem.heads.value_block // 64, 4), 64
-    resident_warps = 12 if tile <= 8 and problem.heads.value_block <= 256 else 8
-    room = 2 * keys * _key_bytes(problem) + 2 * tile * (problem.heads.main_block + keys) + 1024
-    programs = max(min(resident_warps // warps, card.shared_memory // room), 1)
-    return Tiling(tile, keys, warps, 3, programs, True, keys if card.dependent_launch else 0, 4)
+    heads, keys = problem.heads, problem.order.keys if problem.order else 64
+    warps, buffers = min(heads.value_block // 64, 4), 2 if keys <= 64 else 1
+    room = buffers * keys * _key_bytes(problem) + 2 * tile * (heads.main_block + keys) + 1024
+    programs = max(min(8 // warps, card.shared_memory // room), 1)
+    prefetched = max(keys, 64) if card.dependent_launch else 0
+    return Tiling(tile, keys, warps, buffers + 1, programs, True, prefetched, 4)
 
 
 def row_independent_tiling(card: Hardware, problem: Problem) -> Tiling:
@@ -98,7 +97,7 @@ def prompt_tiling(card: Hardware, problem: Problem) -> Tiling:
     """As many queries as eight warps can hold sums for, so that each key is read seldom."""
     heads = problem.heads
     usual = tiling_for(card, problem, WIDEST_QUERIES)._replace(prefetched_keys=0)
-    wide = usual._replace(queries=128, warps=8, programs_per_sm=1)
+    wide = usual._replace(queries=128, warps=8, programs_per_sm=1, keys_first=False)
     if not problem.order:
         wide = wide._replace(parts=4 if usual.parts == 4 else 1)
     elif heads.value_block > 128 or card.arch == 100:

@@ -19,14 +19,21 @@ WIDENED_UNIT = tl.constexpr(2.0**14)  # fp16's exponent bias is so much above e2
 
 @triton.constexpr_function
 def _widening(nibble: int) -> str:
-    """For two words at once. The nibbles of a pair share the first instruction."""
-    others_cleared = "0xF0F0F0F0" if nibble % 2 else "0x0F0F0F0F"
-    shift = "shr.u32 t, t, 3;" if nibble == 3 else f"shl.b32 t, t, {9 - 4 * nibble};"
-    # The magnitude lands where fp16's exponent meets its mantissa, and a carry lifts the sign.
-    return (
-        f"{{ .reg .b32 t; and.b32 t, $1, {others_cleared}; {shift} add.u32 t, t, 0x70007000; "
-        "and.b32 t, t, 0x8E008E00; mul.rn.f16x2 $0, t, $2; }"
-    )
+    """For two words at once. Nibbles 0 and 2 share their mask, and so do 1 and 3.
+
+    A shift puts the magnitude where fp16's exponent meets its mantissa, and adding 0x7000 carries
+    the sign up. The integer unit is the busiest, so three of the shifts are written as products
+    that the assembler cannot turn back: with a factor's bit that overflows, or with two negations.
+    """
+    factor, carry = 512 >> 4 * nibble, 0x70007000
+    if nibble == 3:
+        moved = f"and.b32 t, $1, 0xF0F0F0F0; shr.u32 t, t, 3; add.u32 t, t, {carry};"
+    elif nibble == 1:
+        moved = f"and.b32 t, $1, 0xF0F0F0F0; mad.lo.u32 t, t, {factor + 2**28}, {carry};"
+    else:
+        negated, addend = -factor % 2**32, (carry + 0x0F0F0F0F * factor) % 2**32
+        moved = f"not.b32 t, $1; and.b32 t, t, 0x0F0F0F0F; mad.lo.u32 t, t, {negated}, {addend};"
+    return f"{{ .reg .b32 t; {moved} and.b32 t, t, 0x8E008E00; mul.rn.f16x2 $0, t, $2; }}"
 
 
 @triton.jit
@@ -89,10 +96,15 @@ def load_nvfp4(
     BLOCK: tl.constexpr,
     F: tl.constexpr,
     ROW_AXIS: tl.constexpr = 0,
+    ALL_READABLE: tl.constexpr = False,
 ) -> tl.tuple:
-    """`widen_nvfp4` of the first `BLOCK` channels, with zeros for dead rows and past a row's end."""
+    """`widen_nvfp4` of the first `BLOCK` channels, with zeros for dead rows and past a row's end.
+
+    If dead rows may be read too, only their scales are masked, as every nibble is finite.
+    """
     starts = rows.to(tl.pointer_type(tl.uint16))
-    words = load_words(starts, live, 0, BLOCK // 4, F.channels // 4, ROW_AXIS)
+    readable = tl.full(live.shape, True, tl.int1) if ALL_READABLE else live
+    words = load_words(starts, readable, 0, BLOCK // 4, F.channels // 4, ROW_AXIS)
     scales = _load_scales(scale_rows, live, BLOCK // _BLOCK, F, ROW_AXIS)
     return widen_nvfp4(words, _repeated(scales, _BLOCK // 4, ROW_AXIS))
 

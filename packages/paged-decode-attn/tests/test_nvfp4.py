@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from kernel_testing import (
+    CARDS,
     Guarded,
     assert_same_bits,
     assert_serves,
@@ -199,13 +200,14 @@ def widest_calls():
 
 
 @pytest.mark.host
+@pytest.mark.parametrize("arch", slow_but(CARDS, 90))
 def test_each_word_is_unpacked_once_and_in_registers(arch):
     decode, _, append = compile_without_gpu(usual_calls, arch)
     assert decode.ptx.count("0x8E008E00") == 128  # 64 keys and values, over 64 threads, in pairs
     assert "kWidth = 4" not in decode.ttgir
     assert decode.ttgir.count("async_commit_group") == 3 * 4  # all four loads, at each stage
     assert decode.shared_memory < 24 << 10
-    assert (decode.spilled_bytes <= 128, append.spilled_bytes) == (True, 0)
+    assert decode.spilled_bytes == 0 and append.spilled_bytes <= 32
 
 
 @pytest.mark.host

@@ -108,12 +108,16 @@ def load_parts(
     """The first `BLOCK` channels, dealt out in turn to the tiling's parts."""
     starts, mask = tl.expand_dims(rows[0], 1 - KEY_AXIS), tl.expand_dims(live, 1 - KEY_AXIS)
     if F.layout == "nvfp4":
-        parts = load_nvfp4(starts, tl.expand_dims(rows[1], 1 - KEY_AXIS), mask, BLOCK, F, KEY_AXIS)
+        scales = tl.expand_dims(rows[1], 1 - KEY_AXIS)
+        parts = load_nvfp4(starts, scales, mask, BLOCK, F, KEY_AXIS, ALL_READABLE=True)
+        if W.tiling.queries >= 64:  # else each warp would unpack the whole tile for itself
+            parts = [opaque(part) for part in parts]
+        elif not F.scales_in_words:
+            parts = [in_plain_steps(part, F, P) for part in parts]
     elif W.tiling.parts == 1:
         parts = (load(starts, mask, 0, BLOCK, F, KEY_AXIS),)
     else:
         parts = load_even_and_odd(starts, mask, BLOCK, F, KEY_AXIS)
-    BY_THE_BYTE: tl.constexpr = not (F.scales_in_words if F.layout == "nvfp4" else F.even_rows)
-    if BY_THE_BYTE and W.tiling.parts > 1:
-        parts = [in_plain_steps(part, F, P) for part in parts]
+        if not F.even_rows:
+            parts = [in_plain_steps(part, F, P) for part in parts]
     return parts

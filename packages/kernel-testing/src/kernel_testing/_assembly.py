@@ -13,8 +13,9 @@ _WIDEN_BYTE = re.compile(r"cvt\.rn\.f16x2\.(e4m3|e5m2)x2 \$0, (low|high|picked);
 _PACKED = re.compile(r"\{ \.reg \.b32 t; (.*mul\.rn\.f16x2 .*); \}")
 _INSTRUCTIONS = {
     "and.b32": operator.and_,
+    "not.b32": operator.invert,
     "add.u32": operator.add,
-    "shl.b32": operator.lshift,
+    "mad.lo.u32": lambda a, b, c: a * b + c,
     "shr.u32": operator.rshift,
     "mul.rn.f16x2": lambda a, b: (a.view(np.float16) * b.view(np.float16)).view(np.uint32),
 }

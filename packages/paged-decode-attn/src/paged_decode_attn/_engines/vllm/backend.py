@@ -1,6 +1,5 @@
 """Decoder attention for vLLM. Its flags refuse at start-up whatever they do not claim here."""
 
-import dataclasses
 import functools
 from typing import Any, ClassVar
 
@@ -16,8 +15,8 @@ from ..._paged.attention import paged_decode_attention
 from ..._paged.checks import LONGEST_ROW, has_head_sizes
 from ..._paged.merge import merge_states
 from ..._runtime.formats import NVFP4_BLOCK
-from ..._runtime.integers import ceil_div
 from ..steps import Step, WarmUp, gains_from_fp8_queries
+from . import nvfp4
 from .compat import (
     FLAT_CACHE_DTYPES,
     FP8_DTYPES,
@@ -29,11 +28,6 @@ from .metadata import Builder, Metadata
 from .support import require_served
 
 Tensor = torch.Tensor
-
-
-def _nvfp4_parts(key_size: int, value_size: int) -> list[int]:
-    """The bytes of a head's key, its value, and the block scales of each, which lie in this order."""
-    return [key_size // 2, value_size // 2, key_size // NVFP4_BLOCK, value_size // NVFP4_BLOCK]
 
 
 class PagedBackend(AttentionBackend):
@@ -61,17 +55,11 @@ class PagedBackend(AttentionBackend):
         cache_dtype_str: str = "auto",
     ) -> tuple[int, ...]:
         """Newer versions choose this themselves, as they do the order."""
-        nvfp4 = cache_dtype_str == "nvfp4"
-        row = sum(_nvfp4_parts(head_size, head_size)) if nvfp4 else 2 * head_size
-        return num_blocks, num_kv_heads, block_size, row
+        if cache_dtype_str == "nvfp4":
+            return num_blocks, 1, block_size, nvfp4.token_bytes(num_kv_heads, head_size, head_size)
+        return num_blocks, num_kv_heads, block_size, 2 * head_size
 
-    @classmethod
-    def customize_spec(cls, spec: Any) -> Any:
-        """Rows are padded to whole loads of 16 bytes, which heads of 128 and 256 are already."""
-        if spec.state_content_bytes is not None or not spec.kv_quant_mode.is_nvfp4:
-            return spec
-        row = sum(_nvfp4_parts(spec.head_size, spec.head_size_v))
-        return dataclasses.replace(spec, state_content_bytes=16 * ceil_div(row, 16))
+    customize_spec = staticmethod(nvfp4.with_own_pages)
 
     @staticmethod
     def get_kv_cache_stride_order(include_num_layers_dimension: bool = False) -> tuple[int, ...]:
@@ -139,21 +127,19 @@ class PagedImpl(AttentionImpl):
         """Views of `[pages, heads, page_size, row]`, which cost more host time than a launch."""
         if (views := self._views.get(kv_cache)) is None:
             # A plain view would hold its base, which may be the key.
-            fp8, pool = FP8_DTYPES.get(self.kv_cache_dtype), kv_cache.detach()
-            pool = (pool.view(fp8) if fp8 else pool).transpose(1, 2)
-            views = self._views[kv_cache] = self._split(layer, pool)
+            views = self._views[kv_cache] = self._split(layer, kv_cache.detach())
         if kv_cache.itemsize > 1:
             return views
         return {**views, "k_scale": layer._k_scale, "v_scale": layer._v_scale}
 
     def _split(self, layer: Any, pool: Tensor) -> dict[str, Any]:
-        if self.kv_cache_dtype != "nvfp4":
-            keys, values = pool.tensor_split([self.head_size], -1)
-            return {"key_cache": keys, "value_cache": values}
-        parts = _nvfp4_parts(self.head_size, layer.head_size_v)
-        keys, values, *scales = pool[..., : sum(parts)].split(parts, -1)
-        block_scales = tuple(part.view(torch.float8_e4m3fn) for part in scales)
-        return {"key_cache": keys, "value_cache": values, "block_scales": block_scales}
+        if self.kv_cache_dtype == "nvfp4":
+            return nvfp4.views_of(pool, self.num_kv_heads, self.head_size, layer.head_size_v)
+        fp8 = FP8_DTYPES.get(self.kv_cache_dtype)
+        keys, values = (
+            (pool.view(fp8) if fp8 else pool).transpose(1, 2).tensor_split([self.head_size], -1)
+        )
+        return {"key_cache": keys, "value_cache": values}
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
