@@ -5,6 +5,7 @@ from typing import Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language
 from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.nvidia import hopper as host
 
 
 def _first_of(module: Any, *names: str) -> Any:
@@ -13,6 +14,7 @@ def _first_of(module: Any, *names: str) -> Any:
 
 gl: Any = language
 jit: Any = gluon.jit
+constexpr_function: Any = gluon.constexpr_function
 mbarrier: Any = hopper.mbarrier
 start_dot: Any = hopper.warpgroup_mma
 await_dots: Any = hopper.warpgroup_mma_wait
@@ -20,3 +22,8 @@ publish_stores: Any = hopper.fence_async_shared  # to the tensor cores
 arrive_after_copies: Any = hopper.async_copy.mbarrier_arrive
 start_copy = _first_of(hopper.async_copy, "async_load", "async_copy_global_to_shared")
 group_barrier = _first_of(language, "barrier", "thread_barrier")
+start_box = _first_of(hopper.tma, "async_load", "async_copy_global_to_shared")
+reinterpret = _first_of(language.shared_memory_descriptor, "reinterpret", "_reinterpret")
+TensorDescriptor: Any = host.TensorDescriptor
+end_copies: Any = hopper.async_copy.commit_group  # closes a group of a thread's copies
+await_copies: Any = hopper.async_copy.wait_group
