@@ -7,6 +7,7 @@ from ..family import Tiling
 from ..problem import Order, Problem
 
 WIDEST_QUERIES = 64
+_SWIZZLED_CHANNELS = 64  # wider tiles all have the same swizzle
 _USUAL_TOKENS = 4  # a decode row seldom has more, even with speculation
 
 
@@ -19,6 +20,19 @@ def _key_bytes(problem: Problem) -> int:
     if stored.layout == "nvfp4":
         return channels // 2 + channels // NVFP4_BLOCK
     return channels * (2 if stored.layout in SCALED_LAYOUTS else stored.element.bytes)
+
+
+def _mixes_swizzles(card: Hardware, problem: Problem) -> bool:
+    """Whether dots of 64 queries could take keys and values of unlike widths from one buffer.
+
+    ptxas 12.8 and 12.9 then build some of wgmma's descriptors from registers that nothing has set.
+    """
+    heads, stored = problem.heads, problem.key_format
+    parts = 4 if stored.layout == "nvfp4" else 1
+    blocks = heads.main_block, heads.tail_block, heads.value_block
+    widths = {min(block // parts, _SWIZZLED_CHANNELS) for block in blocks if block}
+    own_buffers = stored.element.bytes == 2 and problem.aligned  # which the pipeline fills
+    return card.arch == 90 and len(widths) > 1 and not own_buffers
 
 
 def tiling_for(card: Hardware, problem: Problem, queries: int) -> Tiling:
@@ -47,6 +61,8 @@ def _free_tiling(card: Hardware, problem: Problem, queries: int) -> Tiling:
     heads, key_bytes = problem.heads, _key_bytes(problem)
     fp8, tiled = problem.key_format.element.bytes == 1, problem.key_format.layout in SCALED_LAYOUTS
     widest = WIDEST_QUERIES if heads.value_block <= 256 else 16
+    if _mixes_swizzles(card, problem):
+        widest = min(widest, 32)
     # On sm_100, Triton 3.9 sends FP8 tiles of 8 queries through tensor memory, and spills.
     narrowest = 16 if fp8 and card.arch == 100 else 8
     tile = max(power_of_two_above(min(queries, widest)), narrowest)
@@ -75,10 +91,17 @@ def _free_tiling(card: Hardware, problem: Problem, queries: int) -> Tiling:
 def _nvfp4_tiling(card: Hardware, problem: Problem, tile: int) -> Tiling:
     """Unpacking bounds the speed, so no two warps may unpack one word.
 
-    A warp takes 16 words of each value, which are 64 channels. Eight warps have all the registers.
+    A warp's dot takes 16 keys, and 16 words of values, which are 64 channels. So programs are small,
+    and eight warps of them share a multiprocessor's registers.
     """
-    heads, keys = problem.heads, problem.order.keys if problem.order else 64
-    warps, buffers = min(heads.value_block // 64, 4), 2 if keys <= 64 else 1
+    heads = problem.heads
+    warps = 4 if heads.value_block > 256 else min(heads.value_block // 64, 2)
+    keys = 32 if heads.value_block == 256 else 64
+    if problem.order:
+        keys = problem.order.keys
+    elif heads.value_block == 128 and tile == 16:  # one warp's softmax needs no barriers
+        warps, keys = 1, 32
+    buffers = 2 if keys <= 64 else 1
     room = buffers * keys * _key_bytes(problem) + 2 * tile * (heads.main_block + keys) + 1024
     programs = max(min(8 // warps, card.shared_memory // room), 1)
     prefetched = max(keys, 64) if card.dependent_launch else 0
@@ -111,4 +134,4 @@ def prompt_tiling(card: Hardware, problem: Problem) -> Tiling:
     fits = (
         heads.value_block != 256 and not heads.values_in_keys and room <= 0.9 * card.shared_memory
     )
-    return wide if fits else usual
+    return wide if fits and not _mixes_swizzles(card, problem) else usual
