@@ -25,7 +25,7 @@ from ...kernels.rows import Row
 from ...kernels.selection import is_known, load_selected
 from ...kernels.softmax import MINUS_INFINITY, above_zero, factor_and_shift, finite_or_zero
 from ...problem import Problem
-from .pages import ids_from, in_plain_steps, load_parts, opaque, tile_ids, tile_rows
+from .pages import ids_from, in_plain_steps, load_parts, opaque, pages_left, tile_ids, tile_rows
 
 
 class Queries(NamedTuple):
@@ -214,16 +214,19 @@ def attend(
             ids = ids_from(ids, span.first, span.begin, W)
 
     for first in range(span.first, span.end, KEYS):
-        key_rows = tile_rows(pool.key_cache, pool.key_scales, pool, ids, first, KEY_FORMAT, P, W)
-        value_rows = tile_rows(
-            pool.value_cache, pool.value_scales, pool, ids, first, VALUE_FORMAT, P, W
-        )
         live = in_span(span, first, tl.arange(0, KEYS), P)
         if P.sparse:
             live &= is_listed(ids[0])
             ids = (tl.where(live, ids[0], 0),)
         for run in tl.static_range(len(ids)):
             largest_ids = tl.maximum(largest_ids, ids[run])
+        readable = Pool(pool.key_cache, pool.value_cache, table, pages_left(pool, largest_ids, W))
+        key_rows = tile_rows(
+            pool.key_cache, pool.key_scales, readable, ids, first, KEY_FORMAT, P, W
+        )
+        value_rows = tile_rows(
+            pool.value_cache, pool.value_scales, readable, ids, first, VALUE_FORMAT, P, W
+        )
         # Carried by hand, the ids stay in registers and cost the pipeline no stage.
         own_ids, ids = ids, tile_ids(table, first + KEYS, span.end, P, W)
         if is_v4(KEY_FORMAT):

@@ -37,6 +37,19 @@ def ids_from(ids: tl.tuple, first: tl.tensor, begin: tl.tensor, W: tl.constexpr)
 
 
 @triton.jit
+def pages_left(pool: Pool, largest_ids: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    """One page will do once an id is bad, as the result is then NaN.
+
+    Addresses that depend on the check keep it in their stage of the pipeline. In a later one it
+    would need copies of the ids, and each step would wait for their loads.
+    """
+    pages = pool.pages
+    if W.run > 1:
+        pages = tl.where(largest_ids < pages.to(largest_ids.dtype), pages, 1)
+    return pages
+
+
+@triton.jit
 def _rows_in(
     cache,
     pool: Pool,
