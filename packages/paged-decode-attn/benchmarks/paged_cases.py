@@ -10,6 +10,7 @@ from kernel_testing.bench import Benchmark
 from kernel_testing.inputs.paged import (
     PagedInputs,
     assert_attention_close,
+    assert_fp8_dots_close,
     make_paged_inputs,
     random_tree,
     share_prefixes,
@@ -30,7 +31,7 @@ def ours(inputs: PagedInputs, **options: Any) -> Any:
     dtype = torch.bfloat16 if inputs.query.itemsize == 1 else None
     out = inputs.query.new_empty(*inputs.query.shape[:-1], channels, dtype=dtype)
     if "cu_seqlens_q" in inputs.options:
-        options["max_query_len"] = int(inputs.options["cu_seqlens_q"].diff().max())
+        options.setdefault("max_query_len", int(inputs.options["cu_seqlens_q"].diff().max()))
     return functools.partial(
         paged_decode_attention, *inputs.tensors, out=out, **{**inputs.options, **options}
     )
@@ -42,6 +43,7 @@ def measure(
     label, lengths, shape = case
     shape = {"poison": False, **shape, **more}
     groups, prefix, tree = (shape.pop(name, None) for name in ("groups", "prefix", "tree"))
+    fp8_query = shape.pop("fp8_query", False)
     one_key: dict[str, Any] = {**shape, "tokens": None}
     sample = make_paged_inputs([1], "cpu", **one_key)
     stored = sample.key_cache, sample.value_cache, *sample.options.get("block_scales", ())
@@ -50,6 +52,8 @@ def measure(
 
     def make() -> PagedInputs:
         inputs = make_paged_inputs(lengths, "cuda", **shape)
+        if fp8_query:
+            inputs.query = inputs.query.to(torch.float8_e4m3fn)
         if groups:
             share_prefixes(
                 inputs, range(0, len(lengths) + 1, len(lengths) // groups), [prefix] * groups
@@ -67,9 +71,10 @@ def measure(
         if (causal := name == "causal") not in exact:
             options = {**inputs.options, "tree_mask": None} if causal else inputs.options
             exact[causal] = reference.paged_decode_attention(
-                query[some].double(), keys, values, table[some], lengths[some], **options
+                query.double()[some], keys, values, table[some], lengths[some], **options
             )
-        assert_attention_close(result[some], exact[causal])
+        assert_close = assert_fp8_dots_close if fp8_query else assert_attention_close
+        assert_close(result[some], exact[causal])
         return float((result[some] - exact[causal]).norm() / exact[causal].norm())
 
     distinct = sum(lengths) - (prefix * (len(lengths) - groups) if groups else 0)

@@ -145,6 +145,16 @@ def assert_attention_close(
         raise AssertionError(f"the head at {place} is off by {share:.2g} of its norm")
 
 
+def assert_fp8_dots_close(actual: torch.Tensor, exact: torch.Tensor) -> None:
+    """A weight in e4m3 is off by up to 1/16 of itself, and by 2.7% on the mean."""
+    if not torch.equal(actual.isnan(), exact.isnan()):
+        raise AssertionError("the results have NaN in different places")
+    error, size = (actual - exact).nan_to_num().norm(dim=-1), exact.nan_to_num().norm(dim=-1)
+    if (error > size / 16).any() or error.norm() > 0.03 * size.norm():
+        worst, whole = float((error / size).nan_to_num().max()), float(error.norm() / size.norm())
+        raise AssertionError(f"a head is off by {worst:.2g} of its norm, and all by {whole:.2g}")
+
+
 def _caches(
     layout: str,
     shape: tuple[int, int, int],
