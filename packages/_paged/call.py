@@ -8,9 +8,11 @@ from .._runtime.arguments import require_scale
 from .._runtime.call import Call, T, Written
 from .._runtime.formats import require_tiled, row_channels
 from .._runtime.spec import HALF_DTYPES, INDEX_DTYPES, Spec
+from .._runtime.v4_formats import V4_ROWS, require_v4
 from .checks import require_caches, require_head_sizes
 
 MOST_TREE_TOKENS = 64
+_QUERY_DTYPES = (*HALF_DTYPES, torch.float8_e4m3fn)
 _BIAS_DTYPES = (torch.float32, *HALF_DTYPES)
 
 
@@ -46,10 +48,20 @@ class Attention(Call[T]):
     batch_invariant: bool = False
     validate: bool = False
     max_query_len: int = 0  # for unknown
-    tiled: bool = (
-        False  # `key_cache` holds whole rows of that layout, and `value_cache` their start
-    )
+    # Of `key_cache`'s rows. With a latent's layout, `value_cache` is only their start.
+    layout: str = "flat"
+    key_scales: T | None = None  # of NVFP4's blocks
+    value_scales: T | None = None
+    q_scale: T | None = None  # of an e4m3 query; a float is part of `scale`
     sparse: bool = False  # the table lists slots, not pages
+    # A second cache of V4's rows with its own lists, which `selection` joins to the table.
+    extra_cache: T | None = None
+    extra_slots: T | None = None
+    extra_counts: T | None = None
+    extra_layout: str = "flat"
+    # FlashMLA's statistics. Its LSE leaves the sinks out, and is +inf for no key.
+    keys_lse: bool = False
+    largest_logits: bool = False  # `lse` has a last axis of two: the LSE, and the largest logit
     # What `pre-passes` makes of a tree's mask and of shared prefixes.
     tree: T | None = None
     tree_width: int = 0
@@ -76,25 +88,35 @@ def most_tokens_of(call: Attention[Spec]) -> int | None:
     return min(tokens_of(call), *limits) if limits else None
 
 
+def value_channels(call: Attention[Spec]) -> int:
+    return row_channels(call.value_cache.shape[3], value_layout(call))
+
+
+def value_layout(call: Attention[Spec]) -> str:
+    return "nvfp4" if call.value_scales else "flat"
+
+
 def check(call: Attention[Spec]) -> None:
     query, ragged = call.query, call.cu_seqlens_q is not None
-    query.require_dtype(*HALF_DTYPES)
+    query.require_dtype(*_QUERY_DTYPES)
     keys, values = call.key_cache, call.value_cache
-    require_caches(keys, values, query.dtype)
-    if call.tiled:
+    require_caches(keys, values, query.dtype, call.key_scales, call.value_scales)
+    if call.layout == "tiled":
         require_tiled(keys._replace(name="cache"), "pages", "page_size", 1)
+    elif call.layout in V4_ROWS:
+        require_v4(keys._replace(name="cache"), call.layout, "pages", "page_size", 1)
     else:
         require_head_sizes(keys, values)
-    kv_heads, head_dim = keys.shape[2], row_channels(keys.shape[3], call.tiled)
+    kv_heads, head_dim = keys.shape[2], row_channels(keys.shape[3], call.layout)
     if call.rope_query:
         call.rope_query.require_rows(
             (query.dtype,), (*query.shape[:-1], head_dim - values.shape[3])
         )
         head_dim = values.shape[3]
     if ragged:
-        query.require_rows(HALF_DTYPES, ("tokens", "Hq", head_dim))
+        query.require_rows(_QUERY_DTYPES, ("tokens", "Hq", head_dim))
     else:
-        query.require_rows(HALF_DTYPES, ("B", "Hq", head_dim), ("B", "T", "Hq", head_dim))
+        query.require_rows(_QUERY_DTYPES, ("B", "Hq", head_dim), ("B", "T", "Hq", head_dim))
     heads = query.shape[-2]
     if heads % kv_heads:
         raise ValueError(f"query has {heads} heads; expected a multiple of key_cache's {kv_heads}")
@@ -111,9 +133,12 @@ def check(call: Attention[Spec]) -> None:
         call.alibi_slopes.require_rows(_BIAS_DTYPES, (heads,), (rows, heads))
     require_scale(call.k_scale, kv_heads)
     require_scale(call.v_scale, kv_heads)
-    call.out.require_rows((query.dtype,), (*query.shape[:-1], call.value_cache.shape[3]))
+    require_scale(call.q_scale, kv_heads)
+    out_dtypes = (query.dtype,) if query.dtype in HALF_DTYPES else HALF_DTYPES
+    call.out.require_rows(out_dtypes, (*query.shape[:-1], value_channels(call)))
     if call.lse:
-        call.lse._replace(name="lse_out").require_rows((torch.float32,), query.shape[:-1])
+        shape = (*query.shape[:-1], 2) if call.largest_logits else query.shape[:-1]
+        call.lse._replace(name="lse_out").require_rows((torch.float32,), shape)
         if not call.lse.empty and not call.lse.contiguous:
             raise ValueError(
                 f"lse_out has strides {list(call.lse.strides)}; expected a contiguous tensor"
@@ -125,8 +150,14 @@ def _check_selection(call: Attention[Spec]) -> None:
     call.block_table._replace(name="slots").require_rows(INDEX_DTYPES, (tokens, "topk"))
     if call.seq_lens:
         call.seq_lens._replace(name="slot_counts").require_rows(INDEX_DTYPES, (tokens,))
-    if call.key_cache.empty and not call.block_table.empty:
+    if call.key_cache.empty and (call.extra_cache or not call.block_table.empty):
         raise ValueError("cache has no pages; expected some for slots to name")
+    if call.extra_cache:
+        require_v4(call.extra_cache, call.extra_layout, "pages", "page_size", 1)
+    if call.extra_slots:
+        call.extra_slots.require_rows(INDEX_DTYPES, (tokens, "extra topk"))
+    if call.extra_counts:
+        call.extra_counts._replace(name="extra_slot_counts").require_rows(INDEX_DTYPES, (tokens,))
 
 
 def _check_rows(call: Attention[Spec]) -> None:

@@ -1,11 +1,13 @@
 """Tile sizes. They follow from the card and the problem, never the data."""
 
+from ..._runtime.formats import NVFP4_BLOCK, SCALED_LAYOUTS
 from ..._runtime.hardware import Hardware
 from ..._runtime.integers import power_of_two_above, power_of_two_below
 from ..family import Tiling
 from ..problem import Order, Problem
 
 WIDEST_QUERIES = 64
+_SWIZZLED_CHANNELS = 64  # wider tiles all have the same swizzle
 _USUAL_TOKENS = 4  # a decode row seldom has more, even with speculation
 
 
@@ -15,7 +17,22 @@ def _key_bytes(problem: Problem) -> int:
     channels = (
         heads.main_block + heads.tail_block + (0 if heads.values_in_keys else heads.value_block)
     )
-    return channels * (2 if stored.tiled else stored.element.bytes)
+    if stored.layout == "nvfp4":
+        return channels // 2 + channels // NVFP4_BLOCK
+    return channels * (2 if stored.layout in SCALED_LAYOUTS else stored.element.bytes)
+
+
+def _mixes_swizzles(card: Hardware, problem: Problem) -> bool:
+    """Whether dots of 64 queries could take keys and values of unlike widths from one buffer.
+
+    ptxas 12.8 and 12.9 then build some of wgmma's descriptors from registers that nothing has set.
+    """
+    heads, stored = problem.heads, problem.key_format
+    parts = 4 if stored.layout == "nvfp4" else 1
+    blocks = heads.main_block, heads.tail_block, heads.value_block
+    widths = {min(block // parts, _SWIZZLED_CHANNELS) for block in blocks if block}
+    own_buffers = stored.element.bytes == 2 and problem.aligned  # which the pipeline fills
+    return card.arch == 90 and len(widths) > 1 and not own_buffers
 
 
 def tiling_for(card: Hardware, problem: Problem, queries: int) -> Tiling:
@@ -42,14 +59,20 @@ def _ordered_tiling(card: Hardware, problem: Problem, order: Order, queries: int
 
 def _free_tiling(card: Hardware, problem: Problem, queries: int) -> Tiling:
     heads, key_bytes = problem.heads, _key_bytes(problem)
-    fp8, tiled = problem.key_format.element.bytes == 1, problem.key_format.tiled
+    fp8, tiled = problem.key_format.element.bytes == 1, problem.key_format.layout in SCALED_LAYOUTS
     widest = WIDEST_QUERIES if heads.value_block <= 256 else 16
+    if _mixes_swizzles(card, problem):
+        widest = min(widest, 32)
     # On sm_100, Triton 3.9 sends FP8 tiles of 8 queries through tensor memory, and spills.
     narrowest = 16 if fp8 and card.arch == 100 else 8
     tile = max(power_of_two_above(min(queries, widest)), narrowest)
     # A dot of 64 queries takes its keys from shared memory, where pairs of bytes gain nothing.
     wide_enough = min(heads.main_block, heads.value_block) >= 32
     parts = 2 if fp8 and not tiled and tile < 64 and wide_enough else 1
+    if problem.key_format.layout == "nvfp4":
+        if tile < 64:
+            return _nvfp4_tiling(card, problem, tile)
+        parts = 4
     # A key costs more instructions in FP8, so its steps are longer where the registers allow.
     most_keys = 128 if parts == 2 and tile == 8 and key_bytes >= 256 else 64
     # Two programs of up to three buffers each share a multiprocessor, so that one's loads cover
@@ -65,6 +88,26 @@ def _free_tiling(card: Hardware, problem: Problem, queries: int) -> Tiling:
     return Tiling(tile, keys, 4, stages, 3 if small else 2, tile == 8, prefetched, parts)
 
 
+def _nvfp4_tiling(card: Hardware, problem: Problem, tile: int) -> Tiling:
+    """Unpacking bounds the speed, so no two warps may unpack one word.
+
+    A warp's dot takes 16 keys, and 16 words of values, which are 64 channels. So programs are small,
+    and eight warps of them share a multiprocessor's registers.
+    """
+    heads = problem.heads
+    warps = 4 if heads.value_block > 256 else min(heads.value_block // 64, 2)
+    keys = 32 if heads.value_block == 256 else 64
+    if problem.order:
+        keys = problem.order.keys
+    elif heads.value_block == 128 and tile == 16:  # one warp's softmax needs no barriers
+        warps, keys = 1, 32
+    buffers = 2 if keys <= 64 else 1
+    room = buffers * keys * _key_bytes(problem) + 2 * tile * (heads.main_block + keys) + 1024
+    programs = max(min(8 // warps, card.shared_memory // room), 1)
+    prefetched = max(keys, 64) if card.dependent_launch else 0
+    return Tiling(tile, keys, warps, buffers + 1, programs, True, prefetched, 4)
+
+
 def row_independent_tiling(card: Hardware, problem: Problem) -> Tiling:
     """For rows whose tokens the host does not know."""
     group = problem.heads.group
@@ -77,9 +120,9 @@ def prompt_tiling(card: Hardware, problem: Problem) -> Tiling:
     """As many queries as eight warps can hold sums for, so that each key is read seldom."""
     heads = problem.heads
     usual = tiling_for(card, problem, WIDEST_QUERIES)._replace(prefetched_keys=0)
-    wide = usual._replace(queries=128, warps=8, programs_per_sm=1)
+    wide = usual._replace(queries=128, warps=8, programs_per_sm=1, keys_first=False)
     if not problem.order:
-        wide = wide._replace(parts=1)
+        wide = wide._replace(parts=4 if usual.parts == 4 else 1)
     elif heads.value_block > 128 or card.arch == 100:
         return usual
     if heads.value_block > 256:
@@ -91,4 +134,4 @@ def prompt_tiling(card: Hardware, problem: Problem) -> Tiling:
     fits = (
         heads.value_block != 256 and not heads.values_in_keys and room <= 0.9 * card.shared_memory
     )
-    return wide if fits else usual
+    return wide if fits and not _mixes_swizzles(card, problem) else usual

@@ -65,9 +65,9 @@ def store(
     A tiled row takes its whole latent or its whole rope, and finds its own scales.
     """
     ELEMENT: tl.constexpr = F.element
-    if F.tiled and FIRST == 0:
+    if F.layout == "tiled" and FIRST == 0:
         _store_tiles(rows, values.to(tl.float32), live, F)
-    elif F.tiled:
+    elif F.layout == "tiled":
         store_rows(tiled_rope(rows), values.to(tl.bfloat16), live, END - FIRST)
     else:
         if scale is not None:
@@ -78,7 +78,7 @@ def store(
 
 
 @triton.jit
-def _load_words(
+def load_words(
     rows,
     live: tl.tensor,
     FIRST: tl.constexpr,
@@ -108,14 +108,14 @@ def load(
     whole rope, or their whole latent in fp32 with its scales applied.
     """
     ELEMENT: tl.constexpr = F.element
-    if F.tiled and FIRST > 0:
-        values = _load_words(tiled_rope(rows), live, 0, BLOCK, BLOCK, 0)
+    if F.layout == "tiled" and FIRST > 0:
+        values = load_words(tiled_rope(rows), live, 0, BLOCK, BLOCK, 0)
     else:
-        values = _load_words(rows, live, FIRST, BLOCK, F.channels, ROW_AXIS)
+        values = load_words(rows, live, FIRST, BLOCK, F.channels, ROW_AXIS)
         if ELEMENT.bytes == 1:
             values = decode_fp8(values, ELEMENT)
-        if F.tiled:
-            scales = _load_words(tile_scales(rows), live, 0, _TILES, _TILES, 0)
+        if F.layout == "tiled":
+            scales = load_words(tile_scales(rows), live, 0, _TILES, _TILES, 0)
             tiles = values.to(tl.float32).reshape(values.shape[0], _TILES, _TILE)
             values = (tiles * scales[:, :, None]).reshape(values.shape)
     return values
@@ -132,12 +132,12 @@ def load_even_and_odd(
     ELEMENT: tl.constexpr = F.element
     if F.even_rows:
         words = rows.to(tl.pointer_type(tl.uint16))
-        pairs = _load_words(words, live, 0, BLOCK // 2, F.channels // 2, ROW_AXIS)
+        pairs = load_words(words, live, 0, BLOCK // 2, F.channels // 2, ROW_AXIS)
         parts = decode_fp8_pairs(pairs, ELEMENT)
     else:
         parts = ()
         for part in tl.static_range(2):
-            encoded = _load_words(
+            encoded = load_words(
                 rows + part, live, 0, BLOCK // 2, F.channels // 2, ROW_AXIS, STEP=2
             )
             parts += (decode_fp8(encoded, ELEMENT),)

@@ -14,7 +14,9 @@ from ..._paged.append import append_kv
 from ..._paged.attention import paged_decode_attention
 from ..._paged.checks import LONGEST_ROW, has_head_sizes
 from ..._paged.merge import merge_states
-from ..steps import Step, WarmUp
+from ..._runtime.formats import NVFP4_BLOCK
+from ..steps import Step, WarmUp, gains_from_fp8_queries
+from . import nvfp4
 from .compat import (
     FLAT_CACHE_DTYPES,
     FP8_DTYPES,
@@ -29,7 +31,7 @@ Tensor = torch.Tensor
 
 
 class PagedBackend(AttentionBackend):
-    supported_kv_cache_dtypes: ClassVar[list[str]] = FLAT_CACHE_DTYPES
+    supported_kv_cache_dtypes: ClassVar[list[str]] = [*FLAT_CACHE_DTYPES, "nvfp4"]
     forward_includes_kv_cache_update = False
 
     @staticmethod
@@ -53,7 +55,11 @@ class PagedBackend(AttentionBackend):
         cache_dtype_str: str = "auto",
     ) -> tuple[int, ...]:
         """Newer versions choose this themselves, as they do the order."""
+        if cache_dtype_str == "nvfp4":
+            return num_blocks, 1, block_size, nvfp4.token_bytes(num_kv_heads, head_size, head_size)
         return num_blocks, num_kv_heads, block_size, 2 * head_size
+
+    customize_spec = staticmethod(nvfp4.with_own_pages)
 
     @staticmethod
     def get_kv_cache_stride_order(include_num_layers_dimension: bool = False) -> tuple[int, ...]:
@@ -105,22 +111,35 @@ class PagedImpl(AttentionImpl):
         if alibi_slopes is not None:  # layers are built with the model's device as the default
             self.alibi_slopes = torch.tensor(alibi_slopes, dtype=torch.float32)
         config, self._invariant = get_current_vllm_config(), envs.VLLM_BATCH_INVARIANT
-        require_served(config, attn_type)
+        partial_block = kv_cache_dtype == "nvfp4" and head_size % NVFP4_BLOCK
+        require_served(config, attn_type, **{f"NVFP4 and heads of {head_size}": partial_block})
+        # Across ranks, a query also meets the new keys, which have 16 bits.
+        self.supports_quant_query_input = (
+            FP8_DTYPES.get(kv_cache_dtype) == torch.float8_e4m3fn
+            and self.dcp_world_size == 1
+            and gains_from_fp8_queries(torch.empty(0).device, head_size, self._invariant)
+        )
         most_rows = config.scheduler_config.max_num_seqs
         self._warm_up = WarmUp(most_rows, decoded_tokens(config), finds_prefixes(config))
         self._views = WeakTensorKeyDictionary()  # vLLM frees a cache by dropping its own references
 
     def _caches(self, layer: Any, kv_cache: Tensor) -> dict[str, Any]:
-        """Views of `[pages, heads, page_size, D + Dv]`, which cost more host time than a launch."""
+        """Views of `[pages, heads, page_size, row]`, which cost more host time than a launch."""
         if (views := self._views.get(kv_cache)) is None:
             # A plain view would hold its base, which may be the key.
-            fp8, pool = FP8_DTYPES.get(self.kv_cache_dtype), kv_cache.detach()
-            pool = (pool.view(fp8) if fp8 else pool).transpose(1, 2)
-            keys, values = pool.tensor_split([self.head_size], -1)
-            views = self._views[kv_cache] = {"key_cache": keys, "value_cache": values}
+            views = self._views[kv_cache] = self._split(layer, kv_cache.detach())
         if kv_cache.itemsize > 1:
             return views
         return {**views, "k_scale": layer._k_scale, "v_scale": layer._v_scale}
+
+    def _split(self, layer: Any, pool: Tensor) -> dict[str, Any]:
+        if self.kv_cache_dtype == "nvfp4":
+            return nvfp4.views_of(pool, self.num_kv_heads, self.head_size, layer.head_size_v)
+        fp8 = FP8_DTYPES.get(self.kv_cache_dtype)
+        keys, values = (
+            (pool.view(fp8) if fp8 else pool).transpose(1, 2).tensor_split([self.head_size], -1)
+        )
+        return {"key_cache": keys, "value_cache": values}
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
@@ -154,8 +173,14 @@ class PagedImpl(AttentionImpl):
             self._across_ranks(query, new, caches, attn_metadata, reach, output[:tokens])
             return output
         attend: Any = functools.partial(self._attend, sinks=self.sinks, lookahead=reach, **caches)
+        if query.itemsize == 1:
+            attend = functools.partial(attend, q_scale=layer._q_scale)
+
+        def into_new_output(query: Tensor, step: Step) -> None:
+            attend(query, step, out=output.new_empty(len(query), *output.shape[1:]))
+
         options = self._window, self.logits_soft_cap, self.alibi_slopes is None, self.sinks is None
-        self._warm_up(attend, query, step, caches["key_cache"], *options, self._invariant)
+        self._warm_up(into_new_output, query, step, caches["key_cache"], *options, self._invariant)
         attend(query, step, out=output[:tokens])
         return output
 
