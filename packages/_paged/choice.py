@@ -6,7 +6,6 @@ from typing import Any
 
 from .._runtime.arguments import require_choice
 from .._runtime.hardware import Hardware
-from .._runtime.integers import ceil_div
 from .._runtime.operator import forget_plans
 from .._runtime.spec import Spec
 from .call import Attention, most_tokens_of, rows_of, tokens_of
@@ -31,8 +30,8 @@ def choose(
     name, changes = _forcing
     known, total = most_tokens_of(call), tokens_of(call)
     tokens = total if known is None else known
-    # As far as the host can tell, some row has so many.
-    reached = known or ceil_div(total, rows_of(call) or 1)
+    # The longest row's, if the host knows, or else if all others have one.
+    reached = known or total - rows_of(call) + 1
     chosen: list[tuple[Family, Work, TokenRange]] = []
     fewest = 1
     for family in [FAMILIES[name]] if name else FAMILIES.values():

@@ -86,9 +86,11 @@ def test_an_unlisted_triton_warns_once_where_it_costs_speed(monkeypatch, recwarn
 
 
 @pytest.mark.host
-def test_a_batch_known_to_be_mixed_runs_in_one_kernel():
+def test_a_batch_that_looks_mixed_runs_in_one_kernel():
     assert shares(2, ragged=True, rows=64, most=65) == shares(17, ragged=True) == [("hopper", 1)]
     assert shares(17, ragged=True, invariant=True) == [("hopper", 1)]
+    assert shares(2, ragged=True, rows=16) == [("hopper", 1)], "one row may have 17"
+    assert shares(2, ragged=True, rows=15) == [("split", 1), ("hopper", 17)]
 
 
 @pytest.mark.host
