@@ -6,8 +6,9 @@ differ between two calls for one token.
 
 from .._runtime.formats import SCALED_LAYOUTS
 from .._runtime.hardware import Hardware
-from .hopper.family import fits_hopper, folds_on_chip, hopper_keys, in_whole_lines
+from .hopper.family import fits_hopper, hopper_keys, in_whole_lines
 from .hopper.latent import LATENT_TILING, has_latents
+from .hopper.pipeline import folds_on_chip
 from .plain.tiling import WIDEST_QUERIES, tiling_for
 from .problem import Order, Problem
 

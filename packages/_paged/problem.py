@@ -96,8 +96,7 @@ def describe(card: Hardware, call: Attention[Spec]) -> Problem:
         fp8_query=call.query.dtype.itemsize == 1,
         q_scale_stride=last_stride(call.q_scale),
         aligned=all(x.rows_aligned(16) for x in (*rows, extra) if x)
-        and call.query.dtype.itemsize == 2
-        and call.layout != "nvfp4",
+        and all(x.rows_aligned(4) for x in (call.key_scales, call.value_scales) if x),
     )
 
 

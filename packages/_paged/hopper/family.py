@@ -3,6 +3,7 @@
 import functools
 import warnings
 
+from ..._runtime.formats import CacheFormat
 from ..._runtime.hardware import Hardware
 from ..._runtime.launch import Kernel
 from ..._runtime.plan import Plan
@@ -12,6 +13,8 @@ from ..checks import LONGEST_ROW
 from ..family import Tiling, TokenRange, Work
 from ..problem import Problem
 from ..task_list import task_list_plan
+from .boxes import PageBoxes
+from .pipeline import Lane, folds_on_chip, has_fp8_dots, pipeline_for
 
 KNOWN_TRITON = ("3.6", "3.7", "3.8", "3.9")  # Gluon is experimental, and changes between them
 _ATTENTION = Kernel(".kernels.attention", "hopper_attention", __package__)
@@ -44,9 +47,9 @@ def fits_hopper(problem: Problem) -> bool:
     return max(problem.key_format.channels, problem.heads.value_block) <= 256
 
 
-def folds_on_chip(problem: Problem) -> bool:
-    """Whether shared memory has room for a second copy of a batch-invariant task's sums."""
-    return problem.heads.value_block <= 128
+def _has_scales_in_words(stored: CacheFormat) -> bool:
+    """A copy to shared memory moves four bytes or more."""
+    return stored.block_scales is None or stored.block_scales.channels % 4 == 0
 
 
 def hopper_keys(problem: Problem) -> int:
@@ -61,17 +64,20 @@ class HopperFamily:
 
     def serves(self, card: Hardware, problem: Problem) -> int:
         whole = not (problem.sparse or problem.rope_apart)
+        whole &= all(map(_has_scales_in_words, (problem.key_format, problem.value_format)))
         return LONGEST_ROW if fits_hopper(problem) and whole and runs_gluon(card, problem) else 0
 
     suits = serves
 
     def overlaps(self, problem: Problem) -> bool:
-        """Widening FP8 would hold decode rows under the memory's speed."""
-        return problem.key_format.element.bytes == 2
+        """Widening would hold decode rows under the memory's speed."""
+        return problem.key_format.element.bytes == 2 or has_fp8_dots(problem)
 
     def tiling(self, card: Hardware, problem: Problem, queries: int | None) -> Tiling:
         heads, order = in_whole_lines(problem).heads, problem.order
         keys, parts = (order.keys, order.parts) if order else (hopper_keys(problem), 1)
+        if problem.key_format.block_scales:
+            parts = 4  # a word's channels are widened apart
         stage_bytes = 2 * keys * (heads.main_block + heads.tail_block + heads.value_block)
         stages = 3 if stage_bytes <= (32 if order else 48) << 10 else 2
         return Tiling(128, keys, 4, stages, 1, False, 0, parts)
@@ -84,16 +90,25 @@ class HopperFamily:
         token_range: TokenRange,
         call: Attention[Spec],
     ) -> Plan:
+        fixed_pool = not (call.pool_address or call.key_cache.empty)
+        pipeline = pipeline_for(card, in_whole_lines(problem), work, fixed_pool)
         problem, work = for_gluon(problem, work)
         return task_list_plan(
-            card, problem, work, token_range, call, _ATTENTION, maxnreg=THREAD_REGISTERS
-        )
+            card, problem, work._replace(run=pipeline.key_lane.box_rows or 1), token_range, call,
+            _ATTENTION, H=pipeline, key_boxes=_boxes("key_cache", pipeline.key_lane),
+            value_boxes=_boxes("value_cache", pipeline.value_lane), maxnreg=THREAD_REGISTERS,
+        )  # fmt: skip
+
+
+def _boxes(name: str, lane: Lane) -> PageBoxes | None:
+    line = lane.line_bytes // lane.stored.element.bytes
+    return PageBoxes(name, (1, 1, lane.box_rows, line)) if lane.box_rows else None
 
 
 def for_gluon(problem: Problem, work: Work) -> tuple[Problem, Work]:
-    """Each key has its own address, so a tile may start anywhere."""
+    """Where each key has its own address, a tile may start anywhere."""
     problem = in_whole_lines(problem)
-    in_scratch = problem.batch_invariant and not folds_on_chip(problem)
+    in_scratch = (problem.batch_invariant or has_fp8_dots(problem)) and not folds_on_chip(problem)
     fold_words = work.tiling.queries * problem.heads.value_block if in_scratch else 0
     return problem, work._replace(run=1, fold_words=fold_words)
 

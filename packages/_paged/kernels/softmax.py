@@ -28,12 +28,12 @@ def above_zero(scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def factor_and_shift(top: tl.tensor, scale: tl.tensor) -> tl.tuple:
+def factor_and_shift(top: tl.tensor, scale: tl.tensor, COARSE: tl.constexpr = _COARSE) -> tl.tuple:
     """For weights of `exp2(fma(score, factor, shift))`, with scores up to `top` and a scale above 0.
 
     The fma keeps the rounding error of `top * scale`, which for a huge logit would put every weight
     out of range. There the factor is the scale's power of two, whose products are exact.
     """
     power = (scale.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-    factor = tl.where(tl.abs(top * scale) >= _COARSE, power, scale)
+    factor = tl.where(tl.abs(top * scale) >= COARSE, power, scale)
     return factor, -finite_or_zero(top * factor)

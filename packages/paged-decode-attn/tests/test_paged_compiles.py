@@ -87,6 +87,34 @@ def hopper_sizes():
         attend(tokens=100, head_dim=head_dim, value_dim=value_dim)
 
 
+def hopper_formats():
+    attend(tokens=100, page_size=64, window=50)
+    attend(tokens=100, cache_dtype=torch.uint8)
+    query, *rest = make_paged_inputs(
+        [600], "cpu", tokens=100, cache_dtype=torch.float8_e4m3fn
+    ).tensors
+    paged_decode_attention(query.to(torch.float8_e4m3fn), *rest)
+
+
+@pytest.mark.slow
+def test_hopper_family_has_boxes_and_fp8_dots_only_where_asked():
+    kernels = [k for k in compile_without_gpu(hopper_formats, 90) if k.name == "hopper_attention"]
+    assert ["cp.async.bulk.tensor" in k.ptx for k in kernels] == [True, False, False]
+    assert [".f32.e4m3.e4m3" in k.ptx for k in kernels] == [False, False, True]
+    assert ".f32.f16.f16" not in kernels[2].ptx
+    for kernel in kernels:
+        assert kernel.spilled_bytes <= 128
+        assert_no_difference_is_clamped(kernel)
+
+
+def assert_no_difference_is_clamped(kernel):
+    """ptxas may fuse `max(a - b, c)` of uniform registers into an instruction without the minus."""
+    differences = set(re.findall(r"\bsub\.s32\s+(%r\d+),", kernel.ptx))
+    clamped = re.findall(r"\b(?:min|max)\.[su]32\s+%r\d+, (\S+), (\S+);", kernel.ptx)
+    assert differences
+    assert not differences & {term for terms in clamped for term in terms}
+
+
 def hopper_options():
     attend(tokens=100)
     attend(tokens=100, cache_dtype=torch.float8_e4m3fn)
@@ -123,6 +151,7 @@ def test_hopper_family_keeps_its_sums_in_registers(variants, spills):
     for kernel, most in zip(kernels, spills, strict=True):
         assert kernel.spilled_bytes <= most
         assert "wgmma.mma_async" in kernel.ptx
+        assert_no_difference_is_clamped(kernel)
         assert (kernel.registers, kernel.shared_memory <= CARDS[90].shared_memory) == (168, True)
 
 

@@ -18,21 +18,20 @@ from .gluon import gl, jit
     do_not_specialize_on_alignment=["block_table"],
 )
 def hopper_attention(
-    query, rope_query, k_scale, alibi_slopes, tree, scale: float, k_factor: float, softcap: float,
+    query, rope_query, q_scale, k_scale, alibi_slopes, tree,
+    scale: float, k_factor: float, softcap: float,
     query_strides: tl.tuple, rope_strides: tl.tuple, slopes_row_stride: tl.tensor, tree_row_stride: int,
-    key_cache, value_cache, block_table, pages: int, pool_address,
+    key_cache, value_cache, key_boxes, value_boxes, key_scales, value_scales,
+    block_table, pages: int, pool_address,
     out, lse, shared_lse, sinks, v_scale, v_factor: float,
     out_row_stride: tl.tensor, out_token_stride: tl.tensor, out_head_stride: tl.tensor,
     scratch, tokens: int, window: int, lookahead: int,
     capacity: int, partials_start: int, partials: int,
-    P: tl.constexpr, W: tl.constexpr,
+    P: tl.constexpr, W: tl.constexpr, H: tl.constexpr,
 ) -> None:  # fmt: skip
-    FP8: gl.constexpr = P.key_format.element.bytes == 1
-    # Of 504 for a thread of each group. FP8 tiles pass through the copying group's.
-    COPYING_REGISTERS: gl.constexpr = 104 if FP8 else 72
     source = QuerySource(
         query, rope_query, k_scale, alibi_slopes, tree, scale, k_factor, softcap, window, lookahead,
-        query_strides, rope_strides, slopes_row_stride, tree_row_stride,
+        query_strides, rope_strides, slopes_row_stride, tree_row_stride, q_scale,
     )  # fmt: skip
     output = Output(
         out, lse, shared_lse, sinks, v_scale, v_factor, out_row_stride, out_token_stride,
@@ -42,16 +41,21 @@ def hopper_attention(
         task_list_in(scratch, capacity),
         Partials(scratch + partials_start, partials),
     )
-    buffers = allocate(gl.float16 if FP8 else query.dtype.element_ty, P, W)
-    caches = current_pool(key_cache, value_cache, block_table, pages, pool_address)
+    buffers, landings = allocate(key_cache.dtype.element_ty, P, W, H)
+    caches = current_pool(
+        key_cache, value_cache, block_table, pages, pool_address, key_scales, value_scales
+    )
     wait_for_previous(W.dependent_launch)
     let_next_start(W.dependent_launch)
     gl.warp_specialize(
         [
-            (compute_half, (buffers, source, output, buffer, 0, P, W)),
-            (compute_half, (buffers, source, output, buffer, 1, P, W)),
-            (copy_tiles, (buffers, task_list, source, caches, P, W)),
+            (compute_half, (buffers, source, output, buffer, 0, P, W, H)),
+            (compute_half, (buffers, source, output, buffer, 1, P, W, H)),
+            (
+                copy_tiles,
+                (buffers, landings, task_list, source, caches, key_boxes, value_boxes, P, W, H),
+            ),
         ],
         [4, 4],
-        [(504 - COPYING_REGISTERS) // 2, COPYING_REGISTERS],
+        [(504 - H.copying_registers) // 2, H.copying_registers],
     )

@@ -1,25 +1,15 @@
-"""A group of warps that takes half of each task's queries. Its softmax runs beside its own dots."""
+"""A group of warps that takes half of each task's queries."""
 
-from ...kernels.masks import Scoring, keys_all_see, logits_of, masked
-from ...kernels.order import multiply_add, next_edge, tile_totals, total_of
 from ...kernels.queries import QuerySource, head_scale, into_fp16_range, scoring_of
 from ...kernels.results import Output, Partials, normalised, out_pointers, store_partials
 from ...kernels.schedule import key_tiles
-from ...kernels.softmax import MINUS_INFINITY, above_zero, factor_and_shift, finite_or_zero
+from ...kernels.softmax import above_zero
 from ...kernels.tasks import Task, partial_index
 from .buffers import Buffers
-from .folds import fold_in, no_statistics, room_for_sums
-from .gluon import await_dots, gl, group_barrier, jit, publish_stores, start_dot
-from .rings import (
-    BY_ROWS,
-    EVERYWHERE,
-    GROUP_QUERIES,
-    Ring,
-    await_full,
-    even_then_odd,
-    release,
-    task_in,
-)
+from .gluon import gl, group_barrier, jit, publish_stores
+from .loop import await_turn, pass_turn, state_of
+from .rings import BY_ROWS, EVERYWHERE, GROUP_QUERIES, Ring, await_full, release, task_in
+from .widening import dealt_out
 
 
 @jit
@@ -33,11 +23,11 @@ def _prepare_queries(
     W: gl.constexpr,
 ) -> gl.tensor:
     """Each query's scale. It is made positive, so that the largest score is the largest logit."""
-    DTYPE: gl.constexpr = source.query.dtype.element_ty
+    DTYPE: gl.constexpr = ring.parts[0].dtype if P.fp8_query else source.query.dtype.element_ty
     CONVERTS: gl.constexpr = ring.parts[0].dtype != DTYPE
     scale = head_scale(source, kv_head, P)
     scales = gl.zeros([GROUP_QUERIES], gl.float32, ROWS) + gl.abs(scale)
-    if CONVERTS or W.tiling.parts == 2 or scale < 0:
+    if CONVERTS or W.tiling.parts > 1 or scale < 0:
         factors = gl.zeros([GROUP_QUERIES], gl.float32, gl.SliceLayout(1, BY_ROWS))
         parts = ()
         for part in gl.static_range(len(ring.parts)):
@@ -54,158 +44,11 @@ def _prepare_queries(
         for part in gl.static_range(len(ring.parts)):
             queries = (parts[part] * factors[:, None]).to(ring.parts[0].dtype)
             ring.parts[part].index(HALF).store(
-                even_then_odd(queries) if W.tiling.parts == 2 and part == 0 else queries
+                dealt_out(queries, W.tiling.parts if part == 0 else 1)
             )
         publish_stores()
         group_barrier()
     return above_zero(scales)
-
-
-@jit
-def _start_scores(
-    buffers: Buffers, tile: gl.tensor, HALF: gl.constexpr, LAYOUT: gl.constexpr
-) -> gl.tensor:
-    KEYS: gl.constexpr = buffers.key_ring.parts[0].shape[1]
-    stage = await_full(buffers.key_ring, tile)
-    scores = gl.zeros([GROUP_QUERIES, KEYS], gl.float32, LAYOUT)
-    for part in gl.static_range(len(buffers.key_ring.parts)):
-        keys = buffers.key_ring.parts[part].index(stage).permute((1, 0))
-        queries = buffers.query_ring.parts[part].index(HALF)
-        scores = start_dot(queries, keys, scores, use_acc=part > 0, is_async=True)
-    return scores
-
-
-@jit
-def _in_columns(values: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
-    """A thread has two of each 8 columns, so a reduction of the new axis stays in its registers."""
-    return values.reshape(values.shape[0], values.shape[1] // COLUMNS, COLUMNS)
-
-
-@jit
-def _logits(
-    scores: gl.tensor,
-    top: gl.tensor,
-    scoring: Scoring,
-    bounds: gl.tuple,
-    first: gl.tensor,
-    P: gl.constexpr,
-) -> gl.tuple:
-    """The logits over their scale, that scale, and the new top: the largest of them so far."""
-    span, clear_begin, clear_end = bounds
-    keys = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
-    scale = scoring.scale  # which, without a cap or a bias, can join the subtraction
-    if P.softcap or P.alibi:
-        scores, scale = logits_of(scores, scoring, first, keys, 1, P), gl.full_like(scale, 1.0)
-    if (first < clear_begin) | (first + scores.shape[1] > clear_end):
-        scores = masked(scores, scoring, span, first, keys, 1, P)
-    # One chain over a row would wait for each of its own steps.
-    largest = gl.convert_layout(gl.max(gl.max(_in_columns(scores, 16), 1), 1), scale.type.layout)
-    return scores, scale, gl.maximum(top, largest)
-
-
-@jit
-def _weights(logits: gl.tensor, factor: gl.tensor, shift: gl.tensor) -> gl.tensor:
-    factors = gl.broadcast(factor[:, None], logits)[0]
-    shifts = gl.broadcast(shift[:, None], logits)[0]
-    return gl.exp2(gl.fma(logits, factors, shifts))
-
-
-@jit
-def _totals(weights: gl.tensor, P: gl.constexpr) -> gl.tensor:
-    """Threads add theirs together only at the end."""
-    return tile_totals(weights, 1, P) if P.batch_invariant else gl.sum(_in_columns(weights, 8), 1)
-
-
-@jit
-def _beside_sums(sums: gl.tensor, maximum: gl.tensor, total: gl.tensor) -> gl.tuple:
-    ROWS: gl.constexpr = gl.SliceLayout(1, sums.type.layout)
-    return sums, gl.convert_layout(maximum, ROWS), gl.convert_layout(total, ROWS)
-
-
-@jit
-def _state_of(
-    buffers: Buffers,
-    partials: Partials,
-    task: Task,
-    scoring: Scoring,
-    tile: gl.tensor,
-    served: gl.tensor,
-    HALF: gl.constexpr,
-    SUMS: gl.constexpr,
-    P: gl.constexpr,
-    W: gl.constexpr,
-) -> gl.tuple:
-    """The online softmax over the task's keys."""
-    KEYS: gl.constexpr = W.tiling.keys
-    CHANNELS: gl.constexpr = P.heads.value_block
-    DTYPE: gl.constexpr = buffers.value_ring.parts[0].dtype
-    ROWS: gl.constexpr = scoring.scale.type.layout
-    SCORES: gl.constexpr = ROWS.parent
-    OPERAND: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
-    SUM_ROWS: gl.constexpr = gl.SliceLayout(1, SUMS)
-    first_query, span, first = task.first_query + HALF * GROUP_QUERIES, task.span, task.span.first
-    clear_begin, clear_end = keys_all_see(span, scoring, first_query, GROUP_QUERIES, P)
-    bounds, last = (span, clear_begin, clear_end), tile + key_tiles(span, W) - 1
-
-    pending = _start_scores(buffers, tile, HALF, SCORES)
-    scores = await_dots(0, deps=[pending])
-    release(buffers.key_ring, tile)
-    maximum = gl.full([GROUP_QUERIES], MINUS_INFINITY, gl.float32, ROWS)
-    logits, scale, top = _logits(scores, maximum, scoring, bounds, first, P)
-    maximum = gl.maximum(maximum, top * scale)
-    factor, shift = factor_and_shift(top, scale)
-    weights = _weights(logits, factor, shift)
-    totals = _totals(weights, P)
-    TOTAL_ROWS: gl.constexpr = gl.SliceLayout(1, totals.type.layout)
-    operand = gl.convert_layout(weights.to(DTYPE), OPERAND)
-    sums = gl.zeros([GROUP_QUERIES, CHANNELS], gl.float32, SUMS)
-    if P.batch_invariant:
-        folded, edge = no_statistics(SUMS), next_edge(task.row, first, P)
-        first_edge, count = edge, task.row.tokens * P.heads.group - first_query
-        room = room_for_sums(partials, HALF, SUMS, P, W)
-    for before in range(tile, last):
-        first += KEYS
-        if P.batch_invariant:  # a segment starts afresh, beside the last dot of the one before
-            ended = maximum
-            top = gl.where(first == edge, MINUS_INFINITY, top)
-            maximum = gl.where(first == edge, MINUS_INFINITY, maximum)
-        pending_scores = _start_scores(buffers, before + 1, HALF, SCORES)
-        values = buffers.value_ring.parts[0].index(await_full(buffers.value_ring, before))
-        pending_sums = start_dot(operand, values, sums, is_async=True)
-        scores = await_dots(1, deps=[pending_scores])
-        release(buffers.key_ring, before + 1)
-        logits, scale, top = _logits(scores, top, scoring, bounds, first, P)
-        higher = gl.maximum(maximum, top * scale)  # a bare product could fuse with the subtraction
-        factor, shift = factor_and_shift(top, scale)
-        decay, maximum = gl.exp2(maximum - finite_or_zero(higher)), higher
-        # This passes at once. Its branch keeps the assembler from moving the maxima past the wait.
-        await_full(buffers.value_ring, before)
-        sums, decay = await_dots(0, deps=[pending_sums, decay])
-        release(buffers.value_ring, before)
-        if P.batch_invariant:  # noqa: SIM102  # Triton compiles both sides of an `and`
-            if first == edge:
-                later = _beside_sums(sums, ended, total_of(totals, 1))
-                state = fold_in(folded, later, room, edge > first_edge, True, count, W)
-                folded, edge = (state[1], state[2]), next_edge(task.row, edge, P)
-                sums, totals = gl.zeros_like(sums), gl.zeros_like(totals)
-        # In one block, the rescaling and the conversion fill the gaps between the exponentials.
-        weights = _weights(logits, factor, shift)
-        total_decay = gl.convert_layout(decay, TOTAL_ROWS)[:, None]
-        if P.batch_invariant:
-            totals = multiply_add(totals, total_decay, _totals(weights, P))
-        else:
-            totals = totals * total_decay + _totals(weights, P)
-        sums *= gl.convert_layout(decay, SUM_ROWS)[:, None]
-        operand = gl.convert_layout(weights.to(DTYPE), OPERAND)
-    release(buffers.query_ring, served)
-    values = buffers.value_ring.parts[0].index(await_full(buffers.value_ring, last))
-    sums = start_dot(operand, values, sums)
-    release(buffers.value_ring, last)
-    total = total_of(totals, 1) if P.batch_invariant else gl.sum(totals, 1)
-    state = _beside_sums(sums, maximum, gl.where(task.row.valid, total, float("nan")))
-    if P.batch_invariant:
-        state = fold_in(folded, state, room, edge > first_edge, False, count, W)
-    return state
 
 
 @jit
@@ -221,14 +64,17 @@ def _attend(
     SUMS: gl.constexpr,
     P: gl.constexpr,
     W: gl.constexpr,
+    H: gl.constexpr,
 ) -> gl.tuple:
-    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, W.tiling.keys, 16])
+    SCORES: gl.constexpr = gl.NVMMADistributedLayout(
+        [3, 0], [4, 1], [16, W.tiling.keys, SUMS.instr_shape[2]]
+    )
     ROWS: gl.constexpr = gl.SliceLayout(1, SCORES)
     first_query = task.first_query + HALF * GROUP_QUERIES
     scales = _prepare_queries(buffers.query_ring, source, kv_head, HALF, ROWS, P, W)
     queries = first_query + gl.arange(0, GROUP_QUERIES, ROWS)
     scoring = scoring_of(source, task.row_index, task.row, kv_head, queries, scales, P)
-    return _state_of(buffers, partials, task, scoring, tile, served, HALF, SUMS, P, W)
+    return state_of(buffers, partials, task, scoring, tile, served, HALF, SUMS, P, W, H)
 
 
 @jit
@@ -289,19 +135,26 @@ def compute_half(
     HALF: gl.constexpr,
     P: gl.constexpr,
     W: gl.constexpr,
+    H: gl.constexpr,
 ) -> None:
     CHANNELS: gl.constexpr = P.heads.value_block
-    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, CHANNELS, 16])
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout(
+        [3, 0], [4, 1], [16, CHANNELS, 32 if H.fp8_dots else 16]
+    )
     tile, served = gl.to_tensor(0), gl.to_tensor(0)
+    if H.take_turns and HALF == 1:
+        pass_turn(HALF, gl.to_tensor(True))
     kv_head = _next_head(buffers, served)
     while kv_head >= 0:
         task = task_in(buffers.task)
         if task.first_query + HALF * GROUP_QUERIES < task.row.tokens * P.heads.group:
             state = _attend(
-                buffers, source, partials, task, kv_head, tile, served, HALF, SUMS, P, W
+                buffers, source, partials, task, kv_head, tile, served, HALF, SUMS, P, W, H
             )
             _deliver(output, partials, state, task, kv_head, HALF, P)
         else:
             _sit_out(buffers, served, tile, key_tiles(task.span, W))
         tile, served = tile + key_tiles(task.span, W), served + 1
         kv_head = _next_head(buffers, served)
+    if H.take_turns and HALF == 0:
+        await_turn(HALF, gl.to_tensor(True))  # which leaves the barrier as it was found

@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 
 from ...kernels.tasks import FIELDS, Task, task_of
-from .gluon import gl, jit, mbarrier
+from ..pipeline import LINE_BYTES
+from .gluon import constexpr_function, gl, jit, mbarrier
 
 GROUP_THREADS, GROUP_QUERIES = gl.constexpr(128), gl.constexpr(64)
-SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 # Eight threads move 128 bytes of a row, so that each needs the addresses of few rows.
 BY_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 EVERYWHERE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
@@ -33,6 +33,12 @@ def barriers_for(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> Any:
     return barriers
 
 
+@constexpr_function
+def swizzled(dtype: Any, row_elements: int) -> Any:
+    bits = dtype.primitive_bitwidth
+    return gl.NVMMASharedLayout(min(row_elements * bits // 8, LINE_BYTES), bits)
+
+
 @jit
 def parts_for(
     DTYPE: gl.constexpr,
@@ -41,9 +47,11 @@ def parts_for(
     MAIN: gl.constexpr,
     TAIL: gl.constexpr,
 ) -> gl.tuple:
-    parts = (gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, MAIN], SWIZZLED),)
+    """Both have the narrower one's lines, so that one descriptor fills them."""
+    LAYOUT: gl.constexpr = swizzled(DTYPE, TAIL if TAIL else MAIN)
+    parts = (gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, MAIN], LAYOUT),)
     if TAIL:
-        parts += (gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, TAIL], SWIZZLED),)
+        parts += (gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, TAIL], LAYOUT),)
     return parts
 
 
@@ -81,12 +89,6 @@ def task_in(buffer: gl.shared_memory_descriptor) -> Task:
     for place in gl.static_range(words.shape[0]):
         fields += (gl.sum(gl.where(places == place, words, 0), 0),)
     return task_of(fields)
-
-
-@jit
-def even_then_odd(rows: gl.tensor) -> gl.tensor:
-    """The channels in the order in which the plain families' dots meet those of an FP8 key."""
-    return rows.reshape(rows.shape[0], rows.shape[1] // 2, 2).permute(0, 2, 1).reshape(rows.shape)
 
 
 @jit
