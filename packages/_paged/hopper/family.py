@@ -108,7 +108,7 @@ def _boxes(name: str, lane: Lane) -> PageBoxes | None:
 def for_gluon(problem: Problem, work: Work) -> tuple[Problem, Work]:
     """Where each key has its own address, a tile may start anywhere."""
     problem = in_whole_lines(problem)
-    in_scratch = (problem.batch_invariant or has_fp8_dots(problem)) and not folds_on_chip(problem)
+    in_scratch = problem.batch_invariant and not folds_on_chip(problem)
     fold_words = work.tiling.queries * problem.heads.value_block if in_scratch else 0
     return problem, work._replace(run=1, fold_words=fold_words)
 

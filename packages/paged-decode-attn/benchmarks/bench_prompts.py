@@ -12,10 +12,14 @@ from paged_cases import Case, even, measure, ours
 from runner import Contenders, Tables, run
 
 PROMPTS = [even(rows, length, tokens=length) for rows, length in ((1, 1024), (1, 8192), (8, 2048))]
+MIXED: list[Case] = [
+    ("512 over 4096 with 63 x 2048", [4096] + [2048] * 63, {"tokens": [512] + [1] * 63}),
+    ("2000 new with 200 x 700", [2000] + [700] * 200, {"tokens": [2000] + [1] * 200}),
+]
 PREFILL: list[Case] = [
     *PROMPTS,
     *(even(1, 32768, f"{tokens} new", tokens=tokens) for tokens in (64, 512)),
-    ("512 over 4096 with 63 x 2048", [4096] + [2048] * 63, {"tokens": [512] + [1] * 63}),
+    MIXED[0],
 ]
 _UNEVEN = [3100, 47, 900, 1500, 333, 20, 2222]
 OTHER_PROMPTS: list[Case] = [
@@ -28,7 +32,7 @@ OTHER_PROMPTS: list[Case] = [
     even(24, 9000, "40 new", tokens=40),
     even(1, 2000, "50 new", tokens=50),
     ("7 prompts of 20 to 3100", _UNEVEN, {"tokens": _UNEVEN}),
-    ("2000 new with 200 x 700", [2000] + [700] * 200, {"tokens": [2000] + [1] * 200}),
+    MIXED[1],
 ]
 # On both sides of each place where the number of query tiles or of waves changes.
 _NEW_TOKENS = (
@@ -90,11 +94,15 @@ def sdpa_flash(inputs: PagedInputs) -> Any:
 def tables(with_vllm: bool) -> Tables:
     mine: Contenders = {"ours": ours}
     with_fa3: Contenders = {**mine, "fa3": vllm_peers.FLASH_ATTENTION_3} if with_vllm else mine
+    fp8 = {"cache_dtype": torch.float8_e4m3fn}
     return {
         "prefill": (PREFILL, with_fa3, {}),
         "prefill-pages-1": (PREFILL, mine, {"page_size": 1}),
+        "prefill-pages-64": (PREFILL, with_fa3, {"page_size": 64}),
         "prefill-pages-256": (PREFILL, with_fa3, {"page_size": 256}),
-        "prefill-fp8": (PREFILL, mine, {"cache_dtype": torch.float8_e4m3fn}),
+        "prefill-fp8": (PREFILL, mine, fp8),
+        "prefill-fp8-dots": (PREFILL, with_fa3, {**fp8, "fp8_query": True}),
+        "no-limit": (MIXED, {**with_fa3, "ours": functools.partial(ours, max_query_len=None)}, {}),
         "other-prompts": (OTHER_PROMPTS, with_fa3, {}),
         "chunks": (CHUNKS, with_fa3, {}),
         "plain-prompts": (PROMPTS, {**mine, "sdpa-flash": sdpa_flash}, {"family": "prompt"}),

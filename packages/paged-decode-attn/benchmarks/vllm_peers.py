@@ -35,7 +35,8 @@ def _by_name(op: Any, **arguments: Any) -> Any:
 def _flash_attention_3(inputs: PagedInputs, splits: int) -> Any:
     query, keys, values, table, lengths = inputs.tensors
     tokens = query.shape[1] if query.dim() == 4 else 1
-    out = query.new_empty(*query.shape[:-1], values.shape[3])
+    dtype = torch.bfloat16 if query.itemsize == 1 else None
+    out = query.new_empty(*query.shape[:-1], values.shape[3], dtype=dtype)
     flat, latent = query.flatten(0, -3), None
     if keys.shape[3] > values.shape[3] >= 256:  # MLA: the latent part of the query meets the values
         latent, flat = flat.tensor_split([values.shape[3]], -1)

@@ -7,7 +7,9 @@ from ...kernels.softmax import above_zero
 from ...kernels.tasks import Task, partial_index
 from .buffers import Buffers
 from .gluon import gl, group_barrier, jit, publish_stores
-from .loop import await_turn, pass_turn, state_of
+from .fp8_loop import fp8_state_of
+from .loop import state_of
+from .turns import await_turn, pass_turn
 from .rings import BY_ROWS, EVERYWHERE, GROUP_QUERIES, Ring, await_full, release, task_in
 from .widening import dealt_out
 
@@ -61,20 +63,22 @@ def _attend(
     tile: gl.tensor,
     served: gl.tensor,
     HALF: gl.constexpr,
-    SUMS: gl.constexpr,
     P: gl.constexpr,
     W: gl.constexpr,
     H: gl.constexpr,
 ) -> gl.tuple:
-    SCORES: gl.constexpr = gl.NVMMADistributedLayout(
-        [3, 0], [4, 1], [16, W.tiling.keys, SUMS.instr_shape[2]]
-    )
+    DEPTH: gl.constexpr = 32 if H.fp8_dots else 16
+    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, W.tiling.keys, DEPTH])
     ROWS: gl.constexpr = gl.SliceLayout(1, SCORES)
     first_query = task.first_query + HALF * GROUP_QUERIES
     scales = _prepare_queries(buffers.query_ring, source, kv_head, HALF, ROWS, P, W)
     queries = first_query + gl.arange(0, GROUP_QUERIES, ROWS)
     scoring = scoring_of(source, task.row_index, task.row, kv_head, queries, scales, P)
-    return state_of(buffers, partials, task, scoring, tile, served, HALF, SUMS, P, W, H)
+    if H.fp8_dots:
+        state = fp8_state_of(buffers, task, scoring, tile, served, HALF, P, W, H)
+    else:
+        state = state_of(buffers, partials, task, scoring, tile, served, HALF, P, W, H)
+    return state
 
 
 @jit
@@ -137,10 +141,6 @@ def compute_half(
     W: gl.constexpr,
     H: gl.constexpr,
 ) -> None:
-    CHANNELS: gl.constexpr = P.heads.value_block
-    SUMS: gl.constexpr = gl.NVMMADistributedLayout(
-        [3, 0], [4, 1], [16, CHANNELS, 32 if H.fp8_dots else 16]
-    )
     tile, served = gl.to_tensor(0), gl.to_tensor(0)
     if H.take_turns and HALF == 1:
         pass_turn(HALF, gl.to_tensor(True))
@@ -149,7 +149,7 @@ def compute_half(
         task = task_in(buffers.task)
         if task.first_query + HALF * GROUP_QUERIES < task.row.tokens * P.heads.group:
             state = _attend(
-                buffers, source, partials, task, kv_head, tile, served, HALF, SUMS, P, W, H
+                buffers, source, partials, task, kv_head, tile, served, HALF, P, W, H
             )
             _deliver(output, partials, state, task, kv_head, HALF, P)
         else:

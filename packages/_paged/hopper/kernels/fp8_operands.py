@@ -9,16 +9,13 @@ from typing import Any
 from .buffers import Landing, in_words
 from .gluon import constexpr_function, gl, jit
 
-HEADROOM = gl.constexpr(8.0)  # the largest weight is 2 ** 8, near the top of e4m3's range
-# From here on a logit's rounding could lift that past the top. Scores have about 14 bits.
-COARSE = gl.constexpr(2.0**21)
 DEALT_CHANNELS = gl.constexpr(16)  # of which the even come first, so that stores meet in no bank
 
 _EVEN_AND_ODD = gl.constexpr("prmt.b32 $0, $2, $3, 0x6420; prmt.b32 $1, $2, $3, 0x7531;")
+# From a cast, the compiler would put each word together byte by byte.
 _ROUND = gl.constexpr(
-    "{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, $5, $4; "
-    "cvt.rn.satfinite.e4m3x2.f32 high, $7, $6; mov.b32 $0, {low, high}; "
-    "mov.b32 $1, $0; mov.b32 $2, $0; mov.b32 $3, $0; }"
+    "{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, $2, $1; "
+    "cvt.rn.satfinite.e4m3x2.f32 high, $4, $3; mov.b32 $0, {low, high}; }"
 )
 
 
@@ -56,18 +53,5 @@ def transposed(pairs: gl.tensor) -> gl.tensor:
 
 @jit
 def rounded_weights(weights: gl.tensor, OPERAND: gl.constexpr) -> gl.tensor:
-    """Each is the word of its four neighbours, since a loop would carry bytes one by one."""
     weights = gl.convert_layout(_in_operand_order(weights), OPERAND, assert_trivial=True)
-    return gl.inline_asm_elementwise(
-        _ROUND, "=r,=r,=r,=r,f,f,f,f", [weights], gl.int32, is_pure=True, pack=4
-    )
-
-
-@jit
-def unpacked(operand) -> Any:
-    """Such words as e4m3. Any other operand stays as it is."""
-    if operand.dtype == gl.int32:
-        operand = gl.inline_asm_elementwise(
-            "mov.b32 $0, $1;", "=r,r,r,r,r", [operand], gl.float8e4nv, is_pure=True, pack=4
-        )
-    return operand
+    return gl.inline_asm_elementwise(_ROUND, "=r,f,f,f,f", [weights], gl.float8e4nv, is_pure=True, pack=4)

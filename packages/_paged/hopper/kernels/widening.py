@@ -15,6 +15,15 @@ def _down_the_rows(elements: int, row_elements: int) -> Any:
     return gl.BlockedLayout([1, elements], [32 // across, across], [4, 1], [0, 1])
 
 
+@constexpr_function
+def _with_neighbours(count: int, channels: int) -> Any:
+    """A dot's rows, of which each thread has so many channels in a row."""
+    powers = [1 << bit for bit in range(channels.bit_length() - 1)]
+    registers = [[0, power] for power in powers if not count <= power < 4 * count]
+    lanes = [[0, count], [0, 2 * count], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout([*registers, [8, 0]], lanes, [[16, 0], [32, 0]], [], [64, channels])
+
+
 @jit
 def dealt_out(rows: gl.tensor, PARTS: gl.constexpr) -> gl.tensor:
     """Channels 0, PARTS, 2 PARTS ... come first, as in the plain families' dots."""
@@ -25,10 +34,11 @@ def dealt_out(rows: gl.tensor, PARTS: gl.constexpr) -> gl.tensor:
 
 
 @jit
-def gathered(rows: gl.tensor, PARTS: gl.constexpr, BLOCK: gl.constexpr) -> gl.tensor:
-    """Undoes that, in each block of so many channels."""
-    parts = rows.reshape(rows.shape[0], rows.shape[1] // BLOCK, PARTS, BLOCK // PARTS)
-    return parts.permute(0, 1, 3, 2).reshape(rows.shape)
+def gathered(sums: gl.tensor, PARTS: gl.constexpr, BLOCK: gl.constexpr) -> gl.tensor:
+    """Undoes that in a dot's result, for each block of so many channels. No value moves."""
+    parts = sums.reshape(sums.shape[0], sums.shape[1] // BLOCK, PARTS, BLOCK // PARTS)
+    sums = parts.permute(0, 1, 3, 2).reshape(sums.shape)
+    return gl.convert_layout(sums, _with_neighbours(2 * PARTS, sums.shape[1]), assert_trivial=True)
 
 
 @jit
