@@ -25,6 +25,14 @@ def batch_arguments(call: Attention[Spec], token_range: TokenRange) -> dict[str,
     }
 
 
+def extra_arguments(call: Attention[Spec]) -> dict[str, int]:
+    """Those of `kernels.selection.extra_of`."""
+    if not (call.extra_cache and call.extra_slots):
+        return {"extra_stride": 0, "all_slots": 0}
+    slots = (cache.shape[0] * cache.shape[1] for cache in (call.key_cache, call.extra_cache))
+    return {"extra_stride": call.extra_slots.stride(0), "all_slots": sum(slots)}
+
+
 def _strides(call: Attention[Spec], heads: Spec) -> tuple[int, int, int]:
     """Between rows, tokens and heads."""
     row = 0 if call.cu_seqlens_q else heads.stride(0)

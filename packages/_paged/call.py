@@ -54,7 +54,7 @@ class Attention(Call[T]):
     value_scales: T | None = None
     q_scale: T | None = None  # of an e4m3 query; a float is part of `scale`
     sparse: bool = False  # the table lists slots, not pages
-    # A second cache of V4's rows with its own lists, which `selection` joins to the table.
+    # A second cache of V4's rows with its own lists, whose keys follow the table's.
     extra_cache: T | None = None
     extra_slots: T | None = None
     extra_counts: T | None = None
@@ -78,6 +78,10 @@ def tokens_of(call: Attention[Spec] | Attention[torch.Tensor]) -> int:
 
 def rows_of(call: Attention[Spec]) -> int:
     return (call.seq_lens or call.block_table).shape[0]
+
+
+def extra_width(call: Attention[Spec]) -> int:
+    return call.extra_slots.shape[1] if call.extra_slots else 0
 
 
 def most_tokens_of(call: Attention[Spec]) -> int | None:
@@ -155,7 +159,7 @@ def _check_selection(call: Attention[Spec]) -> None:
     if call.extra_cache:
         require_v4(call.extra_cache, call.extra_layout, "pages", "page_size", 1)
     if call.extra_slots:
-        call.extra_slots.require_rows(INDEX_DTYPES, (tokens, "extra topk"))
+        call.extra_slots.require_rows((call.block_table.dtype,), (tokens, "extra topk"))
     if call.extra_counts:
         call.extra_counts._replace(name="extra_slot_counts").require_rows(INDEX_DTYPES, (tokens,))
 

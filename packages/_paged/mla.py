@@ -89,7 +89,7 @@ def sparse_mla_attention(
         batch_invariant: Make a token's bits depend only on its query and its list of keys.
         extra_cache: A second cache beside a "v4" or "v4.1" one, with any page size. One softmax
             spans both.
-        extra_slots: `[tokens, extra topk]`, as `slots`, in the extra cache.
+        extra_slots: `[tokens, extra topk]`, as `slots` and of their dtype, in the extra cache.
         extra_slot_counts: As `slot_counts`, for those.
         extra_layout: `layout` by default. Beside "v4.1" it may be "v4.1-fp4".
     """

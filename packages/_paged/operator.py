@@ -12,7 +12,7 @@ from .._runtime.hardware import Hardware
 from .._runtime.operator import Operator
 from .._runtime.plan import Plan, Step
 from .._runtime.spec import Spec
-from . import pre_passes, reference, selection
+from . import pre_passes, reference
 from .call import Attention, check, tokens_of
 from .checks import join_block_scales, validate_rows, validate_selection
 from .choice import choose
@@ -28,8 +28,6 @@ def _plan(card: Hardware | None, call: Attention[Spec]) -> Plan:
     steps: list[Step] = [_validate] if call.validate else []
     if card is None:
         return Plan([*steps, _run_reference])
-    if call.extra_slots:
-        return Plan([*steps, _after(selection.with_one_list)])
     if call.tree_mask:
         return Plan([*steps, _after(pre_passes.with_packed_tree)])
     if call.prefix_lens:

@@ -112,7 +112,7 @@ def rows_alone(problem: Problem) -> Problem:
         value_format=pages,
         softcap=False, alibi=False, sinks=False, lse=False,
         shared_lse=False, rope_apart=False, fp8_query=False, q_scale_stride=0, aligned=False,
-        extra_format=None, keys_lse=False, largest_logits=False,
+        extra_format=problem.extra_format and pages, keys_lse=False, largest_logits=False,
     )  # fmt: skip
 
 

@@ -9,15 +9,14 @@ from .._runtime.integers import ceil_div
 from .._runtime.launch import Kernel, Launch
 from .._runtime.plan import Plan, Scratch
 from .._runtime.spec import Spec
-from .arguments import batch_arguments, output_arguments, source_arguments
-from .call import Attention, rows_of
+from .arguments import batch_arguments, extra_arguments, output_arguments, source_arguments
+from .call import Attention, extra_width, rows_of
 from .combine import combine_launch
 from .family import TokenRange, Work
 from .problem import Problem
 from .schedule import BLOCK_ROWS, longest_row, row_block_sums, split_schedule, state_words
 
 USUAL_MOST_TOKENS = 8  # of a row that is split; speculation seldom has more
-_RESTART_KEYS = 128  # what a program could read while it starts a row
 
 
 def tokens_in_tiles(problem: Problem, tokens: int, tile: int) -> int:
@@ -36,13 +35,11 @@ def runs_plan(
 ) -> Plan:
     rows, kv_heads, tiling = rows_of(call), problem.heads.kv_heads, work.tiling
     schedule = split_schedule(card, problem, work, token_range, call)
-    query_tiles, workers, partials, block_partials = schedule
+    query_tiles, workers, partials, block_partials, restart_cost = schedule
     grid = (kv_heads, workers, query_tiles) if problem.ragged else (kv_heads * query_tiles, workers)
     costs_start = state_words(problem, work, partials, kv_heads * query_tiles * workers)
     batch = batch_arguments(call, token_range)
-    # Starting a row drains the pipeline. With few rows, counting that only spoils the spread.
-    if rows > workers // 2:
-        batch["restart_cost"] = _RESTART_KEYS // tiling.keys
+    batch.update(restart_cost=restart_cost, extra_width=extra_width(call))
     shared = {**batch, **output_arguments(call), "costs_start": costs_start}
     shared.update(partials=partials, block_partials=block_partials)
     must_fill = problem.ragged and (token_range.fewest == 1 or token_range.broken_beyond)
@@ -50,8 +47,8 @@ def runs_plan(
     steps = [
         *row_block_sums(problem, work, batch, query_tiles, costs_start),
         Launch(
-            attention, grid, **shared, **source_arguments(call), P=problem, W=work,
-            num_warps=tiling.warps, num_stages=tiling.stages, **options,
+            attention, grid, **shared, **source_arguments(call), **extra_arguments(call),
+            P=problem, W=work, num_warps=tiling.warps, num_stages=tiling.stages, **options,
             launch_pdl=work.dependent_launch, enable_fp_fusion=not problem.batch_invariant,
         ),
     ]  # fmt: skip

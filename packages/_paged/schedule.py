@@ -11,11 +11,12 @@ from .._runtime.integers import ceil_div
 from .._runtime.launch import Kernel, Launch
 from .._runtime.plan import Step
 from .._runtime.spec import Spec
-from .call import Attention, rows_of
+from .call import Attention, extra_width, rows_of
 from .family import Family, Tiling, TokenRange, Work
 from .problem import Problem, rows_alone
 
 SCRATCH_BYTES = 60_000_000
+_RESTART_KEYS = 128  # what a program could read while it starts a row
 BLOCK_ROWS = 256  # the most whose lengths one program reads
 _SUM_ROW_BLOCKS = Kernel(".kernels.schedule", "sum_row_blocks", __package__)
 
@@ -25,10 +26,12 @@ class SplitSchedule(NamedTuple):
     workers: int  # programs for each KV head and query tile
     partials: int  # results of pieces, one for each query
     block_partials: int
+    restart_cost: int  # what starting a row counts as, in key tiles
 
 
 def longest_row(call: Attention[Spec]) -> int:
-    return call.block_table.shape[-1] * (1 if call.sparse else call.key_cache.shape[1])
+    listed = call.block_table.shape[-1] * (1 if call.sparse else call.key_cache.shape[1])
+    return listed + extra_width(call)
 
 
 def aligned(words: int) -> int:
@@ -55,6 +58,7 @@ def row_block_sums(
     if blocks <= 1:
         return []
     options = {"P": rows_alone(problem), "W": work, "launch_pdl": work.dependent_launch}
+    batch = {"extra_width": 0, **batch}
     return [
         Launch(_SUM_ROW_BLOCKS, (blocks, query_tiles), **batch, costs_start=costs_start, **options)
     ]
@@ -88,11 +92,16 @@ def split_schedule(
     workers = min(workers, most_slots // 2 or 1)
     if heads.values_in_keys:
         workers = _in_step_with(rows, workers)
+    # Starting a row drains the pipeline. With few rows, counting that only spoils the spread.
+    restart_cost = _RESTART_KEYS // work.tiling.keys if rows > workers // 2 else 0
+    if call.sparse and not (restart_cost or problem.order):
+        tiles = ceil_div(longest_row(call), work.tiling.keys) or 1
+        workers, restart_cost = _in_step_with_lists(rows, workers, tiles)
     slots = 2 * workers
     if problem.order:  # a row's share of the slots follows its keys, and it may need one a segment
         segments = longest_row(call) // problem.order.segment_keys + 2
         slots = max(min(most_slots, 2 * rows * segments), 1)
-    return SplitSchedule(query_tiles, workers, slots * slot_partials, block_partials)
+    return SplitSchedule(query_tiles, workers, slots * slot_partials, block_partials, restart_cost)
 
 
 def _in_step_with(rows: int, workers: int) -> int:
@@ -102,6 +111,17 @@ def _in_step_with(rows: int, workers: int) -> int:
     """
     even = workers // rows * rows if rows <= workers else ceil_div(rows, ceil_div(rows, workers))
     return even if 20 * even >= 19 * workers else workers
+
+
+def _in_step_with_lists(rows: int, workers: int, tiles: int) -> tuple[int, int]:
+    """Workers and a row's padding with which no run would cross the end of a full list.
+
+    Lists are mostly full, and so short that a second piece costs a worker more than another tile.
+    """
+    share = ceil_div(tiles, workers // rows)
+    if share > ceil_div(rows * tiles, workers) + 1:
+        return workers, 0
+    return rows * ceil_div(tiles, share), ceil_div(tiles, share) * share - tiles
 
 
 def _workers(card: Hardware, problem: Problem, tiling: Tiling, queries: int) -> int:

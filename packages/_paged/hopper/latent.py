@@ -1,5 +1,7 @@
 """MLA with many heads on Hopper: two families, which differ only in where their tasks come from."""
 
+from typing import Any
+
 from ..._runtime.hardware import Hardware
 from ..._runtime.launch import Kernel
 from ..._runtime.plan import Plan
@@ -11,7 +13,8 @@ from ..problem import Problem
 from ..runs import USUAL_MOST_TOKENS, runs_plan, tokens_in_tiles
 from ..schedule import most_partials
 from ..task_list import task_list_plan
-from .family import THREAD_REGISTERS, for_gluon, runs_gluon
+from .boxes import PageBoxes
+from .family import LINE_CHANNELS, THREAD_REGISTERS, for_gluon, runs_gluon
 
 _IN_RUNS = Kernel(".kernels.latent.attention", "latent_attention_in_runs", __package__)
 _FROM_TASK_LIST = Kernel(
@@ -27,8 +30,19 @@ def has_latents(problem: Problem) -> bool:
 
 
 def serves_latents(card: Hardware, problem: Problem) -> bool:
-    known = problem.key_format.layout in ("flat", "tiled")
-    return has_latents(problem) and known and runs_gluon(card, problem)
+    return has_latents(problem) and runs_gluon(card, problem)
+
+
+def _for_kernel(
+    problem: Problem, work: Work, call: Attention[Spec]
+) -> tuple[Problem, Work, dict[str, Any]]:
+    """And the launch's options. Where a page holds whole tiles of 16 bits, they come as boxes."""
+    keys = work.tiling.keys
+    whole = work.run == keys and problem.key_format.element.bytes == 2 and not call.key_cache.empty
+    problem, work = for_gluon(problem, work)
+    boxes = PageBoxes("key_cache", (1, 1, keys, LINE_CHANNELS)) if whole else None
+    options = {"boxes": boxes, "maxnreg": THREAD_REGISTERS}
+    return problem, work._replace(run=keys if whole else 1), options
 
 
 class LatentSplit:
@@ -58,15 +72,15 @@ class LatentSplit:
         token_range: TokenRange,
         call: Attention[Spec],
     ) -> Plan:
-        problem, work = for_gluon(problem, work)
-        return runs_plan(card, problem, work, token_range, call, _IN_RUNS, maxnreg=THREAD_REGISTERS)
+        problem, work, options = _for_kernel(problem, work, call)
+        return runs_plan(card, problem, work, token_range, call, _IN_RUNS, **options)
 
 
 class LatentPrompt:
     name, has_task_list = "latent-prompt", True
 
     def serves(self, card: Hardware, problem: Problem) -> int:
-        return LONGEST_ROW if serves_latents(card, problem) else 0
+        return LONGEST_ROW if serves_latents(card, problem) and not problem.extra_format else 0
 
     suits = serves
 
@@ -84,7 +98,5 @@ class LatentPrompt:
         token_range: TokenRange,
         call: Attention[Spec],
     ) -> Plan:
-        problem, work = for_gluon(problem, work)
-        return task_list_plan(
-            card, problem, work, token_range, call, _FROM_TASK_LIST, maxnreg=THREAD_REGISTERS
-        )
+        problem, work, options = _for_kernel(problem, work, call)
+        return task_list_plan(card, problem, work, token_range, call, _FROM_TASK_LIST, **options)

@@ -61,7 +61,7 @@ def combine_pieces(
     scratch, seq_lens, cu_seqlens_q, page_indptr, table_rows, first_keys,
     rows: int, tokens: int, table_stride: tl.tensor, table_width: int, table_height: int,
     window: int, lookahead: int, tree_width: int, fewest_tokens: int, most_tokens: int,
-    restart_cost: int,
+    restart_cost: int, extra_counts, extra_width: int,
     out, lse, shared_lse, sinks, v_scale, v_factor: float,
     out_row_stride: tl.tensor, out_token_stride: tl.tensor, out_head_stride: tl.tensor,
     workers: int, partials: int, block_partials: int, costs_start: int, fills: int,
@@ -79,7 +79,7 @@ def combine_pieces(
     batch = Batch(
         seq_lens, cu_seqlens_q, page_indptr, table_rows, first_keys, rows, tokens, table_stride,
         table_width, table_height, window, lookahead, tree_width, fewest_tokens, most_tokens,
-        restart_cost,
+        restart_cost, extra_counts, extra_width,
     )  # fmt: skip
     output = Output(
         out, lse, shared_lse, sinks, v_scale, v_factor, out_row_stride, out_token_stride,

@@ -23,23 +23,19 @@ class Pool(NamedTuple):
     pages: tl.tensor  # or slots, if the table lists those
     key_scales: tl.tensor = None  # of NVFP4's blocks
     value_scales: tl.tensor = None
-    extra_cache: tl.tensor = None  # whose slots follow those `pages`
 
 
 @triton.jit
 def current_pool(
-    key_cache, value_cache, table, pages: tl.tensor, address, key_scales=None, value_scales=None,
-    extra_cache=None,
-) -> Pool:  # fmt: skip
+    key_cache, value_cache, table, pages: tl.tensor, address, key_scales=None, value_scales=None
+) -> Pool:
     """With all its heads. An `address` must be written before any kernel that overlaps this one."""
     key_cache, value_cache = relocated(key_cache, value_cache, address)
     if address is not None:
         pages = tl.load(address + 1).to(tl.int32)
     if key_scales is None:  # which a device function cannot return
         key_scales, value_scales = key_cache, value_cache
-    if extra_cache is None:
-        extra_cache = key_cache
-    return Pool(key_cache, value_cache, table, pages, key_scales, value_scales, extra_cache)
+    return Pool(key_cache, value_cache, table, pages, key_scales, value_scales)
 
 
 @triton.jit
@@ -51,9 +47,7 @@ def pool_of(caches: Pool, kv_head: tl.tensor, P: tl.constexpr) -> Pool:
         head = kv_head.to(tl.int64)
         key_scales = caches.key_scales + head * P.key_format.block_scales.head_stride
         value_scales = caches.value_scales + head * P.value_format.block_scales.head_stride
-    return Pool(
-        keys, values, caches.table, caches.pages, key_scales, value_scales, caches.extra_cache
-    )
+    return Pool(keys, values, caches.table, caches.pages, key_scales, value_scales)
 
 
 @triton.jit

@@ -14,9 +14,16 @@ _LONGEST_ROW = tl.constexpr(LONGEST_ROW)
 # The kernels' names for a `Batch`'s integers and tensors, none of which may cause a compile.
 BATCH_INTEGERS = [
     *("rows", "tokens", "table_stride", "table_width", "table_height", "window", "lookahead"),
-    *("tree_width", "fewest_tokens", "most_tokens", "restart_cost"),
+    *("tree_width", "fewest_tokens", "most_tokens", "restart_cost", "extra_width"),
 ]
-BATCH_TENSORS = ["seq_lens", "cu_seqlens_q", "page_indptr", "table_rows", "first_keys"]
+BATCH_TENSORS = [
+    "seq_lens",
+    "cu_seqlens_q",
+    "page_indptr",
+    "table_rows",
+    "first_keys",
+    "extra_counts",
+]
 
 
 class Batch(NamedTuple):
@@ -36,6 +43,8 @@ class Batch(NamedTuple):
     fewest_tokens: tl.tensor  # this launch serves the rows with so many new tokens ...
     most_tokens: tl.tensor  # ... or up to so many
     restart_cost: tl.tensor  # of starting a row, in key tiles
+    extra_counts: tl.tensor = None  # of the lists of a sparse call's extra cache
+    extra_width: tl.tensor = None
 
 
 class Row(NamedTuple):
@@ -86,6 +95,12 @@ def read_row(batch: Batch, index: tl.tensor, P: tl.constexpr, CACHE: tl.constexp
             valid &= (tokens <= batch.tree_width) | (length <= 0)
     else:
         tokens = first_token + (batch.tokens if P.several_tokens else 1)
+    if P.extra_format is not None:
+        more = tl.where(real, batch.extra_width, 0)
+        if batch.extra_counts is not None:
+            more = tl.load(batch.extra_counts + index, real, other=0, cache_modifier=CACHE)
+        valid &= more <= batch.extra_width
+        length = tl.maximum(length, 0) + tl.maximum(more, 0)
     length = tl.where(valid, tl.maximum(length, 0), 0).to(tl.int32)
     first_key = index * 0
     if P.first_keys:

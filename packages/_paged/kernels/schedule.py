@@ -125,14 +125,14 @@ def sum_row_blocks(
     scratch, seq_lens, cu_seqlens_q, page_indptr, table_rows, first_keys,
     rows: int, tokens: int, table_stride: tl.tensor, table_width: int, table_height: int,
     window: int, lookahead: int, tree_width: int, fewest_tokens: int, most_tokens: int,
-    restart_cost: int,
+    restart_cost: int, extra_counts, extra_width: int,
     costs_start: int, P: tl.constexpr, W: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each block's cost, so that no program need read all rows. The grid is (blocks, query tiles)."""
     batch = Batch(
         seq_lens, cu_seqlens_q, page_indptr, table_rows, first_keys, rows, tokens, table_stride,
         table_width, table_height, window, lookahead, tree_width, fewest_tokens, most_tokens,
-        restart_cost,
+        restart_cost, extra_counts, extra_width,
     )  # fmt: skip
     block, query_tile = tl.program_id(0), tl.program_id(1)
     let_next_start(W.dependent_launch)

@@ -35,6 +35,7 @@ class SplitFamily:
         tile = self.tiling(card, problem, None if problem.ragged else WIDEST_QUERIES).queries
         if serves_latents(card, problem):  # which is quicker than a second query tile
             slow = problem.key_format.layout in SCALED_LAYOUTS or problem.batch_invariant
+            slow |= problem.key_format.element.bytes == 2 and problem.heads.main_block > 256
             return 0 if slow else min(tile, 16) // problem.heads.group
         return tokens_in_tiles(problem, USUAL_MOST_TOKENS, tile)
 
@@ -60,12 +61,12 @@ class SplitFamily:
 
 
 class PromptFamily:
-    """For every card and every problem."""
+    """For every card and every problem but an extra cache, whose rows have one token."""
 
     name, has_task_list = "prompt", True
 
     def serves(self, card: Hardware, problem: Problem) -> int:
-        return LONGEST_ROW
+        return 0 if problem.extra_format else LONGEST_ROW
 
     suits = serves
 

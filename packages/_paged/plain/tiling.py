@@ -80,8 +80,10 @@ def _free_tiling(card: Hardware, problem: Problem, queries: int) -> Tiling:
     keys = max(16, min(most_keys, power_of_two_below(card.shared_memory // 6 // key_bytes)))
     prefetched = max(keys, 64) if card.dependent_launch else 0
     if heads.value_block > 256 and heads.values_in_keys and card.arch >= 90:
-        # MLA's partial results are large, so one program with a deeper pipeline beats two.
-        return Tiling(16, keys, 4, 4, 1, False, prefetched, parts)
+        # MLA's partial results are large, so one program with a deeper pipeline beats two. But a
+        # flat FP8 tile takes so many instructions that a second program must fill their gaps.
+        stages, programs = (3, 2) if parts == 2 else (4, 1)
+        return Tiling(16, keys, 4, stages, programs, False, prefetched, parts)
     # Small tiles need a third program to keep as many bytes in flight.
     small = key_bytes <= 256 and keys <= 64 and tile <= (16 if fp8 else 8)
     stages = 3 if 4 * keys * key_bytes <= card.shared_memory else 2  # heads of 512 on a small card

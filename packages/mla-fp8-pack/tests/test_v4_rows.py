@@ -101,11 +101,13 @@ def test_serves(device):
     rows, paging = torch.randn(8, 512, device=device).bfloat16(), make_paging([8], 4, device)
     cache = torch.zeros(paging.pages, 4, 584, dtype=torch.uint8, device=device)
 
-    def write_and_gather():
+    def write():
         write_latent_cache(rows, None, cache, paging.slots, layout="v4")
-        return gather_latent_cache(cache, paging.block_table, paging.cu_seqlens, 8, layout="v4")
+        return cache
 
-    assert_serves(write_and_gather, device)
+    assert_serves(write, device)
+    sequences = paging.block_table, paging.cu_seqlens, 8
+    assert_serves(lambda: gather_latent_cache(cache, *sequences, layout="v4"), device)
 
 
 @pytest.mark.parametrize(

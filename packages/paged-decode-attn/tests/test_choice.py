@@ -103,15 +103,16 @@ def test_forced_family_takes_every_row_until_the_block_ends(family):
 
 
 @pytest.mark.host
-def test_latent_rows_leave_the_plain_family_past_one_query_tile():
+def test_latent_rows_stay_in_the_plain_family_only_in_fp8_and_one_query_tile():
     def latent(heads, tokens, ragged=False, **options):
         return shares(tokens, ragged, shape=(1, heads, 576, 512), **options)
 
-    assert latent(16, 1) == latent(128, 1, card=Hardware(*CARDS[80])) == [("split", 1)]
-    assert latent(16, 2) == [("latent-split", 2)]
-    assert latent(20, 1) == latent(128, 8) == [("latent-split", 1)]
+    assert latent(16, 1, fp8=True) == latent(128, 1, card=Hardware(*CARDS[80])) == [("split", 1)]
+    assert latent(16, 2, fp8=True) == [("latent-split", 2)]
+    assert latent(16, 1) == latent(20, 1, fp8=True) == latent(128, 8) == [("latent-split", 1)]
     assert latent(128, 9) == [("latent-prompt", 9)]
-    assert latent(16, 1, True, rows=9) == [("split", 1), ("latent-split", 2), ("latent-prompt", 5)]
+    assert latent(16, 1, True, rows=9) == [("latent-split", 1), ("latent-prompt", 5)]
+    assert latent(16, 1, True, rows=9, fp8=True)[:2] == [("split", 1), ("latent-split", 2)]
 
 
 @pytest.mark.host

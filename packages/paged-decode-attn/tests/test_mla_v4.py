@@ -1,5 +1,7 @@
 """Sparse attention over the rows of DeepSeek V4 and V4.1, in one cache and in two."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -9,12 +11,14 @@ from kernel_testing import (
     assert_same_bits,
     assert_serves,
     capture,
+    compile_without_gpu,
     stand_in_card,
 )
 from kernel_testing.inputs.latent import latent_tensors, make_latent_inputs, random_selection
 from kernel_testing.inputs.paged import assert_attention_close
 from paged_decode_attn import mla_attention, reference, sparse_mla_attention
 from paged_decode_attn._paged.choice import forced
+from paged_decode_attn._paged.schedule import _in_step_with_lists
 from paged_decode_attn._runtime.v4_reference import decode_v4, v4_fields
 
 PAIRS = [("v4", None), ("v4", "v4"), ("v4.1", None), ("v4.1", "v4.1"), ("v4.1", "v4.1-fp4")]
@@ -56,6 +60,8 @@ def check(given, **options):
 @pytest.mark.parametrize(("layout", "extra_layout"), PAIRS)
 def test_each_pair_of_layouts(device, needs_family, family, layout, extra_layout):
     needs_family(family)
+    if extra_layout and family.endswith("prompt"):
+        pytest.skip("a task list has no extra cache")
     scale = 8 if device.type == "cuda" else 1
     with forced(family):
         check(arguments(device, layout, extra_layout, topk=(40 * scale, 70 * scale), heads=20))
@@ -107,7 +113,7 @@ def test_batch_invariant_tokens_keep_their_bits(device, layout, extra_layout):
         count = int(given[f"{prefix}slot_counts"][-1])
         alone[f"{prefix}slots"] = given[f"{prefix}slots"][-1:, :count]
         alone[f"{prefix}slot_counts"] = None
-    for family in (None, "prompt"):
+    for family in (None, "split"):
         with forced(family):
             out = sparse_mla_attention(**{**given, **alone}, batch_invariant=True)
         assert_same_bits(out, together[-1:])
@@ -138,6 +144,7 @@ def test_cpu_tensors_run_the_reference(layout, extra_layout):
         (lambda g: {"extra_cache": None}, ValueError, "extra_cache is None"),
         (lambda g: {"extra_cache": g["extra_cache"].half()}, TypeError, "extra_cache has dtype"),
         (lambda g: {"extra_cache": g["cache"][..., :528]}, ValueError, "extra_cache has rows"),
+        (lambda g: {"extra_slots": g["extra_slots"].long()}, TypeError, "extra_slots has dtype"),
         (lambda g: {"extra_slots": None}, TypeError, "extra_slots is"),
         (lambda g: {"extra_slots": g["slots"][:1]}, ValueError, "extra_slots has shape"),
         (lambda g: {"extra_slot_counts": g["slots"][0]}, ValueError, "extra_slot_counts has shape"),
@@ -160,6 +167,30 @@ def test_dense_attention_refuses_these_rows(device):
     inputs = make_latent_inputs([9], device, storage="v4")
     with pytest.raises(ValueError, match="layout is 'v4'"):
         mla_attention(*latent_tensors(inputs), **inputs.options)
+
+
+@pytest.mark.host
+def test_no_run_crosses_the_end_of_a_full_list():
+    assert _in_step_with_lists(32, 132, 10) == (128, 2)
+    for rows, tiles in itertools.product(range(1, 67), range(1, 40)):
+        workers, padding = _in_step_with_lists(rows, 132, tiles)
+        share = -(-rows * (tiles + padding) // workers)
+        assert 0 <= padding < share <= -(-rows * tiles // 132) + 1
+        assert workers <= 132
+        assert (tiles + padding) % share == 0 or (workers, padding) == (132, 0)
+
+
+def two_caches():
+    for layouts in (PAIRS[1], PAIRS[4]):
+        sparse_mla_attention(**arguments("cpu", *layouts, heads=64))
+
+
+@pytest.mark.host
+@pytest.mark.slow
+def test_compiles_for(arch):
+    kernels = [k for k in compile_without_gpu(two_caches, arch) if "attention" in k.name]
+    assert [k.name for k in kernels] == ["latent_attention_in_runs" if arch == 90 else "paged_attention"] * 2
+    assert max(kernel.spilled_bytes for kernel in kernels) <= (384 if arch == 90 else 1024)
 
 
 @pytest.mark.gpu

@@ -22,7 +22,7 @@ from ...kernels.pool import Pool, is_listed
 from ...kernels.queries import QuerySource, head_scale, into_fp16_range, query_rows, scoring_of
 from ...kernels.results import Partials, store_partials
 from ...kernels.rows import Row
-from ...kernels.selection import is_known, load_selected
+from ...kernels.selection import Extra, is_known, joined_ids, load_selected
 from ...kernels.softmax import MINUS_INFINITY, above_zero, factor_and_shift, finite_or_zero
 from ...problem import Problem
 from .pages import ids_from, in_plain_steps, load_parts, opaque, tile_ids, tile_rows
@@ -176,6 +176,7 @@ def attend(
     slots: Slots,
     P: tl.constexpr,
     W: tl.constexpr,
+    extra: Extra = None,
 ) -> tl.tuple:
     """The state of a tile of queries. A bad row or a page id outside the pool makes its sum NaN."""
     H: tl.constexpr = P.heads
@@ -196,7 +197,7 @@ def attend(
         weighted = tl.zeros([QUERIES, CHANNELS], tl.float32)
         zeros = tl.zeros([QUERIES, KEYS], tl.float32)
     table = pool.table + row.table_start
-    ids = tile_ids(table, span.first, span.end, P, W)  # in flight together with the queries
+    ids = tile_ids(table, extra, span.first, span.end, P, W)  # in flight together with the queries
     queries = _load_queries(source, index, row, kv_head, first_query + tl.arange(0, QUERIES), P)
     clear_begin, clear_end = keys_all_see(span, queries.scoring, first_query, QUERIES, P)
     query_parts, sums = _dealt_out(queries.main, PARTS), (weighted,) * PARTS
@@ -214,6 +215,8 @@ def attend(
             ids = ids_from(ids, span.first, span.begin, W)
 
     for first in range(span.first, span.end, KEYS):
+        if extra is not None:
+            ids = (joined_ids(pool, extra, first + tl.arange(0, KEYS), ids[0]),)
         key_rows = tile_rows(pool.key_cache, pool.key_scales, pool, ids, first, KEY_FORMAT, P, W)
         value_rows = tile_rows(
             pool.value_cache, pool.value_scales, pool, ids, first, VALUE_FORMAT, P, W
@@ -225,9 +228,9 @@ def attend(
         for run in tl.static_range(len(ids)):
             largest_ids = tl.maximum(largest_ids, ids[run])
         # Carried by hand, the ids stay in registers and cost the pipeline no stage.
-        own_ids, ids = ids, tile_ids(table, first + KEYS, span.end, P, W)
+        own_ids, ids = ids, tile_ids(table, extra, first + KEYS, span.end, P, W)
         if is_v4(KEY_FORMAT):
-            keys = (load_selected(pool, own_ids[0], live, P),)
+            keys = (load_selected(pool, extra, own_ids[0], live, P),)
         else:
             keys = load_parts(key_rows, live, H.main_block, 0, KEY_FORMAT, P, W)
         if KEY_FORMAT.element.bytes == 1 and not _meets_fp16(P):

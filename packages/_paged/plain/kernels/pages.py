@@ -11,6 +11,7 @@ import triton.language as tl
 from ...._runtime.device.formats import load, load_even_and_odd
 from ...._runtime.device.nvfp4 import load_nvfp4
 from ...kernels.pool import Pool, key_offsets, page_ids
+from ...kernels.selection import Extra, listed_slots
 
 
 @triton.jit
@@ -19,11 +20,16 @@ def _run_start(first: tl.tensor, RUN: tl.constexpr, W: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def tile_ids(table, first: tl.tensor, end: tl.tensor, P: tl.constexpr, W: tl.constexpr) -> tl.tuple:
+def tile_ids(
+    table, extra: Extra, first: tl.tensor, end: tl.tensor, P: tl.constexpr, W: tl.constexpr
+) -> tl.tuple:
     """The page ids of the tile that starts at key `first`."""
     ids = ()
     for run in tl.static_range(1 if W.run == 1 else W.tiling.keys // W.run):
-        ids += (page_ids(table, _run_start(first, run, W), end, P, ""),)
+        if extra is None:
+            ids += (page_ids(table, _run_start(first, run, W), end, P, ""),)
+        else:
+            ids += (listed_slots(table, extra, _run_start(first, run, W), end),)
     return ids
 
 

@@ -26,7 +26,6 @@ def prompt_attention(
     query, rope_query, k_scale, alibi_slopes, tree, scale: float, k_factor: float, softcap: float,
     query_strides: tl.tuple, rope_strides: tl.tuple, slopes_row_stride: tl.tensor, tree_row_stride: int,
     q_scale, key_cache, value_cache, key_scales, value_scales, block_table, pages: int, pool_address,
-    extra_cache,
     out, lse, shared_lse, sinks, v_scale, v_factor: float,
     out_row_stride: tl.tensor, out_token_stride: tl.tensor, out_head_stride: tl.tensor,
     scratch, tokens: int, window: int, lookahead: int,
@@ -46,14 +45,7 @@ def prompt_attention(
         Partials(scratch + partials_start, partials),
     )
     caches = current_pool(
-        key_cache,
-        value_cache,
-        block_table,
-        pages,
-        pool_address,
-        key_scales,
-        value_scales,
-        extra_cache,
+        key_cache, value_cache, block_table, pages, pool_address, key_scales, value_scales
     )
     wait_for_previous(W.dependent_launch)
     let_next_start(W.dependent_launch)

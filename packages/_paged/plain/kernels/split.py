@@ -12,6 +12,7 @@ from ...kernels.results import Output, Partials, finish, store_partials
 from ...kernels.rows import BATCH_INTEGERS, BATCH_TENSORS, Batch, read_row
 from ...kernels.runs import lane_and_lanes, next_piece, own_run, piece_at_segments
 from ...kernels.schedule import ROW_BLOCK, part_of, row_cost, scan_places
+from ...kernels.selection import EXTRA_INTEGERS, extra_of
 from .loop import Slots, attend
 
 
@@ -47,18 +48,24 @@ def _prefetch_first_keys(
 
 
 @triton.jit(
-    do_not_specialize=[*BATCH_INTEGERS, *SOURCE_INTEGERS, "partials", "block_partials"],
-    do_not_specialize_on_alignment=[*BATCH_TENSORS, "block_table"],
+    do_not_specialize=[
+        *BATCH_INTEGERS,
+        *SOURCE_INTEGERS,
+        *EXTRA_INTEGERS,
+        "partials",
+        "block_partials",
+    ],
+    do_not_specialize_on_alignment=[*BATCH_TENSORS, "block_table", "extra_slots"],
 )
 def paged_attention(
     scratch, seq_lens, cu_seqlens_q, page_indptr, table_rows, first_keys,
     rows: int, tokens: int, table_stride: tl.tensor, table_width: int, table_height: int,
     window: int, lookahead: int, tree_width: int, fewest_tokens: int, most_tokens: int,
-    restart_cost: int,
+    restart_cost: int, extra_counts, extra_width: int,
     query, rope_query, k_scale, alibi_slopes, tree, scale: float, k_factor: float, softcap: float,
     query_strides: tl.tuple, rope_strides: tl.tuple, slopes_row_stride: tl.tensor, tree_row_stride: int,
     q_scale, key_cache, value_cache, key_scales, value_scales, block_table, pages: int, pool_address,
-    extra_cache,
+    extra_cache, extra_slots, extra_stride: tl.tensor, all_slots: int,
     out, lse, shared_lse, sinks, v_scale, v_factor: float,
     out_row_stride: tl.tensor, out_token_stride: tl.tensor, out_head_stride: tl.tensor,
     partials: int, block_partials: int, costs_start: int,
@@ -68,7 +75,7 @@ def paged_attention(
     batch = Batch(
         seq_lens, cu_seqlens_q, page_indptr, table_rows, first_keys, rows, tokens, table_stride,
         table_width, table_height, window, lookahead, tree_width, fewest_tokens, most_tokens,
-        restart_cost,
+        restart_cost, extra_counts, extra_width,
     )  # fmt: skip
     source = QuerySource(
         query, rope_query, k_scale, alibi_slopes, tree, scale, k_factor, softcap, window, lookahead,
@@ -82,20 +89,13 @@ def paged_attention(
     kv_head, query_tile = lane % P.heads.kv_heads, lane // P.heads.kv_heads
     pool = pool_of(
         current_pool(
-            key_cache,
-            value_cache,
-            block_table,
-            pages,
-            pool_address,
-            key_scales,
-            value_scales,
-            extra_cache,
+            key_cache, value_cache, block_table, pages, pool_address, key_scales, value_scales
         ),
         kv_head,
         P,
     )
     sums = (scratch + costs_start).to(tl.pointer_type(tl.int32))
-    if W.tiling.prefetched_keys:  # noqa: SIM102  # Triton compiles both sides of an `and`
+    if W.tiling.prefetched_keys and extra_cache is None:  # noqa: SIM102  # Triton compiles both sides
         if rows <= ROW_BLOCK:
             room = partials // (lanes * block_partials)
             _prefetch_first_keys(pool, batch, sums, query_tile, room, P, W)
@@ -115,7 +115,12 @@ def paged_attention(
                 tl.where(starts_row, 0, lanes * block_partials),
             )
             slots = Slots(buffer, partial + in_tile, step, live)
-            state = attend(source, pool, index, row, kv_head, first_query, span, slots, P, W)
+            extra = (
+                None
+                if extra_cache is None
+                else extra_of((extra_cache, extra_slots, extra_stride, all_slots), batch, index)
+            )
+            state = attend(source, pool, index, row, kv_head, first_query, span, slots, P, W, extra)
             if P.batch_invariant:
                 partial += (last_segment(row, span, P) - segment_at(row, span.first, P)) * step
             if partial < 0:

@@ -5,26 +5,71 @@ from typing import Any
 from ....kernels.masks import Span, keys_all_see, logits_of, masked
 from ....kernels.order import multiply_add, segment_from, tile_totals, total_of
 from ....kernels.queries import QuerySource, head_scale, scoring_of
-from ....kernels.results import Output, Partials, finish, store_partials
+from ....kernels.results import Output, Partials, normalised, out_pointers, store_partials
 from ....kernels.schedule import key_tiles
 from ....kernels.softmax import MINUS_INFINITY, finite_or_zero
 from ....kernels.tasks import Task
 from ..folds import fold_in, no_statistics, room_for_sums
-from ..gluon import await_dots, gl, group_barrier, jit, mbarrier, publish_stores, start_dot
-from ..rings import GROUP_QUERIES, await_free, await_full, release, task_in
-from .buffers import Buffers
+from ..gluon import (
+    await_dots,
+    constexpr_function,
+    gl,
+    group_barrier,
+    jit,
+    publish_stores,
+    start_dot,
+)
+from ..rings import GROUP_QUERIES, await_free, await_full, release, stage_of, task_in
+from .buffers import Buffers, announce_stores
 
 
 @jit
 def _values(buffers: Buffers, stage: gl.tensor, HALF: gl.constexpr) -> Any:
-    CHANNELS: gl.constexpr = buffers.key_ring.parts[0].shape[2] // 2
-    return buffers.key_ring.parts[0].index(stage).slice(HALF * CHANNELS, CHANNELS, 1)
+    return buffers.key_rings[HALF].parts[0].index(stage)
 
 
 @jit
-def _send(buffers: Buffers) -> None:
-    group_barrier()
-    mbarrier.arrive(buffers.weight_ring.full.index(0))
+def _start_scores(
+    buffers: Buffers,
+    tile: gl.tensor,
+    SCORES: gl.constexpr,
+    P: gl.constexpr,
+    W: gl.constexpr,
+) -> gl.tuple:
+    """And the tile's stage."""
+    CHANNELS: gl.constexpr = P.heads.main_block // 2
+    KEYS: gl.constexpr = W.tiling.keys
+    queries, rings = buffers.query_ring.parts, buffers.key_rings
+    pending = gl.zeros([GROUP_QUERIES, KEYS], gl.float32, SCORES)
+    for half in gl.static_range(2):
+        stage = await_full(rings[half], tile)
+        pending = start_dot(
+            queries[0].index(0).slice(half * CHANNELS, CHANNELS, 1),
+            _values(buffers, stage, half).permute((1, 0)),
+            pending, use_acc=half > 0, is_async=True,
+        )  # fmt: skip
+    if P.heads.tail_block:
+        ropes = rings[0].parts[1].index(stage).permute((1, 0))
+        pending = start_dot(queries[1].index(0), ropes, pending, is_async=True)
+    return pending, stage
+
+
+@jit
+def _early_and_late(logits: gl.tensor) -> gl.tuple:
+    """The two halves of the keys. No value changes its register."""
+    KEYS: gl.constexpr = logits.shape[1] // 2
+    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS, 16])
+    early, late = gl.split(logits.reshape(GROUP_QUERIES, 2, KEYS).permute(0, 2, 1))
+    return (
+        gl.convert_layout(early, LAYOUT, assert_trivial=True),
+        gl.convert_layout(late, LAYOUT, assert_trivial=True),
+    )
+
+
+@jit
+def _rejoined(early: gl.tensor, late: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    whole = gl.join(early, late).permute(0, 2, 1).reshape(GROUP_QUERIES, 2 * early.shape[1])
+    return gl.convert_layout(whole, LAYOUT, assert_trivial=True)
 
 
 @jit
@@ -43,6 +88,7 @@ def _lead(
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS, 16])
     ROWS: gl.constexpr = gl.SliceLayout(1, SCORES)
     SUM_ROWS: gl.constexpr = gl.SliceLayout(1, SUMS)
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
     tile, spans, served = counts
     kv_head, first, end = gl.to_tensor(0), span.first, tile + key_tiles(span, W)
     queries = task.first_query + gl.arange(0, GROUP_QUERIES, ROWS)
@@ -56,51 +102,53 @@ def _lead(
     if P.batch_invariant:
         totals = tile_totals(gl.zeros([GROUP_QUERIES, KEYS], gl.float32, SCORES), 1, P)
     for each in range(tile, end):
-        stage = await_full(buffers.key_ring, each)
-        if P.key_format.element.bytes == 1:
-            publish_stores()  # the copying group's
-        pending = gl.zeros([GROUP_QUERIES, KEYS], gl.float32, SCORES)
-        for part in gl.static_range(len(buffers.key_ring.parts)):
-            pending = start_dot(
-                buffers.query_ring.parts[part].index(0),
-                buffers.key_ring.parts[part].index(stage).permute((1, 0)),
-                pending, use_acc=part > 0, is_async=True,
-            )  # fmt: skip
+        pending, stage = _start_scores(buffers, each, SCORES, P, W)
         biases = buffers.biases.index(stage).load(keys.type.layout)
-        await_free(buffers.weight_ring, each + spans)
         scores = await_dots(0, deps=[pending])
-        if (each == end - 1) & (span.end == task.span.end):
-            release(buffers.query_ring, served)
         logits = logits_of(scores, scoring, first, keys, 1, P) + biases[None, :]
         if P.several_tokens:  # noqa: SIM102  # Triton compiles both sides of an `and`
             if (first < clear_begin) | (first + KEYS > clear_end):
                 logits = masked(logits, scoring, span, first, keys, 1, P)
-        previous, maximum = maximum, gl.maximum(maximum, gl.max(logits, 1))
+        early, late = _early_and_late(logits)
+        top = gl.convert_layout(gl.max(gl.maximum(early, late), 1), ROWS, assert_trivial=True)
+        previous, maximum = maximum, gl.maximum(maximum, top)
         shift = finite_or_zero(maximum)
-        decay, weights = gl.exp2(previous - shift), gl.exp2(logits - shift[:, None])
-        rounded = weights.to(buffers.weight_ring.parts[0].dtype)
-        buffers.statistics.index(0).store(decay)
-        buffers.weight_ring.parts[0].index(0).store(rounded)
-        publish_stores()
-        _send(buffers)
+        decay = gl.exp2(previous - shift)
+        shift = gl.convert_layout(shift, gl.SliceLayout(1, early.type.layout), assert_trivial=True)
         sums *= gl.convert_layout(decay, SUM_ROWS)[:, None]
-        operand = gl.convert_layout(rounded, gl.DotOperandLayout(0, SUMS, 2))
-        pending_sums = start_dot(operand, _values(buffers, stage, 0), sums, is_async=True)
+        # The tensor cores idle until the first weights are there, so they start on half the keys.
+        values = _values(buffers, stage, 0)
+        early = gl.exp2(early - shift[:, None])
+        early_operand = gl.convert_layout(early.to(values.dtype), OPERAND)
+        pending_sums = start_dot(early_operand, values.slice(0, KEYS // 2), sums, is_async=True)
+        await_free(buffers.weight_ring, each + spans)
+        late = gl.exp2(late - shift[:, None])
+        late_operand = gl.convert_layout(late.to(values.dtype), OPERAND)
+        buffers.statistics.index(0).store(decay)
+        rounded = _rejoined(early.to(values.dtype), late.to(values.dtype), SCORES)
+        buffers.weight_ring.parts[0].index(0).store(rounded)
+        announce_stores(buffers.weight_ring, each + spans)
+        pending_sums = start_dot(
+            late_operand, values.slice(KEYS // 2, KEYS // 2), pending_sums, is_async=True
+        )
+        if (each == end - 1) & (span.end == task.span.end):
+            release(buffers.query_ring, served)
+        weights = _rejoined(early, late, SCORES)
         if P.batch_invariant:
             decay = gl.convert_layout(decay, gl.SliceLayout(1, totals.type.layout))
             totals = multiply_add(totals, decay[:, None], tile_totals(weights, 1, P))
         else:
             totals = totals * decay + gl.sum(weights, 1)
         first += KEYS
-        sums, operand = await_dots(0, deps=[pending_sums, operand])
-        release(buffers.key_ring, each)
+        sums, _, _ = await_dots(0, deps=[pending_sums, early_operand, late_operand])
+        release(buffers.key_rings[0], each)
     if P.batch_invariant:
         totals = gl.convert_layout(total_of(totals, 1), ROWS)
     totals = gl.where(task.row.valid, totals, float("nan"))
     await_free(buffers.weight_ring, end + spans)
     buffers.statistics.index(0).store(maximum)
     buffers.statistics.index(1).store(totals)
-    _send(buffers)
+    announce_stores(buffers.weight_ring, end + spans)
     return sums, gl.convert_layout(maximum, SUM_ROWS), gl.convert_layout(totals, SUM_ROWS)
 
 
@@ -114,16 +162,18 @@ def _follow(
     P: gl.constexpr,
 ) -> gl.tuple:
     ROWS: gl.constexpr = gl.SliceLayout(1, SUMS)
-    messages = buffers.weight_ring
+    messages, ring = buffers.weight_ring, buffers.key_rings[1]
     sums = gl.zeros([GROUP_QUERIES, P.heads.main_block // 2], gl.float32, SUMS)
     for each in range(tile, end):
-        stage = await_full(buffers.key_ring, each)
         await_full(messages, each + spans)
-        sums *= buffers.statistics.index(0).load(ROWS)[:, None]
-        sums = start_dot(messages.parts[0].index(0), _values(buffers, stage, 1), sums)
+        weights = messages.parts[0].index(0).load(gl.DotOperandLayout(0, SUMS, 2))
+        decay = buffers.statistics.index(0).load(ROWS)
         group_barrier()
-        release(buffers.key_ring, each)
         release(messages, each + spans)
+        sums *= decay[:, None]
+        sums = start_dot(weights, _values(buffers, stage_of(ring, each), 1), sums)
+        group_barrier()
+        release(ring, each)
     await_full(messages, end + spans)
     state = sums, buffers.statistics.index(0).load(ROWS), buffers.statistics.index(1).load(ROWS)
     group_barrier()
@@ -149,6 +199,32 @@ def _state_of(
     else:
         state = _follow(buffers, counts[0], counts[0] + key_tiles(span, W), counts[1], SUMS, P)
     return state
+
+
+@constexpr_function
+def _in_runs_of(run: int, channels: int) -> Any:
+    """The sums' layout, after a row's four threads have traded to hold `run` neighbours each."""
+    own = [1 << bit for bit in range(channels.bit_length() - 1)]
+    lanes = {4: [8, 4], 8: [8, 16]}[run]
+    return gl.DistributedLinearLayout(
+        [*([0, step] for step in own if step not in lanes), [8, 0]],
+        [*([0, step] for step in lanes), [1, 0], [2, 0], [4, 0]],
+        [[16, 0], [32, 0]], [], [GROUP_QUERIES.value, channels],
+    )  # fmt: skip
+
+
+@jit
+def _store_result(
+    output: Output, result: gl.tensor, task: Task, HALF: gl.constexpr, P: gl.constexpr
+) -> None:
+    """A dot leaves a thread 4 bytes in a row, which would fill half a sector of memory at a time."""
+    CHANNELS: gl.constexpr = result.shape[1]
+    LAYOUT: gl.constexpr = _in_runs_of(4, CHANNELS)
+    queries = task.first_query + gl.arange(0, GROUP_QUERIES, gl.SliceLayout(1, LAYOUT))
+    channels = HALF * CHANNELS + gl.arange(0, CHANNELS, gl.SliceLayout(0, LAYOUT))
+    live = queries < task.row.tokens * P.heads.group
+    pointers, mask = out_pointers(output, task.row_index, task.row, 0, queries, live, channels, P)
+    gl.store(pointers, gl.convert_layout(result, LAYOUT), mask)
 
 
 @jit
@@ -197,6 +273,9 @@ def compute_half(
         if task.partial >= 0:
             store_partials(partials, state, task.partial + in_tile, live, channels, P)
         else:
-            finish(output, state, task.row_index, task.row, kv_head, queries, live, channels, P)
+            result = normalised(
+                output, state, task.row_index, task.row, kv_head, queries, live, channels, P
+            )
+            _store_result(output, result.to(output.out.dtype.element_ty), task, HALF, P)
         tile, served = end, served + 1
         task = _next_task(buffers, served)

@@ -1,14 +1,10 @@
-"""The group of warps that finds tasks and brings their queries and keys, widening FP8 on the way."""
+"""The group of warps that finds tasks, and brings their queries and keys."""
 
-from ....._runtime import formats
-from ....._runtime.device.dependent_launch import prefetch
-from ....._runtime.device.formats import tile_scales, tiled_rope
-from ....kernels.masks import Span, in_span
-from ....kernels.pool import Pool, is_listed, key_offsets, page_ids
+from ....kernels.pool import Pool, page_ids
 from ....kernels.queries import QuerySource, query_rows
 from ....kernels.runs import next_piece, own_run
 from ....kernels.schedule import FEW_ROWS, ROW_BLOCK, key_tiles
-from ....kernels.softmax import MINUS_INFINITY
+from ....kernels.selection import Extra, extra_of, is_known
 from ....kernels.tasks import (
     FIELDS,
     Task,
@@ -18,29 +14,32 @@ from ....kernels.tasks import (
     read_task,
     task_counts,
 )
-from ..gluon import arrive_after_copies, gl, group_barrier, jit, mbarrier, start_copy
-from ..rings import BY_ROWS, EVERYWHERE, GROUP_QUERIES, Ring, await_free, channels_of, stage_of
-from .buffers import Buffers
+from ..boxes import copy_boxes
+from ..gluon import gl, group_barrier, jit, mbarrier, start_copy
+from ..rings import BY_ROWS, EVERYWHERE, GROUP_QUERIES, await_free, channels_of
+from .buffers import Buffers, announce_copies
+from .keys import Keys, KeySource, locate, prefetch_bytes, prefetch_tile, tile_ids
+from .widening import FOR_WIDENING, request_tile, widen_tile
 
-_TILE, _TILED_LATENT = gl.constexpr(formats.TILE), gl.constexpr(formats.TILED_LATENT)
-_ROPE_OFFSET = gl.constexpr(formats.ROPE_OFFSET)
-_LINE_BYTES = gl.constexpr(128)
-# 16 bytes a thread. Widened, two rows of four threads then fall into all banks of shared memory.
-_BY_BYTES = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [4, 1], [1, 0]))
-_BY_WORDS = gl.constexpr(gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0]))
+_FOR_COPYING = gl.constexpr(gl.SliceLayout(1, BY_ROWS.value))
 
 
 @jit
-def _announce(ring: Ring, tile: gl.tensor) -> None:
-    full = ring.full.index(stage_of(ring, tile))
-    arrive_after_copies(full, increment_count=False)
-    group_barrier()
-    mbarrier.arrive(full)
+def _copy_block(
+    target: gl.shared_memory_descriptor, rows, live: gl.tensor, FIRST: gl.constexpr, P: gl.constexpr
+) -> None:
+    pointers, mask = channels_of(rows, live, FIRST, target.shape[1], P.key_format.channels)
+    start_copy(target, pointers, mask)
 
 
 @jit
 def _hand_over(
-    buffers: Buffers, served: gl.tensor, source: QuerySource, task: Task, P: gl.constexpr
+    buffers: Buffers,
+    served: gl.tensor,
+    source: QuerySource,
+    task: Task,
+    P: gl.constexpr,
+    W: gl.constexpr,
 ) -> None:
     """The task and its queries, once the task before has had its last scores."""
     ring, fields = buffers.query_ring, fields_of(task)
@@ -48,112 +47,61 @@ def _hand_over(
     words = gl.zeros([FIELDS], gl.int64, EVERYWHERE)
     for field in gl.static_range(len(fields)):
         words = gl.where(places == field, fields[field].to(gl.int64), words)
-    queries = task.first_query + gl.arange(0, GROUP_QUERIES, gl.SliceLayout(1, BY_ROWS))
+    queries = task.first_query + gl.arange(0, GROUP_QUERIES, _FOR_COPYING)
     rows = query_rows(source, task.row_index, task.row, 0, queries, P)
     live = queries < task.row.tokens * P.heads.group
+    if served > 0:
+        CHANNELS: gl.constexpr = P.heads.main_block if P.rope_apart else P.key_format.channels
+        prefetch_bytes(rows[0], live, 2 * CHANNELS, W)
     await_free(ring, served)
     for part in gl.static_range(len(ring.parts)):
-        pointers, mask = channels_of(
-            rows[part], live, part * P.heads.main_block, ring.parts[part].shape[2],
-            P.key_format.channels,
-        )  # fmt: skip
-        start_copy(ring.parts[part].index(0), pointers, mask)
+        _copy_block(ring.parts[part].index(0), rows[part], live, part * P.heads.main_block, P)
     buffers.task.store(words)
-    _announce(ring, served)
+    announce_copies(ring, served)
 
 
 @jit
-def _locate(pool: Pool, span: Span, first: gl.tensor, ids: gl.tensor, P: gl.constexpr) -> gl.tuple:
-    """A tile's rows, which of them to read, and their biases."""
-    FORMAT: gl.constexpr = P.key_format
-    keys = gl.arange(0, ids.shape[0], ids.type.layout)
-    wanted, known = in_span(span, first, keys, P), ids < pool.pages.to(ids.dtype)
-    if P.sparse:
-        wanted &= is_listed(ids)
-    biases = gl.where(wanted, gl.where(known, 0.0, float("nan")), MINUS_INFINITY)
-    return pool.key_cache + key_offsets(pool, ids, first + keys, FORMAT, P), wanted & known, biases
+def _copy_rows(
+    buffers: Buffers, tile: gl.tensor, keys: Keys, P: gl.constexpr, W: gl.constexpr
+) -> None:
+    """A tile in 16 bits, key by key."""
+    MAIN: gl.constexpr = P.heads.main_block
+    for half in gl.static_range(2):
+        stage = await_free(buffers.key_rings[half], tile)
+        for part in gl.static_range(len(buffers.key_rings[half].parts)):
+            target = buffers.key_rings[half].parts[part].index(stage)
+            _copy_block(target, keys.rows, keys.live, MAIN if part else half * MAIN // 2, P)
+        if half == 0:
+            buffers.biases.index(stage).store(keys.biases)
+        announce_copies(buffers.key_rings[half], tile, W.run == 1)
 
 
 @jit
-def _prefetch(rows, live: gl.tensor, F: gl.constexpr) -> None:
-    """Into the L2. A row's threads share its lines."""
-    LAYOUT: gl.constexpr = rows.type.layout.parent
-    THREADS: gl.constexpr = LAYOUT.threads_per_warp[1]
-    SPREAD: gl.constexpr = gl.BlockedLayout([1, 1], LAYOUT.threads_per_warp, [4, 1], [1, 0])
-    ROPE: gl.constexpr = F.channels - _TILED_LATENT
-    ROW: gl.constexpr = (
-        _ROPE_OFFSET + 2 * ROPE if F.layout == "tiled" else F.channels * F.element.bytes
-    )
-    starts = gl.convert_layout(rows.to(gl.pointer_type(gl.uint8)), gl.SliceLayout(1, SPREAD))
-    live = gl.convert_layout(live, gl.SliceLayout(1, SPREAD))
-    for first in gl.static_range(0, ROW + _LINE_BYTES - 16, THREADS * _LINE_BYTES):
-        steps = first + gl.arange(0, THREADS, gl.SliceLayout(0, SPREAD))[None, :] * _LINE_BYTES
-        inside = live[:, None] & (steps < ROW + _LINE_BYTES - 16)
-        prefetch(starts[:, None] + gl.minimum(steps, ROW - 16), inside)
+def _copy_whole(buffers: Buffers, tile: gl.tensor, boxes, place: gl.tuple, P: gl.constexpr) -> None:
+    """A tile in 16 bits that is a run of one page."""
+    MAIN: gl.constexpr = P.heads.main_block
+    KEYS: gl.constexpr = buffers.biases.shape[1]
+    for half in gl.static_range(2):
+        stage = await_free(buffers.key_rings[half], tile)
+        full = buffers.key_rings[half].full.index(stage)
+        if half == 0:
+            buffers.biases.index(stage).store(gl.zeros([KEYS], gl.float32, EVERYWHERE))
+            group_barrier()
+        mbarrier.expect(full, 2 * KEYS * (MAIN // 2 + (0 if half else P.heads.tail_block)))
+        for part in gl.static_range(len(buffers.key_rings[half].parts)):
+            target = buffers.key_rings[half].parts[part]
+            copy_boxes(target, boxes, full, stage, (place,), 0, MAIN if part else half * MAIN // 2)
 
 
 @jit
-def _fetch(ring: Ring, rows, live: gl.tensor, BLOCK: gl.constexpr, F: gl.constexpr) -> gl.tuple:
-    """The FP8 bytes of a block of channels, with a tiled row's scales. A flat rope is the last."""
-    FIRST: gl.constexpr = BLOCK * _TILE
-    WIDTH: gl.constexpr = _TILE if ring.parts[0].shape[2] > FIRST else ring.parts[-1].shape[2]
-    # As words, since bytes that a loop carries would each take a register.
-    starts = gl.convert_layout(rows.to(gl.pointer_type(gl.int32)), gl.SliceLayout(1, _BY_WORDS))
-    wanted = gl.convert_layout(live, starts.type.layout)
-    pointers, mask = channels_of(starts, wanted, FIRST // 4, WIDTH // 4, F.channels // 4)
-    block = (gl.load(pointers, mask, other=0),)
-    if F.layout == "tiled":
-        block += (gl.load(tile_scales(rows) + BLOCK, live, other=0),)
-    return block
-
-
-@jit
-def _copy_tiled_rope(target: gl.shared_memory_descriptor, rows, live: gl.tensor) -> None:
-    pointers, mask = channels_of(tiled_rope(rows), live, 0, target.shape[1], target.shape[1])
-    if target.dtype == gl.bfloat16:
-        start_copy(target, pointers, mask)
-    else:
-        target.store(gl.load(pointers, mask, other=0).to(gl.float32).to(target.dtype))
-
-
-@jit
-def _decoded(words: gl.tensor, E5M2: gl.constexpr) -> gl.tensor:
-    WIDEN: gl.constexpr = "cvt.rn.f16x2." + ("e5m2" if E5M2 else "e4m3") + "x2 t, "
-    TEXT: gl.constexpr = (
-        "{ .reg .b16 low, high, a, b; .reg .b32 t; mov.b32 {low, high}, $4; "
-        + WIDEN + "low; mov.b32 {a, b}, t; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; "
-        + WIDEN + "high; mov.b32 {a, b}, t; cvt.f32.f16 $2, a; cvt.f32.f16 $3, b; }"
-    )  # fmt: skip
-    a, b, c, d = gl.inline_asm_elementwise(
-        TEXT, "=r,=r,=r,=r,r", [words], (gl.float32, gl.float32, gl.float32, gl.float32), True, 1
-    )
-    values = gl.join(gl.join(a, c), gl.join(b, d)).reshape(words.shape[0], 4 * words.shape[1])
-    return gl.convert_layout(values, _BY_BYTES, assert_trivial=True)
-
-
-@jit
-def _widen(
-    ring: Ring, tile: gl.tensor, blocks: gl.tuple, following: gl.tuple, F: gl.constexpr
+def _look_ahead(
+    cached: KeySource, first: gl.tensor, ids: gl.tensor, P: gl.constexpr, W: gl.constexpr
 ) -> gl.tuple:
-    """As each block leaves the registers, the same block of the `following` rows is fetched.
-
-    The leader publishes these stores, since a fence here would wait for those loads.
-    """
-    fetched = ()
-    for block in gl.static_range(len(blocks)):
-        # Its branch keeps the assembler from widening all blocks at once, which would spill.
-        stage = await_free(ring, tile)
-        values = _decoded(blocks[block][0], F.element.e5m2)
-        if F.layout == "tiled":
-            values *= blocks[block][1][:, None]
-        if block * _TILE < ring.parts[0].shape[2]:
-            ring.parts[0].index(stage).slice(block * _TILE, _TILE, 1).store(
-                values.to(ring.parts[0].dtype)
-            )
-        else:
-            ring.parts[1].index(stage).store(values.to(ring.parts[0].dtype))
-        fetched += (_fetch(ring, following[0], following[1], block, F),)
-    return fetched
+    """A tile's keys, and the ids of the tile after it."""
+    keys = locate(cached, first, ids, P)
+    if W.tiling.prefetched_keys:
+        prefetch_tile(keys, P, W)
+    return keys, tile_ids(cached, first + W.tiling.keys, FOR_WIDENING, P, W)
 
 
 @jit
@@ -161,55 +109,55 @@ def _copy_task(
     buffers: Buffers,
     source: QuerySource,
     pool: Pool,
+    extra: Extra,
+    boxes,
     task: Task,
     tile: gl.tensor,
     served: gl.tensor,
     P: gl.constexpr,
     W: gl.constexpr,
 ) -> gl.tensor:
-    """Returns the number of the program's next tile."""
+    """Returns the number of the program's next tile. Ids are loaded a tile ahead."""
     KEYS: gl.constexpr = W.tiling.keys
-    FORMAT: gl.constexpr = P.key_format
-    FP8: gl.constexpr = FORMAT.element.bytes == 1
-    ring, span, first = buffers.key_ring, task.span, task.span.first
+    span, first, end = task.span, task.span.first, tile + key_tiles(task.span, W)
     table = pool.table + task.row.table_start
-    keys = gl.arange(0, KEYS, gl.SliceLayout(1, _BY_BYTES if FP8 else BY_ROWS))
-    ids = page_ids(table, first + keys, span.end, P, "")
-    ahead = page_ids(table, first + KEYS + keys, span.end, P, "")
-    rows, live, biases = _locate(pool, span, first, ids, P)
-    blocks = ()
-    if FP8:
-        FLAT_ROPE: gl.constexpr = len(ring.parts) > 1 and FORMAT.layout != "tiled"
-        for block in gl.static_range(P.heads.main_block // _TILE + FLAT_ROPE):
-            blocks += (_fetch(ring, rows, live, block, FORMAT),)
-    elif served > 0:
-        _prefetch(rows, live, FORMAT)
-    _hand_over(buffers, served, source, task, P)
-    for each in range(tile, tile + key_tiles(span, W)):
-        first += KEYS
-        following = _locate(pool, span, first, ahead, P)
-        ahead = page_ids(table, first + KEYS + keys, span.end, P, "")
-        if FP8:  # for 16 bits, whose loads wait in two stages, this costs time
-            _prefetch(following[0], following[1], FORMAT)
-        stage = await_free(ring, each)
-        if FP8:
-            if FORMAT.layout == "tiled" and len(ring.parts) > 1:
-                _copy_tiled_rope(ring.parts[1].index(stage), rows, live)
-            blocks = _widen(ring, each, blocks, following, FORMAT)
-        else:
-            for part in gl.static_range(len(ring.parts)):
-                pointers, mask = channels_of(
-                    rows,
-                    live,
-                    part * P.heads.main_block,
-                    ring.parts[part].shape[2],
-                    FORMAT.channels,
-                )
-                start_copy(ring.parts[part].index(stage), pointers, mask)
-        buffers.biases.index(stage).store(biases)
-        _announce(ring, each)
-        rows, live, biases = following
-    return tile + key_tiles(span, W)
+    cached = KeySource(Pool(pool.key_cache, pool.key_cache, table, pool.pages), extra, span)
+    if P.key_format.element.bytes == 1:
+        ids = tile_ids(cached, first, FOR_WIDENING, P, W)
+        following = tile_ids(cached, first + KEYS, FOR_WIDENING, P, W)
+        keys = locate(cached, first, ids, P)
+        request = request_tile(buffers, tile, keys, P)
+        keys, ids = _look_ahead(cached, first + KEYS, following, P, W)
+        _hand_over(buffers, served, source, task, P, W)
+        for each in range(tile + 1, end + 1):
+            first += KEYS
+            widen_tile(buffers, each - 1, request, P, W)
+            if each < end:
+                request = request_tile(buffers, each, keys, P)
+                keys, ids = _look_ahead(cached, first + KEYS, ids, P, W)
+    elif W.run > 1:
+        page = page_ids(table, first, span.end, P, "")
+        _hand_over(buffers, served, source, task, P, W)
+        for each in range(tile, end):
+            following = page_ids(table, first + KEYS, span.end, P, "")
+            if (first >= span.begin) & (first + KEYS <= span.end) & is_known(pool, page, P):
+                place = page.to(gl.int32), first % P.key_format.page_size
+                _copy_whole(buffers, each, boxes, place, P)
+            else:
+                ids = gl.zeros([KEYS], page.dtype, _FOR_COPYING) + page
+                _copy_rows(buffers, each, locate(cached, first, ids, P), P, W)
+            first, page = first + KEYS, following
+    else:
+        ids = tile_ids(cached, first, _FOR_COPYING, P, W)
+        if served > 0:
+            prefetch_tile(locate(cached, first, ids, P), P, W)
+        _hand_over(buffers, served, source, task, P, W)
+        for each in range(tile, end):
+            keys = locate(cached, first, ids, P)
+            first += KEYS
+            ids = tile_ids(cached, first, _FOR_COPYING, P, W)
+            _copy_rows(buffers, each, keys, P, W)
+    return end
 
 
 @jit
@@ -217,6 +165,7 @@ def copy_tiles(
     buffers: Buffers,
     source: QuerySource,
     pool: Pool,
+    boxes,
     schedule: gl.tuple,
     P: gl.constexpr,
     W: gl.constexpr,
@@ -228,17 +177,23 @@ def copy_tiles(
         place = place_of(schedule, counts, gl.program_id(0), P)
         while place >= 0:
             task = read_task(schedule, place, "")
-            tile, served = _copy_task(buffers, source, pool, task, tile, served, P, W), served + 1
+            tile, served = (
+                _copy_task(buffers, source, pool, None, boxes, task, tile, served, P, W),
+                served + 1,
+            )
             place = place_of(schedule, counts, draw_ticket(schedule), P)
     else:
-        batch, sums, room = schedule
+        batch, sums, room, of_extra = schedule
         places = gl.arange(0, FEW_ROWS, EVERYWHERE), gl.arange(0, ROW_BLOCK, EVERYWHERE)
         run = own_run(batch, sums, places, P, W, "")
         while run.position < run.stop:
             task, exists, run = next_piece(batch, run, room, P, W)
             if exists:
-                tile = _copy_task(buffers, source, pool, task, tile, served, P, W)
+                extra = (
+                    None if P.extra_format is None else extra_of(of_extra, batch, task.row_index)
+                )
+                tile = _copy_task(buffers, source, pool, extra, boxes, task, tile, served, P, W)
                 served += 1
     await_free(buffers.query_ring, served)
     buffers.task.store(gl.full([FIELDS], -1, gl.int64, EVERYWHERE))
-    _announce(buffers.query_ring, served)
+    announce_copies(buffers.query_ring, served)
