@@ -15,11 +15,11 @@ from ....kernels.tasks import (
     task_counts,
 )
 from ..boxes import copy_boxes
-from ..gluon import gl, group_barrier, jit, mbarrier, start_copy
+from ..gluon import await_copies, end_copies, gl, group_barrier, jit, mbarrier, start_copy
 from ..rings import BY_ROWS, EVERYWHERE, GROUP_QUERIES, await_free, channels_of
 from .buffers import Buffers, announce_copies
 from .keys import Keys, KeySource, locate, prefetch_bytes, prefetch_tile, tile_ids
-from .widening import FOR_WIDENING, request_tile, widen_tile
+from .widening import FOR_WIDENING, load_scales, request_half, widen_half
 
 _FOR_COPYING = gl.constexpr(gl.SliceLayout(1, BY_ROWS.value))
 
@@ -94,17 +94,6 @@ def _copy_whole(buffers: Buffers, tile: gl.tensor, boxes, place: gl.tuple, P: gl
 
 
 @jit
-def _look_ahead(
-    cached: KeySource, first: gl.tensor, ids: gl.tensor, P: gl.constexpr, W: gl.constexpr
-) -> gl.tuple:
-    """A tile's keys, and the ids of the tile after it."""
-    keys = locate(cached, first, ids, P)
-    if W.tiling.prefetched_keys:
-        prefetch_tile(keys, P, W)
-    return keys, tile_ids(cached, first + W.tiling.keys, FOR_WIDENING, P, W)
-
-
-@jit
 def _copy_task(
     buffers: Buffers,
     source: QuerySource,
@@ -124,17 +113,41 @@ def _copy_task(
     cached = KeySource(Pool(pool.key_cache, pool.key_cache, table, pool.pages), extra, span)
     if P.key_format.element.bytes == 1:
         ids = tile_ids(cached, first, FOR_WIDENING, P, W)
-        following = tile_ids(cached, first + KEYS, FOR_WIDENING, P, W)
+        second = tile_ids(cached, first + KEYS, FOR_WIDENING, P, W)
+        third = tile_ids(cached, first + 2 * KEYS, FOR_WIDENING, P, W)
         keys = locate(cached, first, ids, P)
-        request = request_tile(buffers, tile, keys, P)
-        keys, ids = _look_ahead(cached, first + KEYS, following, P, W)
+        for half in gl.static_range(2):
+            request_half(buffers, tile, keys, half, P)
+            end_copies()
+        scales, keys, ids = load_scales(keys, P), locate(cached, first + KEYS, second, P), third
+        if W.tiling.prefetched_keys:
+            prefetch_tile(keys, P, W)
         _hand_over(buffers, served, source, task, P, W)
-        for each in range(tile + 1, end + 1):
+        for each in range(tile, end):
             first += KEYS
-            widen_tile(buffers, each - 1, request, P, W)
-            if each < end:
-                request = request_tile(buffers, each, keys, P)
-                keys, ids = _look_ahead(cached, first + KEYS, ids, P, W)
+            if W.tiling.keys_first:
+                for half in gl.static_range(2):
+                    await_copies(1 - half)
+                    widen_half(buffers, each, scales, half, P, W)
+                for half in gl.static_range(2):
+                    if each + 1 < end:
+                        request_half(buffers, each + 1, keys, half, P)
+                    end_copies()
+                following = load_scales(keys, P), tile_ids(cached, first + 2 * KEYS, FOR_WIDENING, P, W)
+            else:
+                # A half's copies are in flight while the other half is widened.
+                for half in gl.static_range(2):
+                    await_copies(1)
+                    widen_half(buffers, each, scales, half, P, W)
+                    if each + 1 < end:
+                        request_half(buffers, each + 1, keys, half, P)
+                    end_copies()
+                    if half == 0:
+                        following = load_scales(keys, P), tile_ids(cached, first + 2 * KEYS, FOR_WIDENING, P, W)
+            keys = locate(cached, first + KEYS, ids, P)
+            if W.tiling.prefetched_keys:
+                prefetch_tile(keys, P, W)
+            scales, ids = following
     elif W.run > 1:
         page = page_ids(table, first, span.end, P, "")
         _hand_over(buffers, served, source, task, P, W)

@@ -14,9 +14,7 @@ from ....._runtime.v4_formats import V4_ROWS
 from ....kernels.selection import has_two_formats
 from ....problem import Problem
 from ..gluon import (
-    await_copies,
     constexpr_function,
-    end_copies,
     gl,
     jit,
     publish_stores,
@@ -33,10 +31,10 @@ _BY_PAIRS = gl.constexpr(gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0]))
 FOR_WIDENING = gl.constexpr(gl.SliceLayout(1, _BY_CHANNELS.value))
 
 
-class Request(NamedTuple):
+class Scales(NamedTuple):
     """What a tile's widening needs beside its bytes."""
 
-    scales: Any  # for each block, each row's word that has its scales
+    words: Any  # for each block, each row's word that has its scales
     in_extra: Any
 
 
@@ -91,7 +89,7 @@ def _request_rope(target: gl.shared_memory_descriptor, ropes, live: gl.tensor) -
 
 
 @jit
-def _load_scales(keys: Keys, P: gl.constexpr) -> gl.tuple:
+def load_scales(keys: Keys, P: gl.constexpr) -> Scales:
     F: gl.constexpr = P.key_format
     words = ()
     for first in gl.static_range(0, 0 if F.layout == "flat" else _quantised(P), _BLOCK):
@@ -103,28 +101,25 @@ def _load_scales(keys: Keys, P: gl.constexpr) -> gl.tuple:
                 place = gl.where(keys.in_extra, first // _BLOCK, place)
             pointers = keys.scales.to(gl.pointer_type(gl.int32)) + place
         words += (gl.load(pointers, keys.live, other=0),)
-    return words
+    return Scales(words, keys.in_extra)
 
 
 @jit
-def request_tile(buffers: Buffers, tile: gl.tensor, keys: Keys, P: gl.constexpr) -> Request:
-    """Each half's copies are a group."""
-    F: gl.constexpr = P.key_format
+def request_half(
+    buffers: Buffers, tile: gl.tensor, keys: Keys, HALF: gl.constexpr, P: gl.constexpr
+) -> None:
     MAIN: gl.constexpr = P.heads.main_block
-    for half in gl.static_range(2):
-        stage = await_free(buffers.key_rings[half], tile)
-        for first in gl.static_range(half * MAIN // 2, (half + 1) * MAIN // 2, 2 * _BLOCK):
-            _request_blocks(_block(buffers, stage, first), keys, first, P)
-        if half == 0:
-            if P.heads.tail_block and F.layout == "flat":
-                _request_blocks(_block(buffers, stage, MAIN), keys, MAIN, P)
-            elif P.heads.tail_block:
-                _request_rope(_block(buffers, stage, MAIN), tiled_rope(keys.rows), keys.live)
-            buffers.biases.index(stage).store(keys.biases)
-        elif _quantised(P) < MAIN:
-            _request_rope(_block(buffers, stage, MAIN - _BLOCK), rope_rows(keys.rows), keys.live)
-        end_copies()
-    return Request(_load_scales(keys, P), keys.in_extra)
+    stage = await_free(buffers.key_rings[HALF], tile)
+    for first in gl.static_range(HALF * MAIN // 2, (HALF + 1) * MAIN // 2, 2 * _BLOCK):
+        _request_blocks(_block(buffers, stage, first), keys, first, P)
+    if HALF == 0:
+        if P.heads.tail_block and P.key_format.layout == "flat":
+            _request_blocks(_block(buffers, stage, MAIN), keys, MAIN, P)
+        elif P.heads.tail_block:
+            _request_rope(_block(buffers, stage, MAIN), tiled_rope(keys.rows), keys.live)
+        buffers.biases.index(stage).store(keys.biases)
+    elif _quantised(P) < MAIN:
+        _request_rope(_block(buffers, stage, MAIN - _BLOCK), rope_rows(keys.rows), keys.live)
 
 
 @jit
@@ -180,42 +175,42 @@ def _all_in_fp8(pairs: gl.tensor, in_fp4: gl.tensor) -> gl.tensor:
 
 
 @jit
-def _scales(request: Request, FIRST: gl.constexpr, P: gl.constexpr) -> gl.tensor:
+def _factors(scales: Scales, FIRST: gl.constexpr, P: gl.constexpr) -> gl.tensor:
     """In fp32, for each pair of the block's channels."""
     F: gl.constexpr = P.key_format
-    words = _column(request.scales[FIRST // _BLOCK])
-    scales = words
+    words = _column(scales.words[FIRST // _BLOCK])
+    factors = words
     if is_v4(F):
         channels = FIRST + 2 * gl.arange(0, _BLOCK // 2, gl.SliceLayout(0, _BY_PAIRS))[None, :]
-        scales = decode_ue8m0((words >> channels // v4_row(F).block % 4 * 8) & 0xFF)
+        factors = decode_ue8m0((words >> channels // v4_row(F).block % 4 * 8) & 0xFF)
         if has_two_formats(P):
             ELEMENT: gl.constexpr = F.element
             of_fp4 = decode_fp8((words >> channels // 16 % 4 * 8).to(gl.uint8), ELEMENT)
-            scales = gl.where(_column(request.in_extra), of_fp4.to(gl.float32), scales)
-    return scales
+            factors = gl.where(_column(scales.in_extra), of_fp4.to(gl.float32), factors)
+    return factors
 
 
 @jit
-def _decoded(pairs: gl.tensor, request: Request, FIRST: gl.constexpr, P: gl.constexpr) -> gl.tensor:
+def _decoded(pairs: gl.tensor, scales: Scales, FIRST: gl.constexpr, P: gl.constexpr) -> gl.tensor:
     TEXT: gl.constexpr = (
         "{ .reg .b16 a, b; .reg .b32 t; cvt.rn.f16x2."
         + ("e5m2" if P.key_format.element.e5m2 else "e4m3")
         + "x2 t, $2; mov.b32 {a, b}, t; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
     )
     if has_two_formats(P):
-        pairs = _all_in_fp8(pairs, request.in_extra)
+        pairs = _all_in_fp8(pairs, scales.in_extra)
     even, odd = gl.inline_asm_elementwise(
         TEXT, "=r,=r,h", [pairs], (gl.float32, gl.float32), True, 1
     )
     if P.key_format.layout != "flat":
-        scales = _scales(request, FIRST, P)
-        even, odd = even * scales, odd * scales
+        factors = _factors(scales, FIRST, P)
+        even, odd = even * factors, odd * factors
     return _interleaved(even, odd, _BY_CHANNELS)
 
 
 @jit
 def _widen(
-    buffers: Buffers, stage: gl.tensor, request: Request, FIRSTS: gl.constexpr, P: gl.constexpr
+    buffers: Buffers, stage: gl.tensor, scales: Scales, FIRSTS: gl.constexpr, P: gl.constexpr
 ) -> None:
     """The pairs of blocks that start at those channels."""
     DTYPE: gl.constexpr = buffers.key_rings[0].parts[0].dtype
@@ -226,7 +221,7 @@ def _widen(
     for place in gl.static_range(len(FIRSTS)):
         for block in gl.static_range(2):
             if FIRSTS[place] + block * _BLOCK < _quantised(P):
-                values = _decoded(landed[place][block], request, FIRSTS[place] + block * _BLOCK, P)
+                values = _decoded(landed[place][block], scales, FIRSTS[place] + block * _BLOCK, P)
                 _block(buffers, stage, FIRSTS[place] + block * _BLOCK).store(values.to(DTYPE))
 
 
@@ -239,11 +234,11 @@ def _firsts(half: int, P: Problem) -> tuple[int, ...]:
 
 
 @jit
-def widen_tile(
-    buffers: Buffers, tile: gl.tensor, request: Request, P: gl.constexpr, W: gl.constexpr
+def widen_half(
+    buffers: Buffers, tile: gl.tensor, scales: Scales, HALF: gl.constexpr, P: gl.constexpr, W: gl.constexpr
 ) -> None:
-    for half in gl.static_range(2):
-        await_copies(1 - half)
-        _widen(buffers, stage_of(buffers.key_rings[half], tile), request, _firsts(half, P), P)
+    """The leader publishes these stores, since a fence here would wait for the loads in flight."""
+    _widen(buffers, stage_of(buffers.key_rings[HALF], tile), scales, _firsts(HALF, P), P)
+    if W.tiling.parts == 2:
         publish_stores()
-        announce_stores(buffers.key_rings[half], tile)
+    announce_stores(buffers.key_rings[HALF], tile)
