@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kernel_testing import assert_same_bits, capture
-from kernel_testing.inputs.paged import make_paged_inputs
+from kernel_testing.inputs.paged import assert_fp8_dots_close, make_paged_inputs
 from paged_decode_attn import paged_decode_attention, reference
 from paged_decode_attn._paged.choice import forced
 
@@ -37,15 +37,12 @@ def attend(inputs, **options):
 
 
 def check_fp8(inputs, **options):
-    """A weight is off by up to 1/16 of itself, and by 2.7% on the mean. The scores have 14 bits."""
+    """The scores have 14 bits."""
     out, lse = attend(inputs, return_lse=True, **options)
     exact, exact_lse = reference.paged_decode_attention(
         inputs.query.double(), *inputs.tensors[1:], return_lse=True, **inputs.options, **options
     )
-    assert torch.equal(out.isnan(), exact.isnan())
-    error, size = (out - exact).nan_to_num().norm(dim=-1), exact.nan_to_num().norm(dim=-1)
-    assert (error <= size / 16).all()
-    assert error.norm() <= 0.03 * size.norm()
+    assert_fp8_dots_close(out, exact)
     torch.testing.assert_close(lse.double(), exact_lse, atol=5e-3, rtol=1e-3, equal_nan=True)
 
 

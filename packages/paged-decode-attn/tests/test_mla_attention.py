@@ -103,7 +103,10 @@ def test_wild_bounds_end_and_stay_inside_the_tensors(device):
 def test_whole_pages_give_the_bits_of_single_keys(device, tokens):
     """On Hopper the former come through the tensor memory accelerator."""
     inputs = make_latent_inputs([1000, 256, 63], device, tokens=tokens, page_size=128, window=700)
-    out, (query, cache, table, lengths) = dense(inputs, batch_invariant=True), latent_tensors(inputs)
+    out, (query, cache, table, lengths) = (
+        dense(inputs, batch_invariant=True),
+        latent_tensors(inputs),
+    )
     slots = (table[:, :, None] * 128 + torch.arange(128, device=device)).flatten(1)
     by_key = query, cache.flatten(0, 1)[:, None], slots, lengths
     assert_same_bits(mla_attention(*by_key, **inputs.options, batch_invariant=True), out)

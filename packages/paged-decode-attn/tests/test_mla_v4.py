@@ -189,7 +189,9 @@ def two_caches():
 @pytest.mark.slow
 def test_compiles_for(arch):
     kernels = [k for k in compile_without_gpu(two_caches, arch) if "attention" in k.name]
-    assert [k.name for k in kernels] == ["latent_attention_in_runs" if arch == 90 else "paged_attention"] * 2
+    assert [k.name for k in kernels] == [
+        "latent_attention_in_runs" if arch == 90 else "paged_attention"
+    ] * 2
     assert max(kernel.spilled_bytes for kernel in kernels) <= (384 if arch == 90 else 1024)
 
 

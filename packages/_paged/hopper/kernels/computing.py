@@ -6,11 +6,11 @@ from ...kernels.schedule import key_tiles
 from ...kernels.softmax import above_zero
 from ...kernels.tasks import Task, partial_index
 from .buffers import Buffers
-from .gluon import gl, group_barrier, jit, publish_stores
 from .fp8_loop import fp8_state_of
+from .gluon import gl, group_barrier, jit, publish_stores
 from .loop import state_of
-from .turns import await_turn, pass_turn
 from .rings import BY_ROWS, EVERYWHERE, GROUP_QUERIES, Ring, await_full, release, task_in
+from .turns import await_turn, pass_turn
 from .widening import dealt_out
 
 
@@ -148,9 +148,7 @@ def compute_half(
     while kv_head >= 0:
         task = task_in(buffers.task)
         if task.first_query + HALF * GROUP_QUERIES < task.row.tokens * P.heads.group:
-            state = _attend(
-                buffers, source, partials, task, kv_head, tile, served, HALF, P, W, H
-            )
+            state = _attend(buffers, source, partials, task, kv_head, tile, served, HALF, P, W, H)
             _deliver(output, partials, state, task, kv_head, HALF, P)
         else:
             _sit_out(buffers, served, tile, key_tiles(task.span, W))

@@ -72,7 +72,9 @@ def _side_by_side(blocks: gl.tuple) -> gl.tensor:
     if len(blocks) == 1:
         whole = blocks[0]
     else:
-        halves = gl.join(_side_by_side(blocks[: len(blocks) // 2]), _side_by_side(blocks[len(blocks) // 2 :]))
+        halves = gl.join(
+            _side_by_side(blocks[: len(blocks) // 2]), _side_by_side(blocks[len(blocks) // 2 :])
+        )
         whole = halves.permute(0, 2, 1).reshape(halves.shape[0], 2 * halves.shape[1])
     return whole
 
@@ -109,7 +111,9 @@ def fp8_state_of(
         # A wait is a branch. With none after these, the assembler can overlap all that follows.
         values = value_ring.parts[0].index(await_full(value_ring, each))
         following = await_full(key_ring, each + 1)
-        weights, decay, statistics = _weigh(scores, statistics, scoring, bounds, first, depth, SUMS, P)
+        weights, decay, statistics = _weigh(
+            scores, statistics, scoring, bounds, first, depth, SUMS, P
+        )
         if H.take_turns:
             await_turn(HALF, both)
         added, pending = _add_but_last(weights, values, decay, sums)

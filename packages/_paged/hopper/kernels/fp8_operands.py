@@ -54,4 +54,6 @@ def transposed(pairs: gl.tensor) -> gl.tensor:
 @jit
 def rounded_weights(weights: gl.tensor, OPERAND: gl.constexpr) -> gl.tensor:
     weights = gl.convert_layout(_in_operand_order(weights), OPERAND, assert_trivial=True)
-    return gl.inline_asm_elementwise(_ROUND, "=r,f,f,f,f", [weights], gl.float8e4nv, is_pure=True, pack=4)
+    return gl.inline_asm_elementwise(
+        _ROUND, "=r,f,f,f,f", [weights], gl.float8e4nv, is_pure=True, pack=4
+    )

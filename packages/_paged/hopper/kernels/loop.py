@@ -69,7 +69,9 @@ def state_of(
             maximum = gl.where(first == edge, MINUS_INFINITY, maximum)
         if H.take_turns:
             await_turn(HALF, both)
-        pending_scores = start_scores(buffers, await_full(buffers.key_ring, before + 1), HALF, SCORES)
+        pending_scores = start_scores(
+            buffers, await_full(buffers.key_ring, before + 1), HALF, SCORES
+        )
         values = buffers.value_ring.parts[0].index(await_full(buffers.value_ring, before))
         pending_sums = start_dot(operand, values, sums, is_async=True)
         if H.take_turns:

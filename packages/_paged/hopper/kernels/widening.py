@@ -21,7 +21,9 @@ def _with_neighbours(count: int, channels: int) -> Any:
     powers = [1 << bit for bit in range(channels.bit_length() - 1)]
     registers = [[0, power] for power in powers if not count <= power < 4 * count]
     lanes = [[0, count], [0, 2 * count], [1, 0], [2, 0], [4, 0]]
-    return gl.DistributedLinearLayout([*registers, [8, 0]], lanes, [[16, 0], [32, 0]], [], [64, channels])
+    return gl.DistributedLinearLayout(
+        [*registers, [8, 0]], lanes, [[16, 0], [32, 0]], [], [64, channels]
+    )
 
 
 @jit

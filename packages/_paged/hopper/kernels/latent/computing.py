@@ -204,10 +204,9 @@ def _state_of(
 
 
 @constexpr_function
-def _in_runs_of(run: int, channels: int) -> Any:
-    """The sums' layout, after a row's four threads have traded to hold `run` neighbours each."""
-    own = [1 << bit for bit in range(channels.bit_length() - 1)]
-    lanes = {4: [8, 4], 8: [8, 16]}[run]
+def _in_runs_of_four(channels: int) -> Any:
+    """The sums' layout, after a row's four threads have traded to hold four neighbours each."""
+    own, lanes = [1 << bit for bit in range(channels.bit_length() - 1)], [8, 4]
     return gl.DistributedLinearLayout(
         [*([0, step] for step in own if step not in lanes), [8, 0]],
         [*([0, step] for step in lanes), [1, 0], [2, 0], [4, 0]],
@@ -221,7 +220,7 @@ def _store_result(
 ) -> None:
     """A dot leaves a thread 4 bytes in a row, which would fill half a sector of memory at a time."""
     CHANNELS: gl.constexpr = result.shape[1]
-    LAYOUT: gl.constexpr = _in_runs_of(4, CHANNELS)
+    LAYOUT: gl.constexpr = _in_runs_of_four(CHANNELS)
     queries = task.first_query + gl.arange(0, GROUP_QUERIES, gl.SliceLayout(1, LAYOUT))
     channels = HALF * CHANNELS + gl.arange(0, CHANNELS, gl.SliceLayout(0, LAYOUT))
     live = queries < task.row.tokens * P.heads.group

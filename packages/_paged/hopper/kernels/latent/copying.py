@@ -133,7 +133,10 @@ def _copy_task(
                     if each + 1 < end:
                         request_half(buffers, each + 1, keys, half, P)
                     end_copies()
-                following = load_scales(keys, P), tile_ids(cached, first + 2 * KEYS, FOR_WIDENING, P, W)
+                following = (
+                    load_scales(keys, P),
+                    tile_ids(cached, first + 2 * KEYS, FOR_WIDENING, P, W),
+                )
             else:
                 # A half's copies are in flight while the other half is widened.
                 for half in gl.static_range(2):
@@ -143,7 +146,10 @@ def _copy_task(
                         request_half(buffers, each + 1, keys, half, P)
                     end_copies()
                     if half == 0:
-                        following = load_scales(keys, P), tile_ids(cached, first + 2 * KEYS, FOR_WIDENING, P, W)
+                        following = (
+                            load_scales(keys, P),
+                            tile_ids(cached, first + 2 * KEYS, FOR_WIDENING, P, W),
+                        )
             keys = locate(cached, first + KEYS, ids, P)
             if W.tiling.prefetched_keys:
                 prefetch_tile(keys, P, W)

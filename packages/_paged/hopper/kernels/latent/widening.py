@@ -159,7 +159,9 @@ def _fp4_as_e4m3() -> str:
         text += "shr.u32 signs, word, 3; and.b32 signs, signs, 0x11111111; "
         for half in range(2):
             text += "shr.u32 sizes, sizes, 16; shr.u32 signs, signs, 16; " * half
-            text += "prmt.b32 size, 0x3C383000, 0x4C484440, sizes; prmt.b32 sign, 0x8000, 0, signs; "
+            text += (
+                "prmt.b32 size, 0x3C383000, 0x4C484440, sizes; prmt.b32 sign, 0x8000, 0, signs; "
+            )
             text += f"or.b32 w{2 * word + half}, size, sign; "
     for word in range(4):
         text += f"selp.b32 w{word}, w{word}, ${4 + word}, fp4; "
@@ -235,7 +237,12 @@ def _firsts(half: int, P: Problem) -> tuple[int, ...]:
 
 @jit
 def widen_half(
-    buffers: Buffers, tile: gl.tensor, scales: Scales, HALF: gl.constexpr, P: gl.constexpr, W: gl.constexpr
+    buffers: Buffers,
+    tile: gl.tensor,
+    scales: Scales,
+    HALF: gl.constexpr,
+    P: gl.constexpr,
+    W: gl.constexpr,
 ) -> None:
     """The leader publishes these stores, since a fence here would wait for the loads in flight."""
     _widen(buffers, stage_of(buffers.key_rings[HALF], tile), scales, _firsts(HALF, P), P)
