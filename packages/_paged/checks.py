@@ -50,15 +50,15 @@ def require_caches(
 
 
 def _require_nvfp4(cache: Spec, scales: Spec) -> None:
-    blocks, rest = divmod(2 * cache.shape[3], NVFP4_BLOCK)
-    if rest:
+    channels = 2 * cache.shape[3]
+    if channels % NVFP4_BLOCK:
         raise ValueError(
             f"{cache.name} has rows of {cache.shape[3]} bytes; "
             f"expected NVFP4's whole blocks of {NVFP4_BLOCK // 2}"
         )
     if not cache.rows_aligned(2):
         raise ValueError(f"{cache.name} has rows at odd addresses; NVFP4 expects even ones")
-    scales.require_rows((torch.float8_e4m3fn,), (*cache.shape[:3], blocks))
+    scales.require_rows((torch.float8_e4m3fn,), (*cache.shape[:3], channels // NVFP4_BLOCK))
 
 
 def has_head_sizes(key_dim: int, value_dim: int) -> bool:

@@ -79,6 +79,12 @@ def test_two_caches_are_one_softmax(device, layout, extra_layout):
     assert_attention_close(check(given)[0], scores.softmax(1)[:, :-1] @ keys)
 
 
+def test_one_process_meets_several_sizes(device):
+    """Sizes that have varied are planned as symbols."""
+    for n in (1, 2):
+        check(arguments(device, "v4", "v4", n, (8 * n, 9 * n), extra_page=2 * n, heads=4 * n))
+
+
 def test_bad_slots_and_counts_spoil_their_own_tokens(device):
     given = arguments(device, "v4", "v4", tokens=8, topk=(8, 8), index_dtype=torch.int64)
     slots, extra_slots = given["slots"], given["extra_slots"]

@@ -144,6 +144,15 @@ def test_any_head_size(device, check, dims, tokens):
     check(make([100, 9], device, head_dim=dims[0], value_dim=dims[1], tokens=tokens))
 
 
+def test_one_process_meets_several_sizes(device, check):
+    """Sizes that have varied are planned as symbols."""
+    for rows, head_dim, page_size in ((1, 64, 16), (2, 128, 5)):
+        inputs = make([9] * rows, device, head_dim=head_dim, page_size=page_size)
+        check(inputs)
+        pool = inputs.tensors[1:3], inputs.options["block_scales"]
+        check_append(*inputs.query.chunk(2, 1), *pool, torch.arange(rows, device=device))
+
+
 @pytest.mark.parametrize("seed", slow_but(range(24), 0, 1, 2, 3))
 def test_random_options(device, check, seed):
     pick = lambda *choices: random.choice(choices)  # noqa: E731
