@@ -72,20 +72,21 @@ def keys_all_see(
     """The range of keys that need no mask for any of these queries."""
     begin, end = span.begin, scoring.first_new
     last_token = tl.minimum((first_query + QUERIES - 1) // P.heads.group, scoring.tokens - 1)
-    if P.tree:
+    if P.tree:  # no difference is clamped here; `key_tiles` says why
         last_token = scoring.tokens - 1
+        end = tl.minimum(end + scoring.tokens, span.end + scoring.tokens) - scoring.tokens
     else:
-        end += first_query // P.heads.group + scoring.lookahead + 1
+        end = tl.minimum(end + first_query // P.heads.group + scoring.lookahead + 1, span.end)
     if P.window:
         after = scoring.first_new + last_token + 1
-        begin = tl.maximum(after, begin + scoring.window) - scoring.window  # as in `key_tiles`
-    return begin, tl.minimum(end, span.end)
+        begin = tl.maximum(after, begin + scoring.window) - scoring.window
+    return begin, end
 
 
 @triton.jit
 def depth_in_tree(words: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     """One less than the count of a word's bits, of the first `tokens`."""
-    bits = words.to(tl.uint64) << tl.maximum(-tokens + _TREE_BITS, 0).to(tl.uint64)
+    bits = words.to(tl.uint64) << (-tl.minimum(tokens, _TREE_BITS) + _TREE_BITS).to(tl.uint64)
     count = _ones(bits.to(tl.uint32)) + _ones((bits >> 32).to(tl.uint32))
     return tl.maximum(count - 1, 0)
 

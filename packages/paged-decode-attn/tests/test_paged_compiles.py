@@ -39,7 +39,8 @@ def widest_variants():
     groups = torch.tensor([0, 2]), torch.tensor([50])
     attend({"shared_prefix": groups, "tree_mask": torch.ones(2, 2).bool()}, tokens=2)
     attend(lengths=[1] * 300)
-    attend(**MLA)
+    with forced("split"):
+        attend(**MLA)
     by_head = {"sinks": torch.ones(32), "alibi_slopes": torch.ones(32), "k_scale": torch.ones(8)}
     options = {**by_head, "softcap": 30.0, "return_lse": True, "batch_invariant": True}
     inputs = attend(

@@ -11,7 +11,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 _WIDEN_BYTE = re.compile(r"cvt\.rn\.f16x2\.(e4m3|e5m2)x2 \$0, (low|high|picked);")
 _PACKED = re.compile(r"\{ \.reg \.b32 t; (.*mul\.rn\.f16x2 .*); \}")
-_INSTRUCTIONS = {
+_INSTRUCTIONS: dict[str, Any] = {
     "and.b32": operator.and_,
     "not.b32": operator.invert,
     "add.u32": operator.add,
