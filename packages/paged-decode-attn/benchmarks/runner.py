@@ -20,8 +20,13 @@ def setting(text: str) -> tuple[str, Any]:
     return name, ast.literal_eval(value)
 
 
-def run(description: str, tables: Callable[[bool], Tables], measure: Callable[..., None]) -> None:
-    """`tables` is told whether vLLM's libraries are there."""
+def run(
+    description: str,
+    tables: Callable[[bool], Tables],
+    measure: Callable[..., None],
+    **versions: str,
+) -> None:
+    """`tables` is told whether vLLM's libraries are there. `versions` are those of other peers."""
     parser = argument_parser(description, list(tables(False)))
     parser.add_argument("--vllm", type=Path, help=f"vLLM {vllm_peers.WHEEL}'s wheel, unpacked")
     parser.add_argument("--family", choices=FAMILIES, help="give it every row")
@@ -29,9 +34,10 @@ def run(description: str, tables: Callable[[bool], Tables], measure: Callable[..
     options = parser.parse_args()
     if options.vllm:
         vllm_peers.load(options.vllm)
+        versions["vllm"] = vllm_peers.WHEEL
     else:
         print("Without --vllm, FlashAttention-3 and FlashMLA are left out.")
-    benchmark = Benchmark(options.output, **({"vllm": vllm_peers.WHEEL} if options.vllm else {}))
+    benchmark = Benchmark(options.output, **versions)
     for table in options.tables:
         cases, contenders, shape = tables(bool(options.vllm))[table]
         family = shape.pop("family", None)
