@@ -65,6 +65,11 @@ def chat(draw: Draw) -> list[Call]:
     return [Call([text[: 828 * turn + 700]], [128], 128) for turn in range(6)]
 
 
+def data_set(draw: Draw) -> list[Call]:
+    return [uneven(draw, 2000, (250, 0.8, 2000), (100, 0.8, 1024))]
+
+
+DATA_SET = Job("Qwen3-1.7B", data_set, samples=True)
 JOBS = {
     "short, 1B": Job("Llama 1B", even(1, 128, 128), repeats=5),
     "document, 1B": Job("Llama 1B", even(1, 8192, 32), repeats=5),

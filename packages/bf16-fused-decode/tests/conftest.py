@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import linear, rms_norm, silu, softplus
 
 from bf16_fused_decode import reference
-from bf16_fused_decode._engine import runner
+from bf16_fused_decode._engine import memory, runner
 from bf16_fused_decode._model import base_ops, invariant, op_checks
 from bf16_fused_decode._ops import cache_write, chained_linear, delta_net, norm, pages
 from bf16_fused_decode._paged import operator as paged
@@ -122,7 +122,7 @@ def mix_plainly(call):
     steps = softplus(call.steps.flatten(1).double() + call.step_biases)
     decays, rates = (-call.log_decays.double().exp() * steps).exp(), call.rates.double().sigmoid()
     for row, (source, target) in enumerate(zip(call.sources, call.targets, strict=True)):
-        recent, memory = (
+        recent, state = (
             x[source] if source >= 0 else torch.zeros_like(x[0]) for x in (call.recent, call.memory)
         )
         for token in range(bounds[row], bounds[row + 1]):
@@ -136,15 +136,15 @@ def mix_plainly(call):
             query, key = (
                 (x / (x.mT @ x + 1e-6).sqrt()).repeat_interleave(group, 0) for x in (query, key)
             )
-            memory = memory * decays[token, :, None, None]
-            memory = (
-                memory + key * (value.mT - key.mT @ memory) * rates[token].view(-1, 1, 1)
+            state = state * decays[token, :, None, None]
+            state = (
+                state + key * (value.mT - key.mT @ state) * rates[token].view(-1, 1, 1)
             ).float()
-            read = (query.mT @ memory.double())[:, 0] / query.shape[1] ** 0.5
+            read = (query.mT @ state.double())[:, 0] / query.shape[1] ** 0.5
             normed = rms_norm(read, call.gains.shape, call.gains.double(), call.eps)
             call.out[token] = normed.flatten() * silu(call.gate[token].double().flatten())
         if target >= 0:
-            call.recent[target], call.memory[target] = recent, memory
+            call.recent[target], call.memory[target] = recent, state
 
 
 @pytest.fixture
@@ -194,3 +194,20 @@ def captures(device, monkeypatch):
     monkeypatch.setattr(runner, "has_graphs", lambda _: True)
     monkeypatch.setattr(runner, "CudaGraph", lambda *given: (made.append(1), kind(*given))[1])
     return made
+
+
+@pytest.fixture
+def _plain_invariant_ops(_plain_norms_and_rotary, _plain_sums, _plain_delta_nets):
+    """For tests of the invariant mode's loops."""
+
+
+@pytest.fixture
+def leave_free(monkeypatch):
+    """Sets the card's free bytes. A small model's passes would dwarf its cache, so they count little."""
+
+    def with_small_passes(self, *given, usual=memory.Footprint.__init__):
+        usual(self, *given)
+        self.token = self.logits = self.head = 64
+
+    monkeypatch.setattr(memory.Footprint, "__init__", with_small_passes)
+    return lambda count: monkeypatch.setattr(memory, "free_bytes", lambda _: count)

@@ -52,7 +52,7 @@ def every_kernel():
     for rows, splits in ((1, 4), (8, 3), (32, 1), (128, 2)):
         joint_linear(zeros(rows, 8192), [zeros(2048, 8192)], [None], [splits])
     joint_linear(zeros(128, 1024), zeros(2, 16384, 1024), [None, None], [1, 1], "silu")
-    guess = sampler._call_for(zeros(2, 151936).float(), {"top_k": 50})
+    guess = sampler.call_for(zeros(2, 151936).float(), {"top_k": 50})
     guess.noise, guess.running = zeros(2, 151936).float(), zeros(2).bool()
     guess_op.run(guess)
     guess.logits, guess.noise, guess.key = zeros(1, 151936), None, zeros(2).long()

@@ -292,7 +292,7 @@ def test_pages_move_as_the_text_outgrows_them(device, monkeypatch, model_of, inv
     model, tokens = model_of("qwen2", invariant), uneven(device, [14, 5, 9])
     expected, grown = generate_with_logits(model, tokens, max_new_tokens=40), []
     grow = cache.PagedCache.grow
-    monkeypatch.setattr(call, "_with_room", lambda pages: pages)
+    monkeypatch.setattr(call, "with_room", lambda pages: pages)
     monkeypatch.setattr(cache.PagedCache, "grow", lambda *x: (grown.append(x[2]), grow(*x)))
     found = generate_with_logits(model, tokens, max_new_tokens=40)
     assert len(grown) > 4

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:these ops run eagerly")
 
 
 def guessed(logits, noise, **settings):
-    call = sampler._call_for(logits, settings)
+    call = sampler.call_for(logits, settings)
     call.noise = noise
     for _ in range(2):  # the second finds the counts as the first left them
         guess_op.run(call)
@@ -85,7 +85,7 @@ def test_greedy_guesses_take_the_first_maximum_or_the_padding(device):
     logits = torch.randn(6, 4500, device=device)
     logits[0, [7, 9, 4400]], logits[1, 4499], logits[5] = 9, 9, -torch.inf
     logits[3:5, [5, 2100]], logits[3, [2200, 4400]] = torch.inf, torch.nan
-    call = sampler._call_for(logits, {})
+    call = sampler.call_for(logits, {})
     call.running, call.padding = torch.arange(6, device=device) != 2, 3
     guess_op.run(call)
     assert (call.tokens[:, 0].tolist(), call.uncertain.any()) == ([7, 4499, 3, 2200, 5, 0], False)
@@ -100,7 +100,7 @@ def test_only_warpers_that_work_as_we_think_are_guessed(device, monkeypatch):
 
     def serves(*processors, like=like):
         monkeypatch.setattr(sampler, "_proven", {})
-        return sampler._guessable(like, processors, True) is not None
+        return sampler.guessable(like, processors, True) is not None
 
     assert serves() and serves(cold, top_p(0.9))
     assert not serves(top_p(0.9), cold)

@@ -117,7 +117,7 @@ def test_bad_arguments_are_named(device, given, cause):
 
 
 def keyed_tokens(logits, seed, count):
-    call = sampler._call_for(logits, {})
+    call = sampler.call_for(logits, {})
     call.key = torch.tensor([seed, count], device=logits.device)
     guess_op.run(call)
     return call.tokens[:, 0]

@@ -1,11 +1,13 @@
-"""`accelerate` and `restore`. Only the model's `generate` is replaced; its calls run on a copy."""
+"""`accelerate` and `restore`. Only the model's ways to generate are replaced; calls run on a copy."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import threading
 import warnings
 import weakref
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -14,9 +16,12 @@ from . import _trl
 from ._compat.modules import OWN_ATTRIBUTES, in_mode, shallow_copy
 from ._compat.request import Unsupported
 from ._compat.sharding import reshard
+from ._hf.batch import BatchCall
+from ._hf.continuous import Finished
 from ._hf.generate import generate_with
-from ._hf.runners import Runners, require_invariant
+from ._hf.runners import CallRunner, Runners, require_invariant
 from ._hf.self_check import require_self_check
+from ._hf.speculation import Wanted, take_wanted
 from ._hf.support import (
     require_generative,
     setting,
@@ -28,7 +33,7 @@ from ._runtime.hardware import hardware_for
 from ._runtime.wrappers import unwrapped
 
 Model = TypeVar("Model")
-_, _ATTRIBUTE = OWN_ATTRIBUTES
+*_METHODS, _ATTRIBUTE = OWN_ATTRIBUTES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +44,8 @@ class Run:
     graphed: bool
     eager_ops: tuple[str, ...]  # what ran through PyTorch, and why
     tier: str | None = None  # "fused" or "own step"; None if the call ran as an untouched model's
+    drafted: int = 0  # tokens that speculation has proposed
+    accepted: int = 0  # and those of them that are in the result
 
 
 def accelerate(model: Model, *, invariant: bool = False) -> Model:
@@ -85,15 +92,16 @@ def _require_supported(model: Any, invariant: bool) -> None:
         require_invariant(model)
     elif cause := why_model_unsupported(model):
         raise ValueError(f"cannot accelerate this model: {cause}")
-    if _ATTRIBUTE not in vars(model) and "generate" in vars(model):
-        raise ValueError("cannot accelerate this model: it has a replaced generate")
+    for name in _METHODS:
+        if _ATTRIBUTE not in vars(model) and name in vars(model):
+            raise ValueError(f"cannot accelerate this model: it has a replaced {name}")
 
 
 def _set_mode(model: Any, invariant: bool) -> None:
     (forwards.install if invariant else forwards.uninstall)(model)
     if _ATTRIBUTE not in vars(model):
         accelerator = vars(model)[_ATTRIBUTE] = _Accelerator(model)
-        vars(model)["generate"] = accelerator.generate
+        vars(model).update({name: getattr(accelerator, name) for name in _METHODS})
 
 
 def restore(model: Model) -> Model:
@@ -103,7 +111,8 @@ def restore(model: Model) -> Model:
         forwards.uninstall(target)
         if accelerator := vars(target).pop(_ATTRIBUTE, None):
             accelerator.release()
-            del target.generate
+            for name in _METHODS:
+                delattr(target, name)
     if is_trainer:
         _trl.detach(model)
     return model
@@ -156,26 +165,66 @@ class _Accelerator:
         model, with_logprobs = self._model, keywords.pop("output_logprobs", False)
         usual = type(model).generate
         named = _by_name(usual, model, arguments, keywords)
-        untouched = functools.partial(usual, model, *arguments, **keywords)
+        untouched, wanted = functools.partial(usual, model, *arguments, **keywords), None
+        if forwards.is_invariant(model):
+            if named.get("cache_implementation") == "paged" and not with_logprobs:
+                return untouched()  # which calls `generate_batch`
+            wanted, named = take_wanted(model, named)
+            untouched = functools.partial(usual, model, **named)
         if with_logprobs:
             if not setting(model, named, "return_dict_in_generate"):
                 raise ValueError("output_logprobs needs return_dict_in_generate=True")
             untouched = functools.partial(_untouched_with_logprobs, model, named)
-        with self._lock:  # calls from several threads would share the graph's buffers
-            if self._running:  # the outer call may be using them
-                return untouched()
+        with self._turn(model) as is_outermost:
+            try:
+                if is_outermost:
+                    return self._accelerated(model, named, with_logprobs, wanted)
+            except Unsupported as cause:
+                warnings.warn(f"generate runs unaccelerated: {cause}", stacklevel=2)
+                self.last_run = Run(None, False, (f"everything: {cause}",))
+            return untouched()
+
+    @torch.no_grad()
+    def generate_batch(self, *arguments: Any, **keywords: Any) -> Any:
+        model = self._model
+        usual = type(model).generate_batch
+        if not forwards.is_invariant(model):
+            cause = "only the invariant mode serves generate_batch"
+            warnings.warn(f"generate_batch runs untouched: {cause}", stacklevel=3)
+            self.last_run = Run(None, False, (f"everything: {cause}",))
+            return usual(model, *arguments, **keywords)
+        named = _by_name(usual, model, arguments, keywords)
+        if len(named["inputs"]) == 0:
+            return {}
+        call = BatchCall(model, named)
+        try:
+            with self._turn(model) as is_outermost:
+                if not is_outermost:
+                    raise Unsupported("it is called within another call")
+                with self._standing_in(model, {}) as runners:
+                    if runners.not_fused:
+                        raise Unsupported(runners.not_fused)
+                    self._note(call.on_engine(runners))
+        except Unsupported as cause:
+            warnings.warn(f"generate_batch runs padded batches in turn: {cause}", stacklevel=3)
+            call.in_padded_batches(self.generate)
+        return call.results()
+
+    @contextlib.contextmanager
+    def _turn(self, model: Any) -> Iterator[bool]:
+        """Calls from several threads would share the graph's buffers, and so would one within another."""
+        with self._lock:
+            if self._running:
+                yield False
+                return
             self._running, self._copy = True, shallow_copy(model)
             try:
-                try:
-                    return self._accelerated(model, named, with_logprobs)
-                except Unsupported as cause:
-                    warnings.warn(f"generate runs unaccelerated: {cause}", stacklevel=2)
-                    self.last_run = Run(None, False, (f"everything: {cause}",))
-                return untouched()
+                yield True
             finally:
                 self._running = False
 
-    def _accelerated(self, model: Any, keywords: dict[str, Any], with_logprobs: bool) -> Any:
+    @contextlib.contextmanager
+    def _standing_in(self, model: Any, keywords: dict[str, Any]) -> Iterator[Runners]:
         if hardware_for(model.device) is None:
             raise Unsupported("the model is on the CPU")
         if cause := why_keywords_unsupported(model, keywords):
@@ -183,10 +232,21 @@ class _Accelerator:
         runners = self._runners_of(model)
         with runners.copy.standing_in(model):
             require_self_check(model, runners)
-            result, runner = generate_with(model, runners, keywords, with_logprobs)
-        self.last_run = Run(runner.length, runner.graphed, tuple(runner.eager_ops), runner.name)
+            yield runners
+
+    def _accelerated(
+        self, model: Any, keywords: dict[str, Any], with_logprobs: bool, wanted: Wanted | None
+    ) -> Any:
+        with self._standing_in(model, keywords) as runners:
+            result, runner = generate_with(model, runners, keywords, with_logprobs, wanted)
+        self._note(runner)
         runners.warn_of_eager_ops(runner)
         return result
+
+    def _note(self, runner: CallRunner | Finished) -> None:
+        drafts = (runner.drafted, runner.accepted) if isinstance(runner, Finished) else (0, 0)
+        ran = runner.length, runner.graphed, tuple(runner.eager_ops), runner.name
+        self.last_run = Run(*ran, *drafts)
 
     def _runners_of(self, model: Any) -> Runners:
         reshard(model)

@@ -1,6 +1,7 @@
 """What differs between versions of transformers, and the few private parts that the loop reads."""
 
 import contextlib
+import copy
 import functools
 import inspect
 import re
@@ -50,6 +51,20 @@ def next_inputs(model: Any, outputs: Any, inputs: dict[str, Any]) -> dict[str, A
 
 def pad_token(settings: Any) -> torch.Tensor | None:
     return settings._pad_token_tensor
+
+
+def batch_processors(model: Any, settings: Any) -> Any:
+    """Continuous batching takes them from its generation config alone, without any defaults."""
+    settings = copy.deepcopy(settings)
+    model._prepare_special_tokens(settings, True, model.device)  # noqa: SLF001
+    return model._get_logits_processor(settings, 1, device=model.device)  # noqa: SLF001
+
+
+def without_processors(settings: Any) -> dict[str, Any]:
+    """Keywords that undo this generation config, and transformers' default top-k."""
+    own = {"_from_model_config", "transformers_version", "do_sample", "max_new_tokens"}
+    names = (x for x in settings.to_diff_dict() if x not in own and not x.endswith("_token_id"))
+    return {**dict.fromkeys(names), "top_k": None, "use_cache": True, "num_return_sequences": 1}
 
 
 def mask_length(settings: Any, mask: torch.Tensor | None) -> int:

@@ -10,7 +10,8 @@ import torch
 
 from .._runtime.wrappers import class_of
 
-OWN_ATTRIBUTES = ("generate", "_fused_decode")  # what `accelerate` puts on a model
+# What `accelerate` puts on a model.
+OWN_ATTRIBUTES = ("generate", "generate_batch", "_fused_decode")
 
 
 class Forward:

@@ -18,11 +18,10 @@ from .layout import Layout
 from .pages import SPARE_PAGE
 from .prompts import Prompts, sequences
 from .runner import Runner
-from .scheduler import Chunk, Scheduler
+from .scheduler import CHUNK_TOKENS, Chunk, Scheduler
 
 Tensor = torch.Tensor
-CHUNK_TOKENS = 8192  # enough to hide the host's time for a pass
-_GRAPHED_TOKENS = 1024  # of a prompt; a graph keeps their activations' memory
+GRAPHED_TOKENS = 1024  # of a prompt; a graph keeps their activations' memory
 LEAST_FLAT_TOKENS = 512  # below, cuBLAS seldom sums in one chain, and padding costs no time
 _LEAST_SLOTS = 4096  # that a graph of the exact mode has room for
 _UNSPLIT_SLOTS = 256  # invariant attention cuts no such row, and then saves a launch
@@ -46,13 +45,23 @@ class _Step(NamedTuple):
     sources: Tensor | None
 
 
-def _bucket(count: int, last_power: int) -> int:
+def bucket(count: int, last_power: int) -> int:
     """Powers of two, then multiples of the last."""
     return min(power_of_two_above(count), ceil_div(count, last_power) * last_power)
 
 
-def _with_room(pages: int) -> int:
+def with_room(pages: int) -> int:
     return pages + pages // 2 + 64
+
+
+def flat_layout(tokens: int, rows: int) -> Layout:
+    """For prompts in the invariant mode, whose graphs serve any lengths."""
+    return Layout((1, max(bucket(tokens, 256), 16)), max(power_of_two_above(rows), 16), True, 0)
+
+
+def split_limit(longest: int) -> int:
+    """An invariant step's most slots. 0 is any number."""
+    return _UNSPLIT_SLOTS if longest <= _UNSPLIT_SLOTS else 0
 
 
 class Call:
@@ -125,11 +134,10 @@ class Call:
                 places.extend(sequence.sources[begin:end])
                 if end == len(sequence.is_token):
                     ends.extend((sequence.row, len(places) - 1))
-            count, rows = max(_bucket(len(places), 256), 16), len(chunks)
+            layout = flat_layout(len(places), len(chunks))
             if mode.keeps_slots:
-                layout = Layout((1, count), rows, True, max(chunk.end for chunk in chunks))
-            else:
-                layout = Layout((1, count), max(power_of_two_above(rows), 16), True, 0)
+                layout = layout._replace(rows=len(chunks), most_slots=max(x.end for x in chunks))
+            count = layout.shape[1]
             places.extend([places[0]] * (count - len(places)))
             places_and_ends = upload(places + ends, runner.device)
             picked = [
@@ -137,7 +145,7 @@ class Call:
             ]
             inputs = picked[0], self._pack(layout, chunks), *picked[1:]
             ops = mode.ops(padded, flat=True)
-            hidden = runner.launch(ops, layout, inputs, False, count <= _GRAPHED_TOKENS)
+            hidden = runner.launch(ops, layout, inputs, False, count <= GRAPHED_TOKENS)
             self._prompt_notes.update(ops.eager_ops)
             runner.join()
             last[places_and_ends[count::2], 0] = hidden[0, places_and_ends[count + 1 :: 2]]
@@ -170,7 +178,7 @@ class Call:
             if pool.size > cache.sizes[number] or not cache.sizes[number]:
                 self._runner.join()
                 needed = pool.size if self._kept_windows[number] else max(pool.size, pool.held + 1)
-                cache.grow(number, min(_with_room(needed), self._most_pages[number]))
+                cache.grow(number, min(with_room(needed), self._most_pages[number]))
         if scheduler.entries:
             cache.enter(scheduler.entries)
             scheduler.entries.clear()
@@ -184,7 +192,7 @@ class Call:
         if ops.checked and not ops.rows_interact:
             scheduler.drop(self._finished & scheduler.running.keys())
         chunks = scheduler.next_step()
-        count = _bucket(len(chunks), 64) if ops.checked and ops.rows_may_move else rows
+        count = bucket(len(chunks), 64) if ops.checked and ops.rows_may_move else rows
         layout = Layout((count, 1), count, False, self._most_slots(chunks))
         if count == rows == len(chunks):
             return _Step(layout, self._pack(layout, chunks), chunks, None, None)
@@ -196,11 +204,11 @@ class Call:
         return _Step(layout, packed, chunks, *self._moves[1])
 
     def _most_slots(self, chunks: list[Chunk]) -> int:
-        """Rounded so that few graphs serve all lengths. 0 is any number."""
+        """Rounded so that few graphs serve all lengths."""
         longest = max(chunk.end for chunk in chunks)
         if self._runner.mode.keeps_slots:
             return max(power_of_two_above(longest), _LEAST_SLOTS)
-        return _UNSPLIT_SLOTS if longest <= _UNSPLIT_SLOTS else 0
+        return split_limit(longest)
 
     def _places_and_sources(self, by_place: dict[int, Chunk], count: int) -> tuple[Tensor, Tensor]:
         first, aligned = min(by_place), ceil_div(count, 4) * 4

@@ -31,6 +31,13 @@ class Layout(NamedTuple):
         tokens, rows = ceil_div(self.shape[0] * self.shape[1], 4) * 4, self.rows // 4 * 4 + 4
         return [tokens, pools * tokens, 4 * rows, rows, 2 * rows]
 
+    def size(self, pools: int) -> int:
+        return sum(self._sizes(pools))
+
+    def parts(self, packed: Tensor, pools: int) -> Sequence[Tensor]:
+        """The tokens' positions and slots, and the rows' spans, bounds and states."""
+        return packed.split_with_sizes(self._sizes(pools))
+
     def pack(self, chunks: Sequence[Chunk | None], cache: PagedCache, length: int) -> "array[int]":
         """None is an idle row of one token. `length` is that of eager's static cache."""
         tokens, _, _, rows, _ = self._sizes(len(cache.windows))
@@ -61,7 +68,7 @@ class Layout(NamedTuple):
     def unpack(self, packed: Tensor, cache: PagedCache) -> tuple[Batch, Tensor]:
         """And the tokens' positions."""
         pools, tokens = len(cache.windows), self.shape[0] * self.shape[1]
-        positions, slots, spans, bounds, states = packed.split(self._sizes(pools))
+        positions, slots, spans, bounds, states = self.parts(packed, pools)
         shared = spans.view(4, -1)[:, : self.rows], bounds[: self.rows + 1] if self.ragged else None
         rows = [
             Rows(table, holes, shared[0], own[:tokens], shared[1], self.most_slots)

@@ -19,6 +19,9 @@ class PagePool:
     def held(self) -> int:
         return len(self._holders)
 
+    def holds(self, block: Hashable) -> bool:
+        return block in self._holders
+
     def hold(self, block: Hashable) -> None:
         self._holders[block] += 1
 

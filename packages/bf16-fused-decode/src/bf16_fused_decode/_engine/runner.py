@@ -1,5 +1,6 @@
 """Runs passes of one model, by a graph where one fits. Its graphs outlast the calls and their pages."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -12,9 +13,10 @@ from .._model.mode import Mode, ModeOps
 from .._ops.cuda_graph import CudaGraph, wait_for_graphs
 from .cache import PagedCache
 from .layout import Layout
+from .memory import Footprint
 
 Tensor = torch.Tensor
-_KEPT_GRAPHS = 48  # each holds its result
+_KEPT_GRAPHS = 96  # each holds its result
 
 
 def has_graphs(device: torch.device) -> bool:
@@ -29,6 +31,10 @@ class Runner:
         self._graphs: OrderedDict[Hashable, tuple[CudaGraph[Tensor], list[Tensor]]] = OrderedDict()
         self._launched: CudaGraph[Tensor] | None = None
         self._weights: list[int] = []
+
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        return Footprint(self.model, self.cache)
 
     def bind(self, weights: list[int]) -> None:
         """The addresses of those that may move between calls."""

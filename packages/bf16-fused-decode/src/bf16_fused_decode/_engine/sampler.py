@@ -22,6 +22,7 @@ _WARPERS = {
 }
 _USUAL = {"filter_value": -math.inf, "min_tokens_to_keep": 1}
 _TRIAL_LOGITS = 256, 48  # few tokens, so that each edge matters often
+NO_WINNER = "a row's scores held NaN or infinity, or left no token to sample"
 _proven: dict[object, bool] = {}
 
 
@@ -40,15 +41,15 @@ class Sampler:
         """Finished rows get the `padding`, if there is one."""
         self._processors, self._samples = processors, samples
         self._padding = None if padding is None else int(padding)
-        self._settings = _guessable(like, processors, samples) if may_guess else None
-        self._call = _call_for(like, self._settings or {})
+        self._settings = guessable(like, processors, samples) if may_guess else None
+        self._call = call_for(like, self._settings or {})
         self._call.padding = self._padding or 0
         self._shape, self._device = like.shape, like.device
         self._generator: torch.Generator | None = None
         self.guesses = False
         self._failed = like.new_zeros(len(like), dtype=torch.bool)
         if samples and keyed:
-            self._call.key = torch.randint(1 << 62, (2,), device=like.device)
+            self._call.key = draw_key(like.device)
             self._call.key[1], self._call.failed = -1, self._failed
 
     def stop_guessing(self) -> None:
@@ -99,7 +100,7 @@ class Sampler:
     def choose(self, scores: Tensor, running: Tensor) -> Tensor:
         """`[B, 1]`, from the processors' results."""
         if self._call.key is not None:
-            call = _call_for(scores.to(self._device).contiguous(), {})
+            call = call_for(scores.to(self._device).contiguous(), {})
             call.key, call.failed = self._call.key, self._failed
             call.running = None if self._padding is None else running.to(self._device)
             guess_op.run(call)
@@ -115,10 +116,15 @@ class Sampler:
 
     def finish(self) -> None:
         if self._samples and self._failed.any():
-            raise RuntimeError("a row's scores held NaN or infinity, or left no token to sample")
+            raise RuntimeError(NO_WINNER)
 
 
-def _guessable(like: Tensor, processors: Any, samples: bool) -> dict[str, Any] | None:
+def draw_key(device: torch.device, generator: torch.Generator | None = None) -> Tensor:
+    """A call's seed, and room for a count."""
+    return torch.randint(1 << 62, (2,), device=device, generator=generator)
+
+
+def guessable(like: Tensor, processors: Any, samples: bool) -> dict[str, Any] | None:
     """The processors' settings, unless the call has others than we know."""
     settings, kinds = _settings_of(processors), tuple(map(type, processors))
     if settings is None or not samples:
@@ -143,7 +149,7 @@ def _settings_of(processors: Any) -> dict[str, Any] | None:
     return settings
 
 
-def _call_for(like: Tensor, settings: dict[str, Any]) -> Guess[Tensor]:
+def call_for(like: Tensor, settings: dict[str, Any]) -> Guess[Tensor]:
     rows = len(like)
     call = Guess(
         like, like.new_zeros(rows, 1, dtype=torch.long), like.new_empty(rows, dtype=torch.bool)
@@ -164,7 +170,7 @@ def _samples_as_we_think(kinds: tuple[Any, ...], like: Tensor) -> bool:
     values = {"temperature": 0.7, "top_k": 5, "top_p": 0.6}
     processors = [kind(values[_WARPERS[kind.__name__]]) for kind in kinds]
     scores = seeded_normal(torch.bfloat16, like.device)(*_TRIAL_LOGITS).float()
-    call = _call_for(scores, _settings_of(processors) or {})
+    call = call_for(scores, _settings_of(processors) or {})
     ours, theirs = (torch.Generator(like.device).manual_seed(1) for _ in range(2))
     call.noise = torch.empty_like(scores).exponential_(generator=ours)
     guess_op.run(call)

@@ -11,6 +11,7 @@ from .._runtime.integers import ceil_div
 from .pages import SPARE_PAGE, PagePool
 from .sequence import Sequence
 
+CHUNK_TOKENS = 8192  # of prompts in a pass; enough to hide the host's time for it
 # Slots kept before a window. A kernel's first tile starts there, and a step may be taken back.
 WINDOW_MARGIN = 128
 
@@ -49,6 +50,7 @@ class Scheduler:
         self.running: dict[int, Sequence] = {}
         self.entries: list[Entry] = []  # for the caller to take
         self._known: dict[Hashable, int] = {}  # each full block of a prompt, with those before it
+        self._numbered = self._forgotten = 0  # blocks; the first ones may have lost their pages
         self._latest: list[Chunk] = []
         self.states, self._has_states = PagePool(), has_states
         # Last shared blocks, whose states are still to be written.
@@ -64,9 +66,13 @@ class Scheduler:
             # The last token is always computed, for its logits.
             if contents is not None and begin + PAGE < length:
                 chain = earlier, tuple(contents[begin : begin + PAGE])
-                if chain in self._known:
+                earlier = self._known.get(chain, -1)
+                if earlier >= self._forgotten or self.pools[0].holds(earlier):
                     sequence.cached = begin + PAGE
-                block = earlier = self._known.setdefault(chain, len(self._known))
+                else:
+                    earlier = self._known[chain] = self._numbered
+                    self._numbered += 1
+                block = earlier
             sequence.blocks.append(block if 1 in sequence.is_stored[begin : begin + PAGE] else None)
         for number, pool in enumerate(self.pools):
             sequence.released.append(first := self._first_needed(sequence, number))
@@ -85,6 +91,12 @@ class Scheduler:
             if shared:
                 self._forks.add(sequence.state)
         self.running[sequence.row] = sequence
+
+    def forget_prompts(self) -> None:
+        """Once they are computed. Later rows share only blocks that a running row still holds."""
+        self._forgotten = self._numbered
+        if self._has_states or any(self._windows):  # which keep too little to go on from
+            self._known.clear()
 
     def place_cached(self) -> None:
         """Give pages to the slots that the caller has filled."""
@@ -107,6 +119,21 @@ class Scheduler:
         for sequence in self.running.values():
             self._take(sequence, sequence.cached, sequence.cached + 1)
         return self._latest
+
+    def next_spans(self, spans: Iterable[tuple[Sequence, int, int]]) -> list[Chunk]:
+        """A step whose tokens lie somewhere between these slots, of which none counts as cached."""
+        self._slide()
+        for sequence, begin, end in spans:
+            self._take(sequence, begin, end)
+            sequence.cached = begin
+        return self._latest
+
+    def hold(self, sequence: Sequence, end: int) -> None:
+        """The blocks up to this slot, which get their pages when a pass needs them."""
+        while len(sequence.blocks) * PAGE < end:
+            sequence.blocks.append((sequence.row, len(sequence.blocks) * PAGE))
+            for pool in self.pools:
+                pool.hold(sequence.blocks[-1])
 
     def drop(self, rows: Iterable[int]) -> None:
         for row in rows:
@@ -147,10 +174,7 @@ class Scheduler:
 
     def _extend(self, sequence: Sequence, end: int) -> None:
         count = ceil_div(end, PAGE)
-        while len(sequence.blocks) < count:
-            sequence.blocks.append((sequence.row, len(sequence.blocks) * PAGE))
-            for pool in self.pools:
-                pool.hold(sequence.blocks[-1])
+        self.hold(sequence, end)
         for number, (pool, pages) in enumerate(zip(self.pools, sequence.pages, strict=True)):
             for index in range(len(pages), count):
                 block = sequence.blocks[index]

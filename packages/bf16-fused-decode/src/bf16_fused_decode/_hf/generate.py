@@ -1,6 +1,7 @@
 """Our decoding loop, which transformers calls as a `custom_generate` once it has read the call."""
 
 import contextlib
+import functools
 import warnings
 from typing import Any
 
@@ -10,14 +11,18 @@ from .._compat import compat
 from .._compat.foreign_code import has_foreign_callback
 from .._compat.request import NOT_FINITE
 from .._engine.call import Logits
+from .._engine.memory import in_words
 from .._engine.sampler import Sampler
 from .._model.support import why_not_finite
 from .._model.training.forwards import is_invariant
 from .._ops.logprobs import logprobs_of
+from . import continuous, processors
+from .continuous import Finished
 from .outputs import output_of, temperature_of
 from .paged import PagedRunner
 from .request import read_request
 from .runners import CallRunner, Runners
+from .speculation import Wanted, give_up, speculation_for
 from .support import setting
 from .untouched import UntouchedRunner
 
@@ -26,8 +31,12 @@ _CHANGED = "the model has changed during the call"
 
 
 def generate_with(
-    model: Any, runners: Runners | None, keywords: dict[str, Any], with_logprobs: bool = False
-) -> tuple[Any, CallRunner]:
+    model: Any,
+    runners: Runners | None,
+    keywords: dict[str, Any],
+    with_logprobs: bool = False,
+    wanted: Wanted | None = None,
+) -> tuple[Any, CallRunner | Finished]:
     """The result of the eager copy's `generate` with our loop, and the runner that ended it.
 
     Without `runners`, the model itself takes each step.
@@ -37,7 +46,7 @@ def generate_with(
     copy, keywords = runners.copy.model if runners else model, dict(keywords)
     # transformers gives such a loop no streamer, and the stop strings no tokenizer.
     streamer, cache = keywords.pop("streamer", None), compat.given_cache(keywords)
-    loop = _Loop(model, runners, streamer, cache is not None, with_logprobs)
+    loop = _Loop(model, runners, streamer, cache is not None, with_logprobs, wanted)
     strings, tokenizer = setting(copy, keywords, "stop_strings"), keywords.get("tokenizer")
     if strings is not None and tokenizer is not None:
         criteria = list(keywords.get("stopping_criteria") or ())
@@ -45,7 +54,7 @@ def generate_with(
             criteria.append(StopStringCriteria(tokenizer, strings))
         keywords.update(stop_strings=None, stopping_criteria=StoppingCriteriaList(criteria))
     result = type(copy).generate(copy, **{**keywords, "custom_generate": loop})
-    return result, loop.runner
+    return result, loop.finished or loop.runner
 
 
 def _last(logits: Tensor | Logits) -> Logits:
@@ -62,10 +71,13 @@ class _Loop:
         streamer: Any,
         cache_was_given: bool,
         with_logprobs: bool,
+        wanted: Wanted | None,
     ) -> None:
         self._model, self._runners, self._streamer = model, runners, streamer
         self._cache_was_given, self._with_logprobs = cache_was_given, with_logprobs
+        self._wanted = wanted
         self.runner: CallRunner
+        self.finished: Finished | None = None  # if the rows ran apart
 
     def __call__(
         self,
@@ -82,23 +94,58 @@ class _Loop:
         self._keeps_cache = self._cache_was_given or bool(as_dict and not self._with_logprobs)
         self._request = request._replace(keeps_cache=self._keeps_cache)
         self._processors, self._criteria = logits_processor, stopping_criteria
+        self._process = logits_processor
+        if is_invariant(self._model):
+            self._process = functools.partial(processors.in_step, logits_processor)
         wanted = {"scores": settings.output_scores, "logits": settings.output_logits}
         self._outputs: dict[str, Any] = {name: () for name in wanted if wanted[name] and as_dict}
         self._logprobs: list[Tensor] = []
         self._in_fp16 = model.dtype == torch.float16
         self._storages = self._runners.snapshot.storages() if self._runners and foreign else []
 
+        if self._runners and self._runners.invariant and not self._runners.not_fused:
+            sequences, logprobs = self._on_invariant_engine(model, self._runners)
+        else:
+            if self._wanted:
+                give_up("the model is outside the fused families")
+            sequences, logprobs = self._in_step(model)
+        if not as_dict:
+            return sequences
+        self._outputs[compat.cache_keyword()] = request.cache if self._keeps_cache else None
+        return output_of(logprobs, sequences=sequences, **self._outputs)
+
+    def _on_invariant_engine(self, model: Any, runners: Runners) -> tuple[Tensor, Tensor | None]:
+        """The rows run apart if that gains something, and nothing needs them in step."""
+        request, callbacks = self._request, (self._processors, self._criteria)
+        if cause := continuous.why_in_step(model, request, *callbacks):
+            if self._wanted:
+                give_up(cause)
+            try:
+                return self._in_step(model)
+            except torch.OutOfMemoryError as error:
+                need = in_words(continuous.need_in_step(runners.engine, request))
+                raise torch.OutOfMemoryError(
+                    f"the rows need up to {need} together, and cannot wait their turn, as {cause}"
+                ) from error
+        with contextlib.ExitStack() as call:
+            speculation = speculation_for(self._wanted, runners, call)
+            if speculation or continuous.may_not_fit(runners.engine, request):
+                with runners.in_turn():
+                    sequences, logprobs, self.finished = continuous.generate_apart(
+                        runners.bound_engine(), request, *callbacks, self._streamer, speculation,
+                        self._with_logprobs,
+                    )  # fmt: skip
+                return sequences, logprobs
+        return self._in_step(model)
+
+    def _in_step(self, model: Any) -> tuple[Tensor, Tensor | None]:
         with self._prefilled() as (self.runner, logits):
             try:
                 with compat.decoding(model):
                     sequences = self._sample(_last(logits))
             finally:
-                self.runner.finish(request.cache if self._keeps_cache else None)
-        if not as_dict:
-            return sequences
-        self._outputs[compat.cache_keyword()] = request.cache if self._keeps_cache else None
-        logprobs = torch.stack(self._logprobs, 1) if self._with_logprobs else None
-        return output_of(logprobs, sequences=sequences, **self._outputs)
+                self.runner.finish(self._request.cache if self._keeps_cache else None)
+        return sequences, torch.stack(self._logprobs, 1) if self._with_logprobs else None
 
     def _prefilled(self) -> contextlib.AbstractContextManager[tuple[CallRunner, Tensor | Logits]]:
         if self._runners:
@@ -177,7 +224,7 @@ class _Loop:
             step = {"logits": logits.by_row().to(text.device, torch.float32, copy=True)}
             if tokens is None or "scores" in self._outputs:
                 with self._calling_back():
-                    step["scores"] = self._processors(text, step["logits"])
+                    step["scores"] = self._process(text, step["logits"])
             for name in self._outputs:
                 self._outputs[name] += (step[name],)
         if tokens is None:

@@ -45,40 +45,13 @@ class PagedRunner:
 
     def prefill(self, request: Request) -> Logits:
         require_room(request.past + request.fed, self._room)
-        prompts, cache, self._past = self._prompts(request), self._runner.cache, request.past
+        steps = int(min(request.steps, self._room - request.past - request.fed))
+        prompts = checked_prompts(self._runner, request, steps, self.length)
+        cache, self._past = self._runner.cache, request.past
         self._call = Call(self._runner, prompts, self._kept_windows(request.cache))
         return self._call.prefill(
             functools.partial(cache_io.load, self._call, cache, request.cache, request.past)
         )
-
-    def _prompts(self, request: Request) -> Prompts:
-        inputs, fed, device = request.inputs, request.fed, self._runner.device
-        embeddings, mask, positions = map(
-            inputs.get, ("inputs_embeds", "attention_mask", "position_ids")
-        )
-        tokens = (request.input_ids if embeddings is None else embeddings)[:, -fed:].to(device)
-        if (positions := text_positions(positions)) is not None:
-            positions = positions[:, -fed:].to(device)
-        is_token = torch.ones(len(tokens), request.past + fed, dtype=torch.bool, device="cpu")
-        is_token = is_token if mask is None else mask.cpu() != 0
-        if positions is None or not self._runner.mode.keeps_slots:
-            positions = self._text_positions(request, tokens, is_token, positions)
-        steps = int(min(request.steps, self._room - request.past - fed))
-        chunk, kept = request.settings.prefill_chunk_size, inputs.get("logits_to_keep", 0)
-        return Prompts(tokens, positions, is_token.contiguous(), steps, self.length, chunk, kept)
-
-    def _text_positions(
-        self, request: Request, tokens: Tensor, is_token: Tensor, given: Tensor | None
-    ) -> Tensor:
-        """It raises for all that the invariant forward pass would not take as one text."""
-        texts, cache = find_texts(tokens, request.past, is_token, given), self._runner.cache
-        require_one_text(texts, is_token)
-        if request.past:
-            windows = [cache.windows[pool] for pool in cache.pool_of]
-            require_visible_keys(request.cache, windows, texts.slots)
-            for layer in cache.paged:
-                dropped_slots(texts, request.cache.layers[layer].keys.shape[2] + request.fed)
-        return texts.positions
 
     def _kept_windows(self, theirs: Any) -> list[int | None]:
         """A pool keeps what its layers see, and what the request's cache would."""
@@ -108,3 +81,33 @@ class PagedRunner:
         self._runner.join()
         if cache is not None:
             cache_io.store(self._call, self._runner.cache, cache, self._past)
+
+
+def checked_prompts(runner: Runner, request: Request, steps: int, length: int) -> Prompts:
+    inputs, fed, device = request.inputs, request.fed, runner.device
+    embeddings, mask, positions = map(
+        inputs.get, ("inputs_embeds", "attention_mask", "position_ids")
+    )
+    tokens = (request.input_ids if embeddings is None else embeddings)[:, -fed:].to(device)
+    if (positions := text_positions(positions)) is not None:
+        positions = positions[:, -fed:].to(device)
+    is_token = torch.ones(len(tokens), request.past + fed, dtype=torch.bool, device="cpu")
+    is_token = is_token if mask is None else mask.cpu() != 0
+    if positions is None or not runner.mode.keeps_slots:
+        positions = _text_positions(runner, request, tokens, is_token, positions)
+    chunk, kept = request.settings.prefill_chunk_size, inputs.get("logits_to_keep", 0)
+    return Prompts(tokens, positions, is_token.contiguous(), steps, length, chunk, kept)
+
+
+def _text_positions(
+    runner: Runner, request: Request, tokens: Tensor, is_token: Tensor, given: Tensor | None
+) -> Tensor:
+    """It raises for all that the invariant forward pass would not take as one text."""
+    texts, cache = find_texts(tokens, request.past, is_token, given), runner.cache
+    require_one_text(texts, is_token)
+    if request.past:
+        windows = [cache.windows[pool] for pool in cache.pool_of]
+        require_visible_keys(request.cache, windows, texts.slots)
+        for layer in cache.paged:
+            dropped_slots(texts, request.cache.layers[layer].keys.shape[2] + request.fed)
+    return texts.positions

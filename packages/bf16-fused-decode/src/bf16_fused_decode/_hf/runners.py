@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import warnings
+import weakref
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -68,12 +69,14 @@ class CallRunner(Protocol):
 
 
 class Runners:
-    def __init__(self, model: Any) -> None:
-        self.invariant = forwards.is_invariant(model)
-        if self.invariant:
+    def __init__(self, model: Any, as_assistant: bool = False) -> None:
+        """An assistant's copy is invariant, whatever the model is."""
+        self.invariant = as_assistant or forwards.is_invariant(model)
+        if forwards.is_invariant(model):
             forwards.install(model)  # the copy's roundings would hide a dtype that it refuses
         self.copy, self.snapshot = EagerCopy(model, self.invariant), Snapshot(model)
         self.self_check: tuple[str | None] | None = None  # its verdict, once it has run
+        self.assistants: weakref.WeakKeyDictionary[Any, Runners] = weakref.WeakKeyDictionary()
         self._own_steps: dict[object, GraphedStep] = {}
         self._refusals: dict[object, str] = {}
         self._warned: set[str] = set()
@@ -95,17 +98,26 @@ class Runners:
             model, (InvariantMode if self.invariant else ExactMode)(model, family), windows
         )
 
-    @contextlib.contextmanager
-    def using(self, request: Request) -> Iterator[tuple[CallRunner, Tensor | Logits]]:
-        """A runner, and the logits of its prefill.
+    def bound_engine(self) -> Runner:
+        """While the copy stands in."""
+        self.engine.bind(self.copy.weights.addresses)
+        return self.engine
 
-        This use is ordered after the one before it, which may have been on another stream.
-        """
-        device = self.copy.model.device
-        with on_card(device), contextlib.ExitStack() as afterwards:
+    @contextlib.contextmanager
+    def in_turn(self) -> Iterator[None]:
+        """This use is ordered after the one before it, which may have been on another stream."""
+        with on_card(self.copy.model.device):
             if self._released:
                 self._released.wait()
-            afterwards.callback(self._release)
+            try:
+                yield
+            finally:
+                self._release()
+
+    @contextlib.contextmanager
+    def using(self, request: Request) -> Iterator[tuple[CallRunner, Tensor | Logits]]:
+        """A runner, and the logits of its prefill."""
+        with self.in_turn(), contextlib.ExitStack() as afterwards:
             with needing_triton():
                 prefilled = self._prefilled(request, afterwards)
             yield prefilled
@@ -114,7 +126,7 @@ class Runners:
         if self.copy.model.device.type == "cuda":
             self._released = torch.cuda.current_stream().record_event()
 
-    def warn_of_eager_ops(self, runner: CallRunner) -> None:
+    def warn_of_eager_ops(self, runner: object) -> None:
         surprises = runner.surprises if isinstance(runner, PagedRunner) else []
         if new := [note for note in surprises if note not in self._warned]:
             self._warned.update(new)
@@ -142,8 +154,7 @@ class Runners:
         ends = not all(windows_kept(usual))
         length = length if self.invariant else caches.static_length(usual) or length
         afterwards.callback(self.engine.close)
-        self.engine.bind(self.copy.weights.addresses)
-        runner = PagedRunner(self.engine, length, ends)
+        runner = PagedRunner(self.bound_engine(), length, ends)
         return runner, runner.prefill(request)
 
     def _own_step(

@@ -28,6 +28,7 @@ class InvariantMode:
     def __init__(self, model: Any, family: Family) -> None:
         self.family = family
         self._steps, self._prompts = InvariantOps(model, family), InvariantOps(model, family)
+        self._prompts.is_step = False
         if any(hasattr(module, "experts") for module in model.modules()):
             self._prompts.graph_key = None  # the host counts each expert's tokens
 
@@ -39,6 +40,7 @@ class InvariantOps(FusedOps, ModeOps):
     """For a model with our forward passes, which serve what has no fused kernel."""
 
     dtype, eager_rows = DTYPE, 0
+    is_step = True
 
     def splits(self, states: Tensor, weight: Tensor, bias: Tensor | None) -> int:
         return 1
@@ -79,7 +81,7 @@ class InvariantOps(FusedOps, ModeOps):
 
     def mixture(self, module: Any, states: Tensor) -> Any:
         """The step's kernel reads an expert's weights for each of its tokens."""
-        return module(states) if states.shape[1] > 1 else super().mixture(module, states)
+        return super().mixture(module, states) if self.is_step else module(states)
 
     def route(self, router: Any, states: Tensor) -> tuple[Tensor, ...]:
         return in_fixed_orders(router, states)
@@ -87,10 +89,12 @@ class InvariantOps(FusedOps, ModeOps):
     def attend(self, options: AttentionOptions, query: Tensor, layer: Layer) -> Tensor:
         (keys, values, address), rows = layer.pages, layer.rows
         queries = query.transpose(1, 2)
+        whole_rows = rows.bounds is None and queries.shape[1] > 1  # as in a step with drafts
         # A row of this view starts at any entry.
         table = rows.table.unfold(0, rows.most_slots // PAGE or len(rows.table) // 2, 1)
         mixed = invariant_attention(
-            options, layer.window, queries.flatten(0, 1), keys.transpose(1, 2),
-            values.transpose(1, 2), table, rows.spans[2], rows.spans[0], rows.bounds, address,
+            options, layer.window, queries if whole_rows else queries.flatten(0, 1),
+            keys.transpose(1, 2), values.transpose(1, 2), table, rows.spans[2], rows.spans[0],
+            rows.bounds, address,
         )  # fmt: skip
-        return mixed.unflatten(0, queries.shape[:2])
+        return mixed if whole_rows else mixed.unflatten(0, queries.shape[:2])

@@ -31,6 +31,7 @@ class Guess(Call[T]):
     # Exponential noise, or a seed and a count from which it follows. Else the largest logit wins.
     noise: T | None = None
     key: T | None = None
+    counters: T | None = None  # [B, 2]: with the seed, in place of each row's index and the count
     counts: Written[T] | None = None  # [B, BINS] zeros, for `top_k` and `top_p` on values of bf16
     edges: Written[T] | None = None  # [B, EDGES], with the counts
     running: T | None = None  # the other rows get `padding`

@@ -47,11 +47,16 @@ def _is_running(running, row: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _keyed_noise(key, BLOCK: tl.constexpr) -> tl.tensor:
+def _keyed_noise(key, counters, BLOCK: tl.constexpr) -> tl.tensor:
     """From the seed, the row, how many tokens it has generated, and the token."""
     fours = (tl.program_id(0) * (BLOCK // 4) + tl.arange(0, BLOCK // 4)).to(tl.uint32)
     zeros = tl.zeros_like(fours)
-    row, count = zeros + tl.program_id(1).to(tl.uint32), zeros + tl.load(key + 1).to(tl.uint32)
+    if counters is None:
+        row, count = tl.program_id(1), tl.load(key + 1)
+    else:
+        own = counters + 2 * tl.program_id(1)
+        row, count = tl.load(own), tl.load(own + 1)
+    row, count = zeros + row.to(tl.uint32), zeros + count.to(tl.uint32)
     words = tl.philox(tl.load(key), fours, row, count, zeros)
     bits = tl.join(tl.join(words[0], words[1]), tl.join(words[2], words[3])).reshape(BLOCK)
     uniform = (bits.to(tl.float32) + 0.5) * (2.0**-32 - 2.0**-55)
@@ -120,8 +125,8 @@ def _first_two(scores: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def race_blocks(
-    logits, sources, running, noise, key, edges, scratch, inverse_temperature: float, vocabulary: int,
-    BLOCK: tl.constexpr, DEPENDENT: tl.constexpr,
+    logits, sources, running, noise, key, counters, edges, scratch, inverse_temperature: float,
+    vocabulary: int, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """For each block: its winner's score and place, its closest rival's score, its unsure tokens."""
     let_next_start(DEPENDENT)
@@ -131,7 +136,7 @@ def race_blocks(
     values, live = _load_block(logits, sources, vocabulary, float("-inf"), BLOCK)
     scores = tl.where(values > _LARGEST, _LARGEST, values)  # as in `argmax`, NaN beats infinity
     if key is not None:
-        scores = values * inverse_temperature - tl.log(_keyed_noise(key, BLOCK))
+        scores = values * inverse_temperature - tl.log(_keyed_noise(key, counters, BLOCK))
     elif noise is not None:
         drawn = _load_block(noise, None, vocabulary, 1.0, BLOCK)[0]
         scores = values * inverse_temperature - tl.log(drawn)

@@ -1,0 +1,172 @@
+"""A call of `generate` whose rows run at their own pace: to take drafts, or to wait for memory."""
+
+import contextlib
+import functools
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+
+from .._compat import caches, compat
+from .._compat.request import Request
+from .._engine import memory
+from .._engine.continuous import ContinuousCall, Ends, Limits
+from .._engine.drafts import Speculation
+from .._engine.rows import Choice, Row
+from .._engine.runner import Runner, has_graphs
+from . import processors as adapted
+from .outputs import temperature_of
+from .paged import checked_prompts
+from .support import why_call_not_fused
+
+Tensor = torch.Tensor
+_LENGTH, _END_TOKENS, _STRINGS = "MaxLengthCriteria", "EosTokenCriteria", "StopStringCriteria"
+
+
+class Finished(NamedTuple):
+    """How such a call ran."""
+
+    length: int
+    graphed: bool
+    drafted: int
+    accepted: int
+    name: str = "fused"
+    eager_ops: tuple[str, ...] = ()
+
+
+def finished(call: ContinuousCall, engine: Runner, longest: int) -> Finished:
+    length = caches.rounded_length(longest - 1)
+    return Finished(length, has_graphs(engine.device), call.drafted, call.accepted)
+
+
+def why_in_step(model: Any, request: Request, processors: Any, criteria: Any) -> str | None:
+    """Why each token of an invariant call must wait for its whole column."""
+    settings, kinds = request.settings, [adapted.known_name(x) for x in criteria]
+    if request.may_change_model:
+        return "a processor, criterion or streamer of your own sees each step of all rows"
+    if request.keeps_cache:
+        return "the call takes or returns a cache; output_logprobs=True returns none"
+    if settings.return_dict_in_generate and (settings.output_scores or settings.output_logits):
+        return "the call returns the logits or the scores of all rows"
+    if request.inputs.get("inputs_embeds") is not None:
+        return "the call has inputs_embeds"
+    if request.input_ids.device != model.device:
+        return f"input_ids is on {request.input_ids.device}"
+    if name := adapted.needing_all_rows(processors):
+        return f"{name} sees each step of all rows"
+    for kind, criterion in zip(kinds, criteria, strict=True):
+        usual = kind == _LENGTH and criterion.max_length == settings.max_length
+        if not (usual or kind in (_END_TOKENS, _STRINGS)):
+            return f"{type(criterion).__name__} sees each step of all rows"
+    if _STRINGS in kinds and _END_TOKENS not in kinds and len(request.input_ids) > 1:
+        return "with no end token, a row goes on after its stop string"
+    return why_call_not_fused(model, request, True)
+
+
+def need_in_step(engine: Runner, request: Request) -> int:
+    """The most bytes, if no row ends early or shares a page, and none has padding."""
+    rows = len(request.input_ids)
+    return engine.footprint.in_step(rows, rows * (request.past + request.fed), request.steps)
+
+
+def may_not_fit(engine: Runner, request: Request) -> bool:
+    """Pages grow by halves."""
+    many = len(request.input_ids) > memory.STEP_TOKENS
+    return many or 2 * need_in_step(engine, request) > memory.free_bytes(engine.device)
+
+
+def generate_apart(
+    engine: Runner,
+    request: Request,
+    processors: Any,
+    criteria: Any,
+    streamer: Any,
+    speculation: Speculation | None,
+    with_logprobs: bool,
+) -> tuple[Tensor, Tensor | None, Finished]:
+    """The sequences and the log-probabilities that the rows would have had in step."""
+    text, settings = request.input_ids, request.settings
+    padded, is_token = text.cpu(), checked_prompts(engine, request, request.steps, 0).is_token
+    rows = [
+        Row(index, tokens[flags].tolist(), request.steps + 1)
+        for index, (tokens, flags) in enumerate(zip(padded.numpy(), is_token.numpy(), strict=True))
+    ]
+    process = functools.partial(adapted.apart, processors, text)
+    temperature = temperature_of(settings) if with_logprobs else None
+    choice = Choice(processors, process, bool(settings.do_sample), None, temperature)
+    pad = compat.pad_token(settings)
+    padding = 0 if pad is None else int(pad)
+    call = ContinuousCall(engine, rows, choice, _ends(criteria, padded), speculation, Limits())
+    columns = _Columns(streamer, padded, rows, padding) if streamer is not None else None
+    with contextlib.closing(call.run()) as steps:
+        for moved in steps:
+            if error := next((row.error for row in moved if row.error), None):
+                raise torch.OutOfMemoryError(error)
+            if columns:
+                columns.stream()
+    if streamer is not None:
+        streamer.end()
+    answers = _filled([row.answer for row in rows], padding, torch.long).to(text.device)
+    logprobs = None
+    if with_logprobs:
+        logprobs = _filled([row.logprobs for row in rows], 0.0, torch.float32).to(text.device)
+    return torch.cat([text, answers], 1), logprobs, finished(call, engine, settings.max_length)
+
+
+def _filled(rows: list[list[Any]], padding: float, dtype: torch.dtype) -> Tensor:
+    result = torch.full((len(rows), max(map(len, rows))), padding, dtype=dtype, device="cpu")
+    for line, row in zip(result.numpy(), rows, strict=True):
+        line[: len(row)] = row
+    return result
+
+
+def _ends(criteria: Any, padded: Tensor) -> Ends:
+    by_kind = defaultdict[str | None, list[Any]](list)
+    for criterion in criteria:
+        by_kind[adapted.known_name(criterion)].append(criterion)
+    tokens = frozenset(
+        x for own in by_kind[_END_TOKENS] for x in own.eos_token_id.flatten().tolist()
+    )
+    if not (strings := by_kind[_STRINGS]):
+        return Ends(tokens)
+    seen = max(criterion.maximum_token_len for criterion in strings)
+    return Ends(tokens, functools.partial(_stop_strings, strings, seen, padded[:, -seen:].tolist()))
+
+
+def _stop_strings(
+    criteria: list[Any], seen: int, prompts: list[list[int]], rows: list[Row], lengths: list[int]
+) -> list[int | None]:
+    """On the host. A criterion looks at so many last tokens, or at all of a shorter padded text."""
+    windows = defaultdict[int, list[tuple[int, int, list[int]]]](list)
+    for place, (row, before) in enumerate(zip(rows, lengths, strict=True)):
+        for end in range(before + 1, len(row.text) + 1):
+            tail = prompts[row.index] + row.text[max(end - seen, row.prompt_length) : end]
+            windows[min(len(tail), seen)].append((place, end, tail[-seen:]))
+    ends: list[int | None] = [None] * len(rows)
+    for group in windows.values():
+        tails = torch.tensor([tail for *_, tail in group], device="cpu")
+        with torch.device("cpu"):
+            stops = torch.stack([criterion(tails, None) for criterion in criteria]).any(0)
+        for (place, end, _), stopped in zip(group, stops.tolist(), strict=True):
+            if stopped:
+                ends[place] = min(end, ends[place] or end)
+    return ends
+
+
+class _Columns:
+    """Gives a streamer each column once all rows have it."""
+
+    def __init__(self, streamer: Any, prompts: Tensor, rows: list[Row], padding: int) -> None:
+        self._streamer, self._rows, self._padding, self._given = streamer, rows, padding, 0
+        streamer.put(prompts)
+
+    def stream(self) -> None:
+        counts = [(len(row.text) - row.prompt_length, row.ended) for row in self._rows]
+        complete = min((count for count, ended in counts if not ended), default=max(counts)[0])
+        for column in range(self._given, complete):
+            tokens = [
+                row.text[row.prompt_length + column] if column < count else self._padding
+                for row, (count, _) in zip(self._rows, counts, strict=True)
+            ]
+            self._streamer.put(torch.tensor(tokens, device="cpu"))
+        self._given = complete
