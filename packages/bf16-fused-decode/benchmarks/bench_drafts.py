@@ -2,8 +2,11 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import statistics
+import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -14,23 +17,23 @@ from bench_generate import seconds
 from bf16_fused_decode import accelerate, last_run
 from bf16_fused_decode._engine import payoff
 from bf16_fused_decode._engine.row_sampler import RowSampler
+from bf16_fused_decode._engine.runner import Runner
 from jobs import Draw
 from kernel_testing.bench import argument_parser, report
 from kernel_testing.inputs.models import REAL_SHAPES, random_model
 from real_answers import RECORDED, TASKS
 
 Row, Texts = dict[str, Any], list[list[int]]
-QWEN = "Qwen3-1.7B"
+QWEN, ASSISTANT = "Qwen3-1.7B", "Qwen3-0.6B"
 SHAPES = {
-    **REAL_SHAPES,
-    "Qwen3-0.6B": (
+    QWEN: REAL_SHAPES[QWEN],
+    ASSISTANT: (
         "qwen3",
         {**REAL_SHAPES[QWEN][1], "hidden_size": 1024, "intermediate_size": 3072},
     ),
 }
-ASSISTANTS = {QWEN: "Qwen3-0.6B", "Llama 8B": "Llama 1B"}
 LOOKUP = {"prompt_lookup_num_tokens": 10}
-REPEATS, PROMPT, NEW = 3, 256, 128
+REPEATS, PROMPT, NEW = 2, 256, 128
 
 
 @functools.cache
@@ -57,76 +60,85 @@ def replaying(answers: Texts, assistants: Texts) -> Iterator[None]:
         yield
 
 
-def median_seconds(call: Callable[[], Any]) -> float:
-    call()
-    return statistics.median(seconds(call) for _ in range(REPEATS))
-
-
-def call_seconds(model: Any, prompts: Texts, counts: list[int], **options: Any) -> float:
+def call_of(prompts: Texts, counts: list[int], **options: Any) -> Callable[[], Any]:
     """Rows that end apart go through `generate_batch`."""
+    from transformers import GenerationConfig
+
+    model = model_of(QWEN)
     if len(set(counts)) == 1:
         text = torch.tensor(prompts, device="cuda")
         given = {"attention_mask": torch.ones_like(text), "max_new_tokens": counts[0]}
-        return median_seconds(functools.partial(model.generate, text, **given, **options))
-    from transformers import GenerationConfig
-
-    assistant = options.pop("assistant_model", None)
-    given = {"max_new_tokens": counts, "assistant_model": assistant}
-    settings = GenerationConfig(**options)
-    return median_seconds(functools.partial(model.generate_batch, prompts, settings, **given))
+        return functools.partial(model.generate, text, **given, **options)
+    given = {"max_new_tokens": counts, "assistant_model": options.pop("assistant_model", None)}
+    return functools.partial(model.generate_batch, prompts, GenerationConfig(**options), **given)
 
 
-def replays(shape: str, drafting: dict[str, Any], labels: list[str] | None = None) -> Iterator[Row]:
+def least_seconds(call: Callable[[], Any], repeats: int) -> float:
+    return min(seconds(call) for _ in range(repeats))
+
+
+def step_seconds(call: Callable[[], Any]) -> float:
+    """The median time from one pass to the next."""
+    times, launch = [], Runner.launch
+
+    def noting(*given: Any) -> Any:
+        times.append(time.perf_counter())
+        return launch(*given)
+
+    with mock.patch.object(Runner, "launch", noting):
+        call()
+    return statistics.median(later - earlier for earlier, later in itertools.pairwise(times))
+
+
+def drafters() -> dict[str, dict[str, Any]]:
+    return {"lookup": LOOKUP, "assistant": {"assistant_model": model_of(ASSISTANT)}}
+
+
+def replays(repeats: int) -> Iterator[Row]:
     """Each greedy prompt is a call of its own, and the samples of a rollout are one."""
-    model, recorded = model_of(shape), json.loads(RECORDED.read_text())["tasks"]
-    for label in labels or recorded:
-        rows = [
-            {name: list(map(int, x.split())) for name, x in row.items()} for row in recorded[label]
-        ]
+    for label, recorded in json.loads(RECORDED.read_text())["tasks"].items():
+        rows = [{name: list(map(int, x.split())) for name, x in row.items()} for row in recorded]
         options = {"do_sample": True, "top_k": 0} if TASKS[label].samples else {}
-        totals = dict.fromkeys(("tokens", "accepted", "plain", "drafting"), 0.0)
-        for call in [rows] if options else [[row] for row in rows]:
-            prompts, answers, assistants = ([row[name] for row in call] for name in call[0])
+        totals: dict[str, float] = defaultdict(int)
+        for together in [rows] if options else [[row] for row in rows]:
+            prompts, answers, assistants = ([row[name] for row in together] for name in rows[0])
             counts = list(map(len, answers))
-            totals["plain"] += call_seconds(model, prompts, counts, **options)
-            with replaying(answers, assistants):
-                totals["drafting"] += call_seconds(model, prompts, counts, **options, **drafting)
             totals["tokens"] += sum(counts)
-            totals["accepted"] += last_run(model).accepted  # type: ignore[union-attr]
-        yield {"label": label, "shape": shape, **totals}
+            totals["plain"] += least_seconds(call_of(prompts, counts, **options), repeats)
+            for name, drafting in drafters().items():
+                with replaying(answers, assistants):
+                    call = call_of(prompts, counts, **options, **drafting)
+                    totals[name] += least_seconds(call, repeats)
+                totals[f"{name}_accepted"] += last_run(model_of(QWEN)).accepted  # type: ignore[union-attr]
+        yield {"label": label, **totals}
 
 
-def assisted() -> Iterator[Row]:
-    for shape, assistant in ASSISTANTS.items():
-        yield from replays(shape, {"assistant_model": model_of(assistant)})
-
-
-def costs(batches: tuple[int, ...] = (1, 2, 4, 8)) -> Iterator[Row]:
-    """No token ever comes twice, so no draft is right. A step's time is that of the later half's."""
-    model, assistant = model_of(QWEN), {"assistant_model": model_of(ASSISTANTS[QWEN])}
-    for rows in batches:
+def costs(repeats: int) -> Iterator[Row]:
+    """No token ever comes twice, and the assistant has others, so no draft is right."""
+    for rows in (1, 4, 8):
         prompts = [Draw(row).words(PROMPT) for row in range(rows)]
-        call = functools.partial(call_seconds, model, prompts)
-        whole, half = [NEW] * rows, [NEW // 2] * rows
-        row = {"label": str(rows), "plain": call(whole)}
-        row["plain_step"] = (row["plain"] - call(half)) / half[0]
+        whole, short = (functools.partial(call_of, prompts, [n] * rows) for n in (NEW, NEW // 4))
+        row: Row = {"label": str(rows), "plain": least_seconds(whole(), repeats)}
+        row["plain_step"] = step_seconds(short())
         with replaying([list(range(100_000, 100_000 + NEW))] * rows, [[]] * rows):
-            row["lookup"], row["assistant"] = call(whole, **LOOKUP), call(whole, **assistant)
+            for name, drafting in drafters().items():
+                row[name] = least_seconds(whole(**drafting), repeats)
             with mock.patch.object(payoff, "best_width", lambda *_: 5):
-                four = [call(counts, prompt_lookup_num_tokens=4) for counts in (whole, half)]
-        yield {**row, "drafted_step": (four[0] - four[1]) / half[0]}
+                row["drafted_step"] = step_seconds(short(prompt_lookup_num_tokens=4))
+        yield row
 
 
-TABLES: dict[str, Callable[[], Iterator[Row]]] = {
-    "lookup": functools.partial(replays, QWEN, LOOKUP),
-    "costs": costs,
-    "assistant": assisted,
-}
+TABLES: dict[str, Callable[[int], Iterator[Row]]] = {"replays": replays, "costs": costs}
+
+
+def measured(tables: list[str], repeats: int) -> Iterator[Row]:
+    return ({"table": name, **row} for name in tables for row in TABLES[name](repeats))
 
 
 def main() -> None:
     options = argument_parser(__doc__, list(TABLES)).parse_args()
-    report(({"table": x, **row} for x in options.tables for row in TABLES[x]()), options.output)
+    list(measured(options.tables, 1))  # for the kernels and the graphs
+    report(measured(options.tables, REPEATS), options.output)
 
 
 if __name__ == "__main__":

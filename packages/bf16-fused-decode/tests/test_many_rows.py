@@ -2,7 +2,6 @@
 
 import gc
 import random
-import re
 
 import pytest
 import torch
@@ -102,11 +101,11 @@ def test_a_row_that_cannot_fit_says_how_much_it_needs(device, leave_free):
     model, text = invariant(device), prompts(device, [3, 100])
     expected = rollout(model, text[:1], max_new_tokens=2)
     leave_free(4 * PAGE_BYTES)
-    message = "row 1 does not fit the card alone: it needs 56 KiB for its 100 tokens, and 80 KiB if"
+    message = "row 1 does not fit the card alone: its cache needs 56 KiB for its 100 tokens, and 88 KiB if"
     with pytest.raises(torch.OutOfMemoryError, match=message):
         rollout(model, text, max_new_tokens=60)
     with pytest.raises(torch.OutOfMemoryError, match="row 0 does not fit"):
-        rollout(model, text[1:, -28:], max_new_tokens=60)
+        rollout(model, text[:, -28:], max_new_tokens=60)
     assert_same(rollout(model, text[:1], max_new_tokens=2), expected)
 
 
@@ -121,7 +120,8 @@ def test_a_call_goes_on_in_less_room_after_running_out(device, monkeypatch, leav
         return launch(*given)
 
     monkeypatch.setattr(residents.Residents, "launch", failing)
-    leave_free(13 * PAGE_BYTES)
+    monkeypatch.setattr("bf16_fused_decode._hf.continuous.may_not_fit", lambda *_: True)
+    leave_free(15 * PAGE_BYTES)
     assert_same(rollout(model, text, max_new_tokens=6), expected)
     assert len(starts) >= 3
 
@@ -136,6 +136,8 @@ def test_rows_in_step_say_why_they_cannot_wait(device, monkeypatch):
     monkeypatch.setattr(cache.PagedCache, "grow", failing)
     with pytest.raises(torch.OutOfMemoryError, match=r"need up to .*iB together.*returns a cache"):
         model.generate(text, max_new_tokens=2, return_dict_in_generate=True)
+    with pytest.raises(torch.OutOfMemoryError, match="its cache needs 16 KiB for its 20 tokens"):
+        model.generate(text[:1], max_new_tokens=2)
 
 
 @pytest.mark.gpu
@@ -159,8 +161,10 @@ def test_4096_prompts_run_under_a_cap_that_holds_a_tenth(device, monkeypatch, st
     torch.cuda.set_per_process_memory_fraction(cap / torch.cuda.mem_get_info()[1])
     try:
         found = rollout(model, text, **options)
-        with pytest.raises(torch.OutOfMemoryError, match=re.escape("for its 100000 tokens")):
-            model.generate(text.new_ones(1, 100_000), max_new_tokens=1)
+        with pytest.raises(torch.OutOfMemoryError, match=r"7\.6\d* GiB for its 1000000 tokens"):
+            model.generate(
+                text.new_ones(1, 1_000_000), max_new_tokens=1, prompt_lookup_num_tokens=1
+            )
     finally:
         torch.cuda.set_per_process_memory_fraction(before)
     assert_same(found, expected)

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import random
 import weakref
 
@@ -18,6 +19,7 @@ transformers = pytest.importorskip("transformers")
 from kernel_testing.inputs.models import (  # noqa: E402
     REAL_SHAPES,
     SMALL_MODELS,
+    cache_of,
     random_model,
     small_model,
 )
@@ -69,10 +71,8 @@ def like(model, noise):
 def _any_widths(monkeypatch):
     """Whether they pay or not, with plain steps between."""
     monkeypatch.setattr(payoff, "best_width", lambda _, times: random.choice([1, *times, *times]))
-    monkeypatch.setattr(payoff.Cost, "__call__", lambda self, *_: self.fixed)
-    monkeypatch.setattr(
-        payoff.Cost, "of", lambda *_, costs=iter(range(99)): payoff.Cost(0.5 ** next(costs), 0, 0)
-    )
+    costs = (payoff.Cost(0.5**number, 0, 0) for number in itertools.count())
+    monkeypatch.setattr(payoff.Cost, "of", lambda *_: next(costs))  # the assistant's comes second
 
 
 @pytest.mark.usefixtures("_any_widths", "captures")
@@ -147,6 +147,29 @@ def test_stop_strings_and_a_streamer_see_the_same_text(device, capsys):
     )
     plain, drafted = capsys.readouterr().out.splitlines()
     assert plain == drafted
+
+
+@pytest.mark.usefixtures("_any_widths")
+@pytest.mark.parametrize("by", slow_but(["lookup", "assistant"], "lookup"))
+@pytest.mark.parametrize("family", slow_but(["gemma2", "llama", "gemma4_text"], "gemma2"))
+def test_one_row_drafts_from_and_into_its_cache(device, monkeypatch, family, by):
+    monkeypatch.setattr(scheduler, "WINDOW_MARGIN", 2)
+    model, first, more = invariant(device, family), prompts(device, 50, 40)[1:], prompts(device, 3)
+    drafting = LOOKUP if by == "lookup" else {"assistant_model": like(model, 0.01)}
+    options = {"max_new_tokens": 6, "suppress_tokens": [0], "return_dict_in_generate": True}
+    results, drafted = [], 0
+    for given in ({}, drafting):
+        text, cache = first, None
+        for turn in range(3):
+            fed = text[:, -4:] if turn == 2 else text
+            mask = (text != 0).long()
+            result = model.generate(
+                fed, attention_mask=mask, past_key_values=cache, **options, **given
+            )
+            text, cache = torch.cat([text, result.sequences[:, -6:], more], 1), cache_of(result)
+            drafted += last_run(model).drafted
+        results.append([text, *(x for layer in cache.layers for x in (layer.keys, layer.values))])
+    assert drafted and all(map(torch.equal, *results))
 
 
 @pytest.mark.parametrize(
@@ -238,10 +261,10 @@ def test_drafts_that_are_never_right_soon_stop(device, monkeypatch, by):
     )
     model = accelerate(small_model("llama", device, num_hidden_layers=4), invariant=True)
     assistant = small_model("llama", device, num_hidden_layers=1)
+    assistant.lm_head.weight.data.zero_()  # so it drafts token 0
     drafting = LOOKUP if by == "lookup" else {"assistant_model": assistant}
-    run = assert_same_with(
-        drafting, model, prompts(device, 9), max_new_tokens=60, no_repeat_ngram_size=1
-    )
+    options = {"max_new_tokens": 60, "no_repeat_ngram_size": 1, "suppress_tokens": [0]}
+    run = assert_same_with(drafting, model, prompts(device, 9), **options)
     assert run.drafted <= 6 and len(launched) <= 66
 
 

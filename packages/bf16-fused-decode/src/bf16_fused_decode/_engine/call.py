@@ -255,10 +255,7 @@ class Call:
 
     def slots(self, first: int, end: int) -> Tensor:
         """`[B, columns]`: the slots that hold these columns of the padded call, or -1."""
-        is_token = self._prompts.is_token
-        is_token = torch.nn.functional.pad(
-            is_token, (0, self.columns - is_token.shape[1]), value=True
-        )
+        is_token = self._prompts.is_token_up_to(self.columns)
         if self._runner.mode.keeps_slots:
             slots = torch.arange(self.columns, device="cpu").repeat(self._rows, 1)
         else:

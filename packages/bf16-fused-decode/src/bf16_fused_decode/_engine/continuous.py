@@ -6,14 +6,13 @@ the next one runs, however many drafts were right.
 
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
 from .._ops.pages import PAGE
 from .._ops.seats import DOUBTFUL, FAILED, HEADER, Seats
-from .._runtime.integers import ceil_div
 from . import memory, payoff
 from .cache import upload
 from .drafts import Assistant, Drafter, Drafts, Lookup, Speculation
@@ -26,7 +25,7 @@ from .sampler import NO_WINNER, draw_key
 _SPARE_PAGES = 3  # for each running row, or rows would be taken in only to give their pages up
 _WAVE = 8  # rows are taken in when one in so many has left, as a pass over prompts costs a step
 _TYPICAL_ANSWER = 256
-_ATTEMPTS = 6
+_ATTEMPTS = 10
 
 
 class Limits(NamedTuple):
@@ -59,46 +58,51 @@ class ContinuousCall:
         ends: Ends,
         speculation: Speculation | None,
         limits: Limits,
+        load: Callable[[], None] | None = None,
     ) -> None:
+        """`load` fills the cached slots of a call's only row, in seat 0, once they have pages."""
+        self._load = load
         self._runner, self._rows, self._choice, self._ends = runner, rows, choice, ends
         self._speculation, self._limits = speculation, limits
         self._key = draw_key(runner.device, choice.generator) if choice.samples else None
         self.drafted = self.accepted = 0
 
-    def run(self) -> Iterator[list[Row]]:
-        """After each step, the rows that took part in it. Close it, to free the pages."""
-        room = int(self._limits.memory_share * memory.free_bytes(self._runner.device))
+    def run(self) -> Generator[list[Row], None, None]:
+        """After each step, the rows that took part in it. A row that has just ended still has its keys.
+
+        Close it, to free the pages.
+        """
+        self._room = int(self._limits.memory_share * memory.free_bytes(self._runner.device))
         attempts = _ATTEMPTS
         while rows := [row for row in self._rows if not row.ended]:
             runners = [
                 self._runner,
                 *filter(None, [self._speculation and self._speculation.assistant]),
             ]
-            self._footprints, ran_out = [x.footprint for x in runners], False
+            self._footprints = [x.footprint for x in runners]
             try:
-                yield from self._run_within(rows, room)
+                yield from self._run_all(rows)
             except torch.OutOfMemoryError:
-                # The passes' needs are an estimate, and others may use the card too.
-                attempts, ran_out = attempts - 1, True
+                # The passes' needs are estimates, cached memory lies in pieces, and others use the card.
+                attempts, self._room = attempts - 1, self._room * 2 // 3
                 if not attempts:
                     raise
             finally:
                 for runner in runners:
                     runner.join()
                     runner.close()
-            if ran_out:
-                room = min(room, memory.free_bytes(self._runner.device)) * 3 // 4
 
-    def _run_within(self, rows: list[Row], room: int) -> Iterator[list[Row]]:
+    def _run_all(self, rows: list[Row]) -> Iterator[list[Row]]:
         """Until all have ended, or the drafts are given up."""
-        self._open(rows, room)
+        self._open(rows)
         for row in rows:
             row.ahead, row.doubtful = 0, False
             if len(row.text) > self._budget.longest:
                 self._fail(row)
         yield [row for row in rows if row.ended]
         self._waiting = deque(row for row in rows if not row.ended)
-        own, flight = self._own, None
+        own = self._own
+        flight: _Flight | None = None
         while (self._waiting or self._running) and self._drafting is self._speculation:
             self._take_in()
             rows, drafts, failed = self._schedule()
@@ -107,19 +111,19 @@ class ContinuousCall:
             flight = None
             if step and self._running:
                 waits = self._runner.cache.has_states
-                report = self._sampler.keep(step, own.logits(step), rows, drafts.count, waits)
+                report = self._sampler.keep(step, own.logits(step), rows, drafts.each, waits)
                 flight = _Flight(rows, drafts, report)
                 for row in rows:
                     row.ahead = drafts.width
             yield failed + moved
 
-    def _open(self, rows: list[Row], room: int) -> None:
+    def _open(self, rows: list[Row]) -> None:
         runner, wanted = self._runner, self._speculation
         self._drafting = wanted
         # A step may start before the one that ends its row is read, and a draft may follow it.
         beyond = 3 * (payoff.widths_up_to(wanted.most_drafts)[-1] if wanted else 1)
         budget = self._budget = memory.share_out(
-            room,
+            self._room,
             self._footprints,
             min(len(rows), self._limits.rows or len(rows)),
             [min(row.limit, len(row.text) + _TYPICAL_ANSWER) + beyond for row in rows],
@@ -152,7 +156,7 @@ class ContinuousCall:
         while waiting and self._free_seats:
             row = waiting[0]
             row.seat = self._free_seats[0]
-            own.add(row)
+            own.add(row, row.cached)
             if self._running and own.overflows(_SPARE_PAGES):
                 own.drop(row)
                 break
@@ -162,6 +166,9 @@ class ContinuousCall:
             taken.append(row)
         if taken:
             self._seat(taken)
+            if self._load:
+                own.place_cached()
+                self._load()
         own.run_prompts()
 
     def _seat(self, rows: list[Row]) -> None:
@@ -209,21 +216,11 @@ class ContinuousCall:
         self._left += 1
 
     def _fail(self, row: Row) -> None:
-        def need(tokens: int) -> str:
-            own, blocks = self._runner.footprint, ceil_div(tokens + 2, PAGE)
-            return memory.in_words(own.states + own.of_pages(1, blocks, self._budget.chunk))
-
         if self._drafting:  # it may fit without
             self._speculation = None
-            return
-        row.ended, row.error = (
-            True,
-            (
-                f"row {row.index} does not fit the card alone: it needs {need(len(row.text))} for its "
-                f"{len(row.text)} tokens, and {need(row.limit)} if it reaches {row.limit}, but only "
-                f"{memory.in_words(self._budget.for_rows)} are free for the cache"
-            ),
-        )
+        else:
+            sizes = len(row.text), row.limit, self._room
+            row.ended, row.error = True, self._runner.footprint.why_no_room(row.index, *sizes)
 
     def _read(self, flight: _Flight) -> list[Row]:
         (reports, logprobs), (width, count, _) = flight.report.read(), flight.drafts

@@ -16,7 +16,7 @@ from .rows import Row
 from .runner import Runner
 
 Tensor = torch.Tensor
-_USUAL_MATCH = 8
+_USUAL_MATCH, _LITTLE_DOUBT = 8, 0.1
 # What an assistant that does not pay may cost: a share of each plain step, and plain steps in all.
 _TRIAL_SHARE, _TRIAL_STEPS = 0.01, 1.0
 
@@ -29,7 +29,7 @@ class Speculation(NamedTuple):
 
 class Drafts(NamedTuple):
     width: int = 1
-    count: int = 0  # that each row has
+    each: int = 0  # how many a row has
     latest: Tensor | None = None  # see `LayOut`
 
 
@@ -50,7 +50,7 @@ class Drafter:
 
 class _Paying(Drafter):
     def __init__(self, target: Runner, most_drafts: int, step_tokens: int) -> None:
-        self._cost = payoff.Cost.of(target.model, target.footprint)
+        self._cost = payoff.Cost.of(target.footprint)
         self._widths, self._step_tokens = payoff.widths_up_to(most_drafts), step_tokens
         self.widest = self._widths[-1]
 
@@ -126,7 +126,7 @@ class Assistant(_Paying):
     ) -> None:
         super().__init__(target, most_drafts, step_tokens)
         self._own, self._sampler = own, sampler
-        self._own_cost = payoff.Cost.of(own.runner.model, own.runner.footprint)
+        self._own_cost = payoff.Cost.of(own.runner.footprint)
         self._credit, self._drafted = _TRIAL_STEPS, set[Row]()
 
     def _time(self, count: int, keys: int, width: int) -> float:
@@ -162,6 +162,8 @@ class Assistant(_Paying):
             self._credit = _TRIAL_STEPS
             return width
         width = min(times)
+        if payoff.speed_up(rows, width, _LITTLE_DOUBT) > times[width]:  # so far, so good
+            return width
         # A trial after a pause first reads what the assistant has missed.
         loss = (times[width] - 1) * (1 if self._drafted else 2)
         if self._credit >= min(loss, _TRIAL_STEPS):

@@ -18,6 +18,7 @@ from .scheduler import CHUNK_TOKENS, WINDOW_MARGIN
 
 STEP_TOKENS = 1024  # far past where the weights' bytes stop to matter
 MOST_WIDTH = 16  # of a row in a step: its token and its drafts
+_PROCESSED = 8  # times the logits' memory, for top-p
 _BOUNDLESS = 1 << 60
 
 
@@ -27,12 +28,11 @@ def free_bytes(device: torch.device) -> int:
         return _BOUNDLESS
     free, total = torch.cuda.mem_get_info(device)
     stats = torch.cuda.memory_stats_as_nested_dict(device)
-    reserved, allocated, in_pieces = (
-        stats[f"{name}_bytes"]["all"]["current"]
-        for name in ("reserved", "allocated", "inactive_split")
+    reserved, allocated = (
+        stats[x]["all"]["current"] for x in ("reserved_bytes", "allocated_bytes")
     )
     cap = int(torch.cuda.get_per_process_memory_fraction(device) * total)
-    return max(min(cap, free + reserved) - allocated - in_pieces, 0)
+    return max(min(cap, free + reserved) - allocated, 0)
 
 
 def in_words(count: float) -> str:
@@ -40,7 +40,7 @@ def in_words(count: float) -> str:
     return f"{count / 1024**power:.4g} {' KMG'[power]}iB"
 
 
-def experts_of(block: Any) -> list[tuple[Any, int]]:
+def _experts_of(block: Any) -> list[tuple[Any, int]]:
     """Each layer of experts, with how many of them a token takes."""
     config = next(x.config for x in block.modules() if hasattr(x, "config"))
     taken = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", 0)
@@ -67,6 +67,13 @@ class Footprint:
         self.token = size * max(map(_activations, blocks_of(model)))
         self.logits = 4 * (model.lm_head.out_features + BINS)
         self.head = size * model.lm_head.in_features * model.lm_head.out_features
+        # The weights that a step reads once, and those that it reads for each token.
+        self.blocks, self.dense, self.routed = len(blocks_of(model)), self.head, 0
+        for block in blocks_of(model):
+            self.dense += sum(x.nbytes for x in block.parameters())
+            for experts, taken in _experts_of(block):
+                self.dense -= (own := sum(x.nbytes for x in experts.parameters()))
+                self.routed += own * taken // experts.num_experts
 
     def pages(self, rows: int, blocks: int, chunk: int) -> list[int]:
         """The most that each pool needs for so many rows with so many blocks in all."""
@@ -79,10 +86,20 @@ class Footprint:
         counts = self.pages(rows, blocks, chunk)
         return sum(count * size for count, size in zip(counts, self.page, strict=True))
 
+    def why_no_room(self, row: int, tokens: int, limit: int, free: int) -> str:
+        now, at_most = (
+            in_words(self.states + self.of_pages(1, ceil_div(count + 2, PAGE), PAGE))
+            for count in (tokens, limit)
+        )
+        return (
+            f"row {row} does not fit the card alone: its cache needs {now} for its {tokens} tokens, "
+            f"and {at_most} if it reaches {limit}, beside the memory of a pass; {in_words(free)} are free"
+        )
+
     def in_step(self, rows: int, tokens: int, steps: int) -> int:
         """The most that rows with so many `tokens` in all need if they run together."""
         blocks = (tokens + rows * steps) // PAGE + 2 * rows
-        passing = min(tokens, CHUNK_TOKENS) * self.token + 2 * rows * self.logits
+        passing = min(tokens, CHUNK_TOKENS) * self.token + rows * _PROCESSED * self.logits
         return self.of_pages(rows, blocks, CHUNK_TOKENS) + rows * self.states + passing
 
 
@@ -96,7 +113,7 @@ def _activations(block: Any) -> int:
     dense = sum(x.out_features for x in block.modules() if isinstance(x, torch.nn.Linear))
     routed = (
         taken * sum(weight.shape[1:])
-        for experts, taken in experts_of(block)
+        for experts, taken in _experts_of(block)
         for weight in experts.parameters()
     )
     return 2 * (dense + sum(routed))
@@ -108,7 +125,6 @@ class Budget(NamedTuple):
     seats: int
     pages: list[list[int]]  # of each pool of each model
     longest: int  # of a text that fits alone, with the drafts behind it
-    for_rows: int  # bytes
 
 
 def share_out(
@@ -140,4 +156,4 @@ def share_out(
     blocks = bisect.bisect_right(wanted, for_rows, key=need)
     pages = [x.pages(running(blocks), blocks, chunk) for x in models]
     longest = min(longest, blocks * PAGE)
-    return Budget(chunk, step_tokens, seats, pages, longest, for_rows)
+    return Budget(chunk, step_tokens, seats, pages, longest)

@@ -23,6 +23,11 @@ class Prompts(NamedTuple):
     def past(self) -> int:
         return self.is_token.shape[1] - self.tokens.shape[1]
 
+    def is_token_up_to(self, columns: int) -> Tensor:
+        return torch.nn.functional.pad(
+            self.is_token, (0, columns - self.is_token.shape[1]), value=True
+        )
+
 
 def sequences(
     prompts: Prompts, keeps_slots: bool, flat: bool

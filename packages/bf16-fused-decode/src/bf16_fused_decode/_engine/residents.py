@@ -54,10 +54,10 @@ class Residents:
     def __contains__(self, row: Row) -> bool:
         return self._rows.get(row.seat) is row
 
-    def add(self, row: Row) -> None:
-        """All but its last token are then due as a prompt."""
+    def add(self, row: Row, cached: int = 0) -> None:
+        """All but its `cached` tokens and its last one are then due as a prompt."""
         text = b"\1" * (len(row.text) - 1)
-        self._scheduler.add(Sequence(row.seat, text, text, 0), row.text)
+        self._scheduler.add(Sequence(row.seat, text, text, cached), None if cached else row.text)
         self._rows[row.seat] = row
 
     def catch_up(self, row: Row) -> None:
@@ -85,6 +85,10 @@ class Residents:
             self._footprint.pages(rows, pool.held + rows * spare, self._chunk)[number] > most
             for number, (pool, most) in enumerate(zip(pools, self._pages, strict=True))
         )
+
+    def place_cached(self) -> None:
+        self._scheduler.place_cached()
+        self._make_room()
 
     def run_prompts(self) -> None:
         runner = self.runner

@@ -16,6 +16,7 @@ class Row:
     index: int  # which its noise follows from
     text: list[int]  # its prompt, then its answer so far
     most_new: int
+    cached: int = 0  # its first tokens, whose keys the caller has
     logprobs: list[float] = dataclasses.field(default_factory=list)
     ended: bool = False
     error: str | None = None  # if it has ended for want of memory

@@ -107,7 +107,7 @@ class BatchCall:
         return rows
 
     def _follow(self, steps: Iterator[list[Row]]) -> None:
-        from tqdm import tqdm  # which transformers needs too
+        from tqdm import tqdm  # type: ignore[import-untyped]  # transformers needs it too
 
         total, hidden = len(self._rows), not self._given.get("progress_bar")
         with tqdm(desc="Generating", total=total, unit="request", disable=hidden) as bar:

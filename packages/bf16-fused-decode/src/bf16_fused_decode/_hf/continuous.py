@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 import torch
 
 from .._compat import caches, compat
-from .._compat.request import Request
+from .._compat.request import Request, Unsupported
 from .._engine import memory
 from .._engine.continuous import ContinuousCall, Ends, Limits
 from .._engine.drafts import Speculation
+from .._engine.prompts import Prompts
 from .._engine.rows import Choice, Row
 from .._engine.runner import Runner, has_graphs
+from . import cache_io
 from . import processors as adapted
 from .outputs import temperature_of
-from .paged import checked_prompts
+from .paged import checked_prompts, kept_windows
 from .support import why_call_not_fused
 
 Tensor = torch.Tensor
@@ -39,13 +41,14 @@ def finished(call: ContinuousCall, engine: Runner, longest: int) -> Finished:
     return Finished(length, has_graphs(engine.device), call.drafted, call.accepted)
 
 
-def why_in_step(model: Any, request: Request, processors: Any, criteria: Any) -> str | None:
+def why_in_step(engine: Runner, request: Request, processors: Any, criteria: Any) -> str | None:
     """Why each token of an invariant call must wait for its whole column."""
-    settings, kinds = request.settings, [adapted.known_name(x) for x in criteria]
+    model, settings = engine.model, request.settings
+    kinds = [adapted.known_name(x) for x in criteria]
     if request.may_change_model:
         return "a processor, criterion or streamer of your own sees each step of all rows"
-    if request.keeps_cache:
-        return "the call takes or returns a cache; output_logprobs=True returns none"
+    if request.keeps_cache and (cause := _why_cache_in_step(engine, request)):
+        return f"the call takes or returns a cache {cause}"
     if settings.return_dict_in_generate and (settings.output_scores or settings.output_logits):
         return "the call returns the logits or the scores of all rows"
     if request.inputs.get("inputs_embeds") is not None:
@@ -63,16 +66,38 @@ def why_in_step(model: Any, request: Request, processors: Any, criteria: Any) ->
     return why_call_not_fused(model, request, True)
 
 
-def need_in_step(engine: Runner, request: Request) -> int:
+def _why_cache_in_step(engine: Runner, request: Request) -> str | None:
+    if len(request.input_ids) > 1:  # which has keys for the padding after a row's end
+        return "of several rows; with output_logprobs=True it returns none"
+    if engine.cache.has_states or caches.static_length(request.cache):
+        return "that is static or has states"
+    if kept_windows(engine.cache, request.cache) != engine.cache.windows:
+        return "that keeps more than the model's windows"
+    return None
+
+
+def _need_in_step(engine: Runner, request: Request) -> int:
     """The most bytes, if no row ends early or shares a page, and none has padding."""
     rows = len(request.input_ids)
     return engine.footprint.in_step(rows, rows * (request.past + request.fed), request.steps)
 
 
 def may_not_fit(engine: Runner, request: Request) -> bool:
-    """Pages grow by halves."""
-    many = len(request.input_ids) > memory.STEP_TOKENS
-    return many or 2 * need_in_step(engine, request) > memory.free_bytes(engine.device)
+    """Pages grow by halves. A single row has none to wait for."""
+    if (rows := len(request.input_ids)) == 1 or rows > memory.STEP_TOKENS:
+        return rows > 1
+    return 2 * _need_in_step(engine, request) > memory.free_bytes(engine.device)
+
+
+def out_of_memory(engine: Runner, request: Request, cause: str | None) -> torch.OutOfMemoryError:
+    """Of rows that ran in step, perhaps for a `cause`."""
+    if len(request.input_ids) == 1:
+        tokens, free = request.past + request.fed, memory.free_bytes(engine.device)
+        message = engine.footprint.why_no_room(0, tokens, tokens + request.steps + 1, free)
+    else:
+        message = f"the rows need up to {memory.in_words(_need_in_step(engine, request))} together"
+        message += f", and cannot wait their turn, as {cause}" if cause else ""
+    return torch.OutOfMemoryError(message)
 
 
 def generate_apart(
@@ -86,24 +111,32 @@ def generate_apart(
 ) -> tuple[Tensor, Tensor | None, Finished]:
     """The sequences and the log-probabilities that the rows would have had in step."""
     text, settings = request.input_ids, request.settings
-    padded, is_token = text.cpu(), checked_prompts(engine, request, request.steps, 0).is_token
+    padded, prompts = text.cpu(), checked_prompts(engine, request, request.steps, 0)
+    # A prompt need not repeat what the cache holds, and only drafts would read that.
+    whole = torch.nn.functional.pad(padded, (prompts.is_token.shape[1] - text.shape[1], 0))
     rows = [
-        Row(index, tokens[flags].tolist(), request.steps + 1)
-        for index, (tokens, flags) in enumerate(zip(padded.numpy(), is_token.numpy(), strict=True))
+        Row(index, tokens[flags].tolist(), request.steps + 1, int(flags[: request.past].sum()))
+        for index, (tokens, flags) in enumerate(
+            zip(whole.numpy(), prompts.is_token.numpy(), strict=True)
+        )
     ]
+    cache = _OwnCache(engine, request, prompts) if request.keeps_cache else None
     process = functools.partial(adapted.apart, processors, text)
     temperature = temperature_of(settings) if with_logprobs else None
     choice = Choice(processors, process, bool(settings.do_sample), None, temperature)
     pad = compat.pad_token(settings)
     padding = 0 if pad is None else int(pad)
-    call = ContinuousCall(engine, rows, choice, _ends(criteria, padded), speculation, Limits())
-    columns = _Columns(streamer, padded, rows, padding) if streamer is not None else None
+    ends, load = _ends(criteria, padded), cache.load if cache and request.past else None
+    call = ContinuousCall(engine, rows, choice, ends, speculation, Limits(), load)
+    stream = _Stream(streamer, padded, rows, padding) if streamer is not None else None
     with contextlib.closing(call.run()) as steps:
         for moved in steps:
             if error := next((row.error for row in moved if row.error), None):
                 raise torch.OutOfMemoryError(error)
-            if columns:
-                columns.stream()
+            if stream:
+                stream.catch_up()
+            if cache and rows[0].ended and moved:
+                cache.store(len(rows[0].answer))
     if streamer is not None:
         streamer.end()
     answers = _filled([row.answer for row in rows], padding, torch.long).to(text.device)
@@ -153,14 +186,38 @@ def _stop_strings(
     return ends
 
 
-class _Columns:
+class _OwnCache:
+    """That of a call's only row, which has no states."""
+
+    def __init__(self, engine: Runner, request: Request, prompts: Prompts) -> None:
+        self._engine, self._theirs, self._prompts = engine, request.cache, prompts
+        usual = caches.empty_static(engine.model, request.past + request.fed + request.steps)
+        if cause := caches.why_cache_unsupported(engine.model, request.cache, 1, usual):
+            raise Unsupported(cause)
+
+    def load(self) -> None:
+        cache_io.load_keys(self._slots()[:, : self._prompts.past], self._engine.cache, self._theirs)
+
+    def store(self, generated: int) -> None:
+        self._engine.join()
+        cache_io.store_keys(
+            self._slots(generated - 1)[:, self._prompts.past :], self._engine.cache, self._theirs
+        )
+
+    def _slots(self, steps: int = 0) -> Tensor:
+        is_token = self._prompts.is_token_up_to(self._prompts.is_token.shape[1] + steps)
+        slots = (is_token.cumsum(1) - 1).masked_fill_(~is_token, -1)
+        return slots.to(self._engine.device)
+
+
+class _Stream:
     """Gives a streamer each column once all rows have it."""
 
     def __init__(self, streamer: Any, prompts: Tensor, rows: list[Row], padding: int) -> None:
         self._streamer, self._rows, self._padding, self._given = streamer, rows, padding, 0
         streamer.put(prompts)
 
-    def stream(self) -> None:
+    def catch_up(self) -> None:
         counts = [(len(row.text) - row.prompt_length, row.ended) for row in self._rows]
         complete = min((count for count, ended in counts if not ended), default=max(counts)[0])
         for column in range(self._given, complete):

@@ -11,7 +11,6 @@ from .._compat import compat
 from .._compat.foreign_code import has_foreign_callback
 from .._compat.request import NOT_FINITE
 from .._engine.call import Logits
-from .._engine.memory import in_words
 from .._engine.sampler import Sampler
 from .._model.support import why_not_finite
 from .._model.training.forwards import is_invariant
@@ -117,26 +116,22 @@ class _Loop:
     def _on_invariant_engine(self, model: Any, runners: Runners) -> tuple[Tensor, Tensor | None]:
         """The rows run apart if that gains something, and nothing needs them in step."""
         request, callbacks = self._request, (self._processors, self._criteria)
-        if cause := continuous.why_in_step(model, request, *callbacks):
-            if self._wanted:
-                give_up(cause)
-            try:
-                return self._in_step(model)
-            except torch.OutOfMemoryError as error:
-                need = in_words(continuous.need_in_step(runners.engine, request))
-                raise torch.OutOfMemoryError(
-                    f"the rows need up to {need} together, and cannot wait their turn, as {cause}"
-                ) from error
-        with contextlib.ExitStack() as call:
-            speculation = speculation_for(self._wanted, runners, call)
-            if speculation or continuous.may_not_fit(runners.engine, request):
-                with runners.in_turn():
+        if (cause := continuous.why_in_step(runners.engine, request, *callbacks)) is None:
+            with contextlib.ExitStack() as call:
+                speculation = speculation_for(self._wanted, runners, call)
+                if speculation or continuous.may_not_fit(runners.engine, request):
+                    call.enter_context(runners.in_turn())
                     sequences, logprobs, self.finished = continuous.generate_apart(
                         runners.bound_engine(), request, *callbacks, self._streamer, speculation,
                         self._with_logprobs,
                     )  # fmt: skip
-                return sequences, logprobs
-        return self._in_step(model)
+                    return sequences, logprobs
+        elif self._wanted:
+            give_up(cause)
+        try:
+            return self._in_step(model)
+        except torch.OutOfMemoryError as error:
+            raise continuous.out_of_memory(runners.engine, request, cause) from error
 
     def _in_step(self, model: Any) -> tuple[Tensor, Tensor | None]:
         with self._prefilled() as (self.runner, logits):

@@ -9,6 +9,7 @@ import torch
 
 from .._compat.masks import require_visible_keys, windows_kept
 from .._compat.request import Request, require_room
+from .._engine.cache import PagedCache
 from .._engine.call import Call, Logits
 from .._engine.prompts import Prompts
 from .._engine.runner import Runner
@@ -48,19 +49,10 @@ class PagedRunner:
         steps = int(min(request.steps, self._room - request.past - request.fed))
         prompts = checked_prompts(self._runner, request, steps, self.length)
         cache, self._past = self._runner.cache, request.past
-        self._call = Call(self._runner, prompts, self._kept_windows(request.cache))
+        self._call = Call(self._runner, prompts, kept_windows(cache, request.cache))
         return self._call.prefill(
             functools.partial(cache_io.load, self._call, cache, request.cache, request.past)
         )
-
-    def _kept_windows(self, theirs: Any) -> list[int | None]:
-        """A pool keeps what its layers see, and what the request's cache would."""
-        cache = self._runner.cache
-        kept, shown_by_layer = list(cache.windows), dict(enumerate(windows_kept(theirs)))
-        for layer in cache.paged:
-            pool, shown = cache.pool_of[layer], shown_by_layer.get(layer)
-            kept[pool] = (own := kept[pool]) and shown and max(own, shown)
-        return kept
 
     def can_launch_ahead(self, for_good: bool) -> bool:
         """A step that is never asked for leaves no trace, but in a rotary module that branches."""
@@ -111,3 +103,12 @@ def _text_positions(
         for layer in cache.paged:
             dropped_slots(texts, request.cache.layers[layer].keys.shape[2] + request.fed)
     return texts.positions
+
+
+def kept_windows(ours: PagedCache, theirs: Any) -> list[int | None]:
+    """A pool keeps what its layers see, and what the request's cache would."""
+    kept, shown_by_layer = list(ours.windows), dict(enumerate(windows_kept(theirs)))
+    for layer in ours.paged:
+        pool, shown = ours.pool_of[layer], shown_by_layer.get(layer)
+        kept[pool] = (own := kept[pool]) and shown and max(own, shown)
+    return kept

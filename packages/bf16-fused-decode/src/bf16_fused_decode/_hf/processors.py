@@ -1,5 +1,6 @@
 """transformers' logits processors in the invariant mode: on any rows, with the same result for each."""
 
+import copy
 import functools
 from array import array
 from collections import defaultdict
@@ -85,11 +86,24 @@ def apart(processors: Any, padded: Tensor | None, scores: Tensor, contexts: Cont
     for processor in processors:
         if (name := known_name(processor)) in _WITHOUT_TEXT:
             scores = _in_any_batch(processor)(None, scores)
-        elif name == _PENALTY and not processor.prompt_ignore_length:  # it counts a token once
-            scores = processor(texts(), scores)
+        elif name == _PENALTY:  # which counts a token once, however often it is repeated
+            scores = _penalty_of(processor, contexts, lengths, texts())(texts(), scores)
         else:
             scores = _by_length(processor, texts(), lengths, scores)
     return scores
+
+
+def _penalty_of(processor: Any, contexts: Contexts, lengths: list[int], texts: Tensor) -> Any:
+    """For these rows. It may ignore some first tokens: as many in all rows, or in each its own number."""
+    ignored, own = processor.prompt_ignore_length, copy.copy(processor)
+    if isinstance(ignored, Tensor):
+        numbers = array("q", [row.index for row in contexts.rows] + lengths)
+        indices, ends = upload(numbers, texts.device).view(2, -1)
+        ignored = ignored.to(texts.device)[indices]
+        own.prompt_ignore_length = ignored.masked_fill(ignored >= ends, texts.shape[1])
+    elif ignored and ignored >= min(lengths):
+        return lambda texts, scores: _by_length(processor, texts, lengths, scores)
+    return own
 
 
 def _with_padding(padded: Tensor, contexts: Contexts, longest: int) -> Tensor:
