@@ -119,6 +119,18 @@ def test_a_model_off_the_engine_runs_padded_batches(device):
     assert [x.logprobs for x in found.values()] == [x.logprobs for x in expected.values()]
 
 
+@pytest.mark.slow
+def test_a_model_outside_the_fused_families_is_served_too(device):
+    model = invariant(device, "ministral")
+    with pytest.warns(UserWarning, match="padded batches in turn"):
+        found = model.generate_batch(PROMPTS, max_new_tokens=2)
+    with pytest.warns(UserWarning, match="makes no drafts: the model is outside"):
+        expected = model.generate(
+            **padded(device, PROMPTS), max_new_tokens=2, prompt_lookup_num_tokens=2
+        )
+    assert answers(found) == expected[:, 20:].tolist() and last_run(model).tier == "own step"
+
+
 @pytest.mark.parametrize(
     ("prompts", "limit", "error", "message"),
     [

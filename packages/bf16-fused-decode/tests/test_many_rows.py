@@ -71,6 +71,7 @@ def test_rows_give_up_their_pages_and_get_the_same_bits(
     assert len(starts) > 1 and sum(map(len, starts)) > len(text)
 
 
+@pytest.mark.filterwarnings("ignore:generate makes no more drafts")
 @pytest.mark.parametrize("seed", slow_but(range(24), 0))
 def test_any_cap_keeps_the_results(device, monkeypatch, leave_free, starts, seed):
     draw = random.Random(seed)
@@ -92,9 +93,18 @@ def test_any_cap_keeps_the_results(device, monkeypatch, leave_free, starts, seed
         options |= draw.choice(
             [{}, {"prompt_lookup_num_tokens": 3}, {"assistant_model": assistant}]
         )
-    leave_free(draw.randint(16, 20) * scale * PAGE_BYTES)
+    leave_free(room := draw.randint(16, 20) * scale * PAGE_BYTES)
+    held, grow = {}, cache.PagedCache.grow
+
+    def growing(self, *given):
+        grow(self, *given)
+        held[self] = sum(
+            x.nbytes for own in (self.layers, self.states) for y in own.values() for x in y[:2]
+        )
+
+    monkeypatch.setattr(cache.PagedCache, "grow", growing)
     assert_same(rollout(model, text, **options), expected)
-    assert starts
+    assert starts and sum(held.values()) <= room
 
 
 def test_a_row_that_cannot_fit_says_how_much_it_needs(device, leave_free):
@@ -109,6 +119,14 @@ def test_a_row_that_cannot_fit_says_how_much_it_needs(device, leave_free):
     assert_same(rollout(model, text[:1], max_new_tokens=2), expected)
 
 
+def test_a_row_that_fits_only_without_drafts_gives_them_up(device, leave_free):
+    model, text = invariant(device), prompts(device, [28])
+    expected = rollout(model, text, max_new_tokens=2)
+    leave_free(4 * PAGE_BYTES)
+    with pytest.warns(UserWarning, match="makes no more drafts: row 0"):
+        assert_same(rollout(model, text, max_new_tokens=2, prompt_lookup_num_tokens=15), expected)
+
+
 def test_a_call_goes_on_in_less_room_after_running_out(device, monkeypatch, leave_free, starts):
     model, text = invariant(device), prompts(device, [20, 9])
     expected = rollout(model, text, max_new_tokens=6)
@@ -120,7 +138,7 @@ def test_a_call_goes_on_in_less_room_after_running_out(device, monkeypatch, leav
         return launch(*given)
 
     monkeypatch.setattr(residents.Residents, "launch", failing)
-    monkeypatch.setattr("bf16_fused_decode._hf.continuous.may_not_fit", lambda *_: True)
+    monkeypatch.setattr("bf16_fused_decode._hf.pacing.may_not_fit", lambda *_: True)
     leave_free(15 * PAGE_BYTES)
     assert_same(rollout(model, text, max_new_tokens=6), expected)
     assert len(starts) >= 3
@@ -149,7 +167,7 @@ def test_4096_prompts_run_under_a_cap_that_holds_a_tenth(device, monkeypatch, st
     text, options = prompts(device, lengths, 8192), {"max_new_tokens": 60}
     options |= {"eos_token_id": list(range(1, 200)), "top_k": 50, "top_p": 0.9}
     with monkeypatch.context() as patch:
-        patch.setattr("bf16_fused_decode._hf.continuous.may_not_fit", lambda *_: False)
+        patch.setattr("bf16_fused_decode._hf.pacing.may_not_fit", lambda *_: False)
         expected = rollout(model, text, **options)
     gc.collect()
     torch.cuda.empty_cache()

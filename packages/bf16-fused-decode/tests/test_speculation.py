@@ -100,7 +100,7 @@ SETTINGS = [
 
 
 @pytest.mark.usefixtures("_any_widths")
-@pytest.mark.parametrize("options", slow_but(SETTINGS, *SETTINGS[1:3]), ids=str)
+@pytest.mark.parametrize("options", slow_but(SETTINGS, SETTINGS[2]), ids=str)
 def test_transformers_own_settings_keep_their_results(device, options):
     assert_same_with(
         LOOKUP, invariant(device, num_hidden_layers=1), prompts(device, 17, 5), **options
@@ -133,6 +133,7 @@ def letters():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_any_widths")
 def test_stop_strings_and_a_streamer_see_the_same_text(device, capsys):
     model, tokenizer = invariant(device, num_hidden_layers=1), letters()

@@ -4,6 +4,7 @@ The texts lie on the card, which lays out each step from them. So the host reads
 the next one runs, however many drafts were right.
 """
 
+import warnings
 from array import array
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -61,11 +62,11 @@ class ContinuousCall:
         load: Callable[[], None] | None = None,
     ) -> None:
         """`load` fills the cached slots of a call's only row, in seat 0, once they have pages."""
-        self._load = load
         self._runner, self._rows, self._choice, self._ends = runner, rows, choice, ends
-        self._speculation, self._limits = speculation, limits
+        self._speculation, self._limits, self._load = speculation, limits, load
         self._key = draw_key(runner.device, choice.generator) if choice.samples else None
         self.drafted = self.accepted = 0
+        self._starved = False  # so the call starts again without drafts
 
     def run(self) -> Generator[list[Row], None, None]:
         """After each step, the rows that took part in it. A row that has just ended still has its keys.
@@ -75,12 +76,12 @@ class ContinuousCall:
         self._room = int(self._limits.memory_share * memory.free_bytes(self._runner.device))
         attempts = _ATTEMPTS
         while rows := [row for row in self._rows if not row.ended]:
-            runners = [
-                self._runner,
-                *filter(None, [self._speculation and self._speculation.assistant]),
-            ]
-            self._footprints = [x.footprint for x in runners]
+            if self._starved:
+                self._speculation, self._starved = None, False
+            assistant = self._speculation and self._speculation.assistant
+            runners = [self._runner, assistant] if assistant else [self._runner]
             try:
+                self._open(rows, runners)
                 yield from self._run_all(rows)
             except torch.OutOfMemoryError:
                 # The passes' needs are estimates, cached memory lies in pieces, and others use the card.
@@ -94,7 +95,6 @@ class ContinuousCall:
 
     def _run_all(self, rows: list[Row]) -> Iterator[list[Row]]:
         """Until all have ended, or the drafts are given up."""
-        self._open(rows)
         for row in rows:
             row.ahead, row.doubtful = 0, False
             if len(row.text) > self._budget.longest:
@@ -103,7 +103,7 @@ class ContinuousCall:
         self._waiting = deque(row for row in rows if not row.ended)
         own = self._own
         flight: _Flight | None = None
-        while (self._waiting or self._running) and self._drafting is self._speculation:
+        while (self._waiting or self._running) and not self._starved:
             self._take_in()
             rows, drafts, failed = self._schedule()
             step = own.launch(drafts.width, 0, drafts.latest) if rows else None
@@ -117,14 +117,13 @@ class ContinuousCall:
                     row.ahead = drafts.width
             yield failed + moved
 
-    def _open(self, rows: list[Row]) -> None:
+    def _open(self, rows: list[Row], runners: list[Runner]) -> None:
         runner, wanted = self._runner, self._speculation
-        self._drafting = wanted
         # A step may start before the one that ends its row is read, and a draft may follow it.
         beyond = 3 * (payoff.widths_up_to(wanted.most_drafts)[-1] if wanted else 1)
         budget = self._budget = memory.share_out(
             self._room,
-            self._footprints,
+            [x.footprint for x in runners],
             min(len(rows), self._limits.rows or len(rows)),
             [min(row.limit, len(row.text) + _TYPICAL_ANSWER) + beyond for row in rows],
             max(row.limit for row in rows) + beyond + _SPARE_PAGES * PAGE,
@@ -216,8 +215,10 @@ class ContinuousCall:
         self._left += 1
 
     def _fail(self, row: Row) -> None:
-        if self._drafting:  # it may fit without
-            self._speculation = None
+        if self._speculation:  # it may fit without
+            cause = f"row {row.index} has no room for them"
+            warnings.warn(f"generate makes no more drafts: {cause}", stacklevel=2)
+            self._starved = True
         else:
             sizes = len(row.text), row.limit, self._room
             row.ended, row.error = True, self._runner.footprint.why_no_room(row.index, *sizes)
@@ -231,7 +232,7 @@ class ContinuousCall:
                 continue
             (kept, right, cause), length = report[:HEADER], len(row.text)
             row.doubtful = cause == DOUBTFUL
-            if self._drafting:
+            if self._speculation:
                 payoff.note(row, right, count, kept)
             for token in report[HEADER : HEADER + min(kept, row.limit - length)]:
                 row.text.append(token)

@@ -9,7 +9,6 @@ import torch
 
 from .._compat import caches, compat
 from .._compat.request import Request, Unsupported
-from .._engine import memory
 from .._engine.continuous import ContinuousCall, Ends, Limits
 from .._engine.drafts import Speculation
 from .._engine.prompts import Prompts
@@ -18,11 +17,10 @@ from .._engine.runner import Runner, has_graphs
 from . import cache_io
 from . import processors as adapted
 from .outputs import temperature_of
-from .paged import checked_prompts, kept_windows
-from .support import why_call_not_fused
+from .pacing import END_TOKENS, STRINGS
+from .paged import checked_prompts
 
 Tensor = torch.Tensor
-_LENGTH, _END_TOKENS, _STRINGS = "MaxLengthCriteria", "EosTokenCriteria", "StopStringCriteria"
 
 
 class Finished(NamedTuple):
@@ -39,65 +37,6 @@ class Finished(NamedTuple):
 def finished(call: ContinuousCall, engine: Runner, longest: int) -> Finished:
     length = caches.rounded_length(longest - 1)
     return Finished(length, has_graphs(engine.device), call.drafted, call.accepted)
-
-
-def why_in_step(engine: Runner, request: Request, processors: Any, criteria: Any) -> str | None:
-    """Why each token of an invariant call must wait for its whole column."""
-    model, settings = engine.model, request.settings
-    kinds = [adapted.known_name(x) for x in criteria]
-    if request.may_change_model:
-        return "a processor, criterion or streamer of your own sees each step of all rows"
-    if request.keeps_cache and (cause := _why_cache_in_step(engine, request)):
-        return f"the call takes or returns a cache {cause}"
-    if settings.return_dict_in_generate and (settings.output_scores or settings.output_logits):
-        return "the call returns the logits or the scores of all rows"
-    if request.inputs.get("inputs_embeds") is not None:
-        return "the call has inputs_embeds"
-    if request.input_ids.device != model.device:
-        return f"input_ids is on {request.input_ids.device}"
-    if name := adapted.needing_all_rows(processors):
-        return f"{name} sees each step of all rows"
-    for kind, criterion in zip(kinds, criteria, strict=True):
-        usual = kind == _LENGTH and criterion.max_length == settings.max_length
-        if not (usual or kind in (_END_TOKENS, _STRINGS)):
-            return f"{type(criterion).__name__} sees each step of all rows"
-    if _STRINGS in kinds and _END_TOKENS not in kinds and len(request.input_ids) > 1:
-        return "with no end token, a row goes on after its stop string"
-    return why_call_not_fused(model, request, True)
-
-
-def _why_cache_in_step(engine: Runner, request: Request) -> str | None:
-    if len(request.input_ids) > 1:  # which has keys for the padding after a row's end
-        return "of several rows; with output_logprobs=True it returns none"
-    if engine.cache.has_states or caches.static_length(request.cache):
-        return "that is static or has states"
-    if kept_windows(engine.cache, request.cache) != engine.cache.windows:
-        return "that keeps more than the model's windows"
-    return None
-
-
-def _need_in_step(engine: Runner, request: Request) -> int:
-    """The most bytes, if no row ends early or shares a page, and none has padding."""
-    rows = len(request.input_ids)
-    return engine.footprint.in_step(rows, rows * (request.past + request.fed), request.steps)
-
-
-def may_not_fit(engine: Runner, request: Request) -> bool:
-    """Pages grow by halves. A single row has none to wait for."""
-    if (rows := len(request.input_ids)) == 1 or rows > memory.STEP_TOKENS:
-        return rows > 1
-    return 2 * _need_in_step(engine, request) > memory.free_bytes(engine.device)
-
-
-def out_of_memory(engine: Runner, request: Request, cause: str | None) -> torch.OutOfMemoryError:
-    """Of rows that ran in step, perhaps for a `cause`."""
-    if len(request.input_ids) == 1:
-        tokens, free = request.past + request.fed, memory.free_bytes(engine.device)
-        message = engine.footprint.why_no_room(0, tokens, tokens + request.steps + 1, free)
-    else:
-        message = f"the rows need up to {memory.in_words(_need_in_step(engine, request))} together"
-        message += f", and cannot wait their turn, as {cause}" if cause else ""
-    return torch.OutOfMemoryError(message)
 
 
 def generate_apart(
@@ -158,9 +97,9 @@ def _ends(criteria: Any, padded: Tensor) -> Ends:
     for criterion in criteria:
         by_kind[adapted.known_name(criterion)].append(criterion)
     tokens = frozenset(
-        x for own in by_kind[_END_TOKENS] for x in own.eos_token_id.flatten().tolist()
+        x for own in by_kind[END_TOKENS] for x in own.eos_token_id.flatten().tolist()
     )
-    if not (strings := by_kind[_STRINGS]):
+    if not (strings := by_kind[STRINGS]):
         return Ends(tokens)
     seen = max(criterion.maximum_token_len for criterion in strings)
     return Ends(tokens, functools.partial(_stop_strings, strings, seen, padded[:, -seen:].tolist()))

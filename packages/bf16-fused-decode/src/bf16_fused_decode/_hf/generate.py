@@ -15,8 +15,8 @@ from .._engine.sampler import Sampler
 from .._model.support import why_not_finite
 from .._model.training.forwards import is_invariant
 from .._ops.logprobs import logprobs_of
-from . import continuous, processors
-from .continuous import Finished
+from . import pacing, processors
+from .continuous import Finished, generate_apart
 from .outputs import output_of, temperature_of
 from .paged import PagedRunner
 from .request import read_request
@@ -116,12 +116,12 @@ class _Loop:
     def _on_invariant_engine(self, model: Any, runners: Runners) -> tuple[Tensor, Tensor | None]:
         """The rows run apart if that gains something, and nothing needs them in step."""
         request, callbacks = self._request, (self._processors, self._criteria)
-        if (cause := continuous.why_in_step(runners.engine, request, *callbacks)) is None:
+        if (cause := pacing.why_in_step(runners.engine, request, *callbacks)) is None:
             with contextlib.ExitStack() as call:
                 speculation = speculation_for(self._wanted, runners, call)
-                if speculation or continuous.may_not_fit(runners.engine, request):
+                if speculation or pacing.may_not_fit(runners.engine, request):
                     call.enter_context(runners.in_turn())
-                    sequences, logprobs, self.finished = continuous.generate_apart(
+                    sequences, logprobs, self.finished = generate_apart(
                         runners.bound_engine(), request, *callbacks, self._streamer, speculation,
                         self._with_logprobs,
                     )  # fmt: skip
@@ -131,7 +131,7 @@ class _Loop:
         try:
             return self._in_step(model)
         except torch.OutOfMemoryError as error:
-            raise continuous.out_of_memory(runners.engine, request, cause) from error
+            raise pacing.out_of_memory(runners.engine, request, cause) from error
 
     def _in_step(self, model: Any) -> tuple[Tensor, Tensor | None]:
         with self._prefilled() as (self.runner, logits):
