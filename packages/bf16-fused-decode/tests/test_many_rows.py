@@ -2,6 +2,7 @@
 
 import gc
 import random
+import warnings
 
 import pytest
 import torch
@@ -71,10 +72,10 @@ def test_rows_give_up_their_pages_and_get_the_same_bits(
     assert len(starts) > 1 and sum(map(len, starts)) > len(text)
 
 
-@pytest.mark.filterwarnings("ignore:generate makes no more drafts")
 @pytest.mark.parametrize("seed", slow_but(range(24), 0))
 def test_any_cap_keeps_the_results(device, monkeypatch, leave_free, starts, seed):
     draw = random.Random(seed)
+    warnings.filterwarnings("ignore", "generate makes no more drafts")
     family = ["qwen3_5_text", "llama", "gemma2", "gemma4_text", "mistral", "gpt_oss"][seed % 6]
     monkeypatch.setattr(scheduler, "WINDOW_MARGIN", 2)
     monkeypatch.setattr(continuous, "_SPARE_PAGES", draw.choice([0, 1]))
