@@ -96,6 +96,19 @@ def test_the_sampler_the_trainer_and_the_reference_agree(make, run):
     assert EXAMPLE["largest_gap"](trainer) == 0
 
 
+@pytest.mark.parametrize("kind", ["GRPO", pytest.param("RLOO", marks=pytest.mark.slow)])
+def test_continuous_batching_keeps_the_bits_and_the_master_weights(make, kind):
+    trainer = make(kind, use_transformers_continuous_batching=True)
+    with pytest.raises(ValueError, match="only the invariant mode serves generate_batch"):
+        accelerate(trainer)
+    accelerate(trainer, invariant=True).train()
+    assert last_run(trainer).tier == "fused" and trainer.args.bf16
+    assert {weight.dtype for weight in trainer.model.parameters()} == {torch.float32}
+    first, second = logged(trainer, "kl")
+    assert first == 0 != second
+    assert EXAMPLE["largest_gap"](trainer) == 0
+
+
 @pytest.mark.parametrize("run", ["GRPO", "RLOO", "experts", "tied fp32 head"])
 def test_the_default_mode_gets_a_graph(make, device, run):
     trainer = accelerate(make(**RUNS[run]))

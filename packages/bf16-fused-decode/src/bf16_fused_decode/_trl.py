@@ -21,13 +21,11 @@ from .logprobs import score_tokens
 Tensor = torch.Tensor
 _SERVED = ("GRPOTrainer", "RLOOTrainer")
 _SCORING, _UNDO = "_get_per_token_logps_and_entropies", "_fused_decode_undo"
+_SAMPLING, _BATCHING = "_generate_single_turn", "use_transformers_continuous_batching"
 _UNSCORED = -100
 # Settings with which the model's `generate` does not run, or a graph cannot hold its step.
 _IN_NO_MODE = {
     "use_vllm": "vLLM would sample; set use_vllm=False",
-    "use_transformers_continuous_batching": (
-        "generate_batch would sample; set use_transformers_continuous_batching=False"
-    ),
     "use_liger_kernel": "Liger replaces the model's layers; set use_liger_kernel=False",
     "neftune_noise_alpha": "NEFTune adds noise to the embeddings; set neftune_noise_alpha=None",
 }
@@ -57,6 +55,11 @@ def models_of(trainer: Any) -> list[Any]:
 def require_supported(trainer: Any, invariant: bool) -> None:
     if cause := _why_unsupported(trainer) or (invariant and _why_not_invariant(trainer)):
         raise ValueError(f"cannot accelerate this trainer: {cause}")
+    if getattr(trainer.args, _BATCHING, None) and not invariant:
+        raise ValueError(
+            "cannot accelerate this trainer: only the invariant mode serves generate_batch; "
+            f"pass invariant=True, or set {_BATCHING}=False"
+        )
 
 
 def _why_unsupported(trainer: Any) -> str | None:
@@ -93,6 +96,8 @@ def _why_not_invariant(trainer: Any) -> str | None:
         return (
             "generation_kwargs has a temperature, which the loss ignores; set temperature instead"
         )
+    if getattr(trainer.args, _BATCHING, None) and not hasattr(type(trainer), _SAMPLING):
+        return f"it has no {_SAMPLING}, as TRL 1.20 has; set {_BATCHING}=False"
     if not _scores_as_we_think(trainer):
         return f"its {_SCORING} does not ask the model for log-probabilities as TRL 1.20's does"
     return None
@@ -132,6 +137,9 @@ def attaching(trainer: Any, invariant: bool, has_run: Callable[[], bool]) -> Ite
         if scorer:
             setattr(trainer, _SCORING, scorer)
             undo.callback(delattr, trainer, _SCORING)
+        if getattr(trainer.args, _BATCHING, None):
+            setattr(trainer, _SAMPLING, functools.partial(_sample_without_cast, trainer))
+            undo.callback(delattr, trainer, _SAMPLING)
         guard = _guard(lambda: has_run() and (scorer is None or scorer.has_run))
         trainer.add_callback(guard)
         undo.callback(trainer.remove_callback, guard)
@@ -141,6 +149,15 @@ def attaching(trainer: Any, invariant: bool, has_run: Callable[[], bool]) -> Ite
 def detach(trainer: Any) -> None:
     if undo := vars(trainer).pop(_UNDO, None):
         undo.close()
+
+
+def _sample_without_cast(trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+    """For `generate_batch`, TRL would round the master weights and the rotary frequencies for good."""
+    in_bf16, trainer.args.bf16 = trainer.args.bf16, False
+    try:
+        return getattr(type(trainer), _SAMPLING)(trainer, *arguments, **keywords)
+    finally:
+        trainer.args.bf16 = in_bf16
 
 
 def _take_over_head(head: Any, undo: contextlib.ExitStack) -> None:
