@@ -23,7 +23,8 @@ from kernel_testing.bench import argument_parser, report
 from kernel_testing.inputs.models import REAL_SHAPES, random_model
 from real_answers import RECORDED, TASKS
 
-Row, Texts = dict[str, Any], list[list[int]]
+Row = dict[str, Any]
+Texts = list[list[int]]
 QWEN, ASSISTANT = "Qwen3-1.7B", "Qwen3-0.6B"
 SHAPES = {
     QWEN: REAL_SHAPES[QWEN],

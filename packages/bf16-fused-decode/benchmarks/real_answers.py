@@ -58,7 +58,7 @@ TASKS = {
     "editing": Task(
         [
             f"Correct the spelling in this text, and give the whole text.\n\n{MISSPELT}",
-            f"Rename `block` to `key` in this code, and give the whole code.\n\n```python\n{CODE}```",
+            f"Add a one-line docstring to each method of this code.\n\n```python\n{CODE}```",
         ]
     ),
     "quoting": Task(
