@@ -34,6 +34,7 @@ SHAPES = {
     ),
 }
 LOOKUP = {"prompt_lookup_num_tokens": 10}
+SAMPLED: dict[str, Any] = {"do_sample": True, "top_k": 0}
 REPEATS, PROMPT, NEW = 2, 256, 128
 
 
@@ -44,17 +45,18 @@ def model_of(shape: str) -> Any:
 
 
 @contextlib.contextmanager
-def replaying(answers: Texts, assistants: Texts) -> Iterator[None]:
-    """Every kernel still runs. One more then puts the recorded tokens in place of the chosen ones."""
-    room, guess = max(map(len, answers)) + 64, RowSampler.guess
+def replaying(answers: Texts | None, assistants: Texts) -> Iterator[None]:
+    """Every kernel still runs. A few more then put the recorded tokens in place of the chosen ones."""
+    room, guess = max(map(len, assistants)) + 64, RowSampler.guess
     scripts = [
         torch.tensor([text + [0] * (room - len(text)) for text in texts], device="cuda")[..., None]
-        for texts in (answers, assistants)
+        for texts in (answers or assistants, assistants)
     ]
 
     def recorded(sampler: Any, logits: Any, counters: Any, is_draft: bool = False) -> Any:
         call = guess(sampler, logits, counters, is_draft)
-        call.tokens = scripts[is_draft][counters.unbind(1)]
+        if is_draft or answers:
+            call.tokens = scripts[is_draft][counters.unbind(1)]
         return call
 
     with mock.patch.object(RowSampler, "guess", recorded):
@@ -74,8 +76,8 @@ def call_of(prompts: Texts, counts: list[int], **options: Any) -> Callable[[], A
     return functools.partial(model.generate_batch, prompts, GenerationConfig(**options), **given)
 
 
-def least_seconds(call: Callable[[], Any], repeats: int) -> float:
-    return min(seconds(call) for _ in range(repeats))
+def least_seconds(call: Callable[[], Any]) -> float:
+    return min(seconds(call) for _ in range(REPEATS))
 
 
 def step_seconds(call: Callable[[], Any]) -> float:
@@ -95,51 +97,53 @@ def drafters() -> dict[str, dict[str, Any]]:
     return {"lookup": LOOKUP, "assistant": {"assistant_model": model_of(ASSISTANT)}}
 
 
-def replays(repeats: int) -> Iterator[Row]:
+def replays() -> Iterator[Row]:
     """Each greedy prompt is a call of its own, and the samples of a rollout are one."""
     for label, recorded in json.loads(RECORDED.read_text())["tasks"].items():
         rows = [{name: list(map(int, x.split())) for name, x in row.items()} for row in recorded]
-        options = {"do_sample": True, "top_k": 0} if TASKS[label].samples else {}
+        options = SAMPLED if TASKS[label].samples else {}
         totals: dict[str, float] = defaultdict(int)
         for together in [rows] if options else [[row] for row in rows]:
             prompts, answers, assistants = ([row[name] for row in together] for name in rows[0])
             counts = list(map(len, answers))
             totals["tokens"] += sum(counts)
-            totals["plain"] += least_seconds(call_of(prompts, counts, **options), repeats)
+            totals["plain"] += seconds(call_of(prompts, counts, **options))
             for name, drafting in drafters().items():
                 with replaying(answers, assistants):
                     call = call_of(prompts, counts, **options, **drafting)
-                    totals[name] += least_seconds(call, repeats)
+                    totals[name] += seconds(call)
                 totals[f"{name}_accepted"] += last_run(model_of(QWEN)).accepted  # type: ignore[union-attr]
         yield {"label": label, **totals}
 
 
-def costs(repeats: int) -> Iterator[Row]:
-    """No token ever comes twice, and the assistant has others, so no draft is right."""
+def costs() -> Iterator[Row]:
+    """Flat logits are sampled, so tokens seldom come twice, and the assistant drafts token 0."""
     for rows in (1, 4, 8):
         prompts = [Draw(row).words(PROMPT) for row in range(rows)]
-        whole, short = (functools.partial(call_of, prompts, [n] * rows) for n in (NEW, NEW // 4))
-        row: Row = {"label": str(rows), "plain": least_seconds(whole(), repeats)}
+        whole, short = (
+            functools.partial(call_of, prompts, [n] * rows, **SAMPLED) for n in (NEW, NEW // 4)
+        )
+        row: Row = {"label": str(rows), "plain": least_seconds(whole())}
         row["plain_step"] = step_seconds(short())
-        with replaying([list(range(100_000, 100_000 + NEW))] * rows, [[]] * rows):
+        with replaying(None, [[0] * NEW] * rows):
             for name, drafting in drafters().items():
-                row[name] = least_seconds(whole(**drafting), repeats)
+                row[name] = least_seconds(whole(**drafting))
             with mock.patch.object(payoff, "best_width", lambda *_: 5):
                 row["drafted_step"] = step_seconds(short(prompt_lookup_num_tokens=4))
         yield row
 
 
-TABLES: dict[str, Callable[[int], Iterator[Row]]] = {"replays": replays, "costs": costs}
+TABLES: dict[str, Callable[[], Iterator[Row]]] = {"replays": replays, "costs": costs}
 
 
-def measured(tables: list[str], repeats: int) -> Iterator[Row]:
-    return ({"table": name, **row} for name in tables for row in TABLES[name](repeats))
+def measured(tables: list[str]) -> Iterator[Row]:
+    return ({"table": name, **row} for name in tables for row in TABLES[name]())
 
 
 def main() -> None:
     options = argument_parser(__doc__, list(TABLES)).parse_args()
-    list(measured(options.tables, 1))  # for the kernels and the graphs
-    report(measured(options.tables, REPEATS), options.output)
+    list(measured(options.tables))  # for the kernels and the graphs
+    report(measured(options.tables), options.output)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,12 @@ from kernel_testing import assert_same_bits
 from kernel_testing.slow import slow_but
 
 transformers = pytest.importorskip("transformers")
-from kernel_testing.inputs.models import REAL_SHAPES, random_model, small_model  # noqa: E402
+from kernel_testing.inputs.models import (  # noqa: E402
+    REAL_SHAPES,
+    assert_generates_its_forward_pass,
+    random_model,
+    small_model,
+)
 
 pytestmark = [
     pytest.mark.usefixtures("_plain_invariant_ops"),
@@ -160,6 +165,17 @@ def test_rows_in_step_say_why_they_cannot_wait(device, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+def test_a_step_of_many_rows_has_the_bits_of_a_forward_pass(device, family):
+    sizes = {**REAL_SHAPES["Qwen3-1.7B"][1], "num_hidden_layers": 2, "vocab_size": 512}
+    model = (
+        random_model(family, device, **sizes) if family == "qwen3" else small_model(family, device)
+    )
+    text = prompts(device, [random.randint(1, 700) for _ in range(130)])
+    assert_generates_its_forward_pass(accelerate(model, invariant=True), text)
+
+
+@pytest.mark.gpu
 def test_4096_prompts_run_under_a_cap_that_holds_a_tenth(device, monkeypatch, starts):
     kind, sizes = REAL_SHAPES["Qwen3-1.7B"]
     sizes = {**sizes, "num_hidden_layers": 2, "vocab_size": 8192}
@@ -181,9 +197,7 @@ def test_4096_prompts_run_under_a_cap_that_holds_a_tenth(device, monkeypatch, st
     try:
         found = rollout(model, text, **options)
         with pytest.raises(torch.OutOfMemoryError, match=r"7\.6\d* GiB for its 1000000 tokens"):
-            model.generate(
-                text.new_ones(1, 1_000_000), max_new_tokens=1, prompt_lookup_num_tokens=1
-            )
+            model.generate(text.new_ones(2, 1_000_000), max_new_tokens=1)
     finally:
         torch.cuda.set_per_process_memory_fraction(before)
     assert_same(found, expected)

@@ -82,7 +82,7 @@ def test_drafts_change_no_bit(device, monkeypatch, family, by):
     monkeypatch.setattr(scheduler, "WINDOW_MARGIN", 2)
     model = invariant(device, family)
     drafting = LOOKUP if by == "lookup" else {"assistant_model": like(model, 0.01)}
-    text, tokens = prompts(device, 45, 1, 14), 12 if device.type == "cpu" else 300
+    text, tokens = prompts(device, 45, 1, 14), 14 if device.type == "cpu" else 300
     options = {**COLD, "max_new_tokens": tokens, "num_assistant_tokens": 3}
     run = assert_same_with(drafting, model, text, **options)
     assert run.tier == "fused" and 0 < run.accepted <= run.drafted
@@ -220,6 +220,7 @@ def test_a_generation_config_asks_for_drafts_and_a_loop_takes_them(device):
     assert last_run(model).accepted >= 14
 
 
+@pytest.mark.usefixtures("_any_widths")
 def test_an_assistant_is_followed_and_let_go(device):
     model = invariant(device, num_hidden_layers=4)
     assistant, text = (
@@ -228,7 +229,7 @@ def test_an_assistant_is_followed_and_let_go(device):
     )
     for _ in range(2):
         assert assert_same_with(
-            {"assistant_model": assistant}, model, text, max_new_tokens=4
+            {"assistant_model": assistant}, model, text, max_new_tokens=8
         ).drafted
         assistant.lm_head.weight = torch.nn.Parameter(-assistant.lm_head.weight)
     assert "forward" not in vars(assistant.model)
@@ -264,9 +265,9 @@ def test_drafts_that_are_never_right_soon_stop(device, monkeypatch, by):
     assistant = small_model("llama", device, num_hidden_layers=1)
     assistant.lm_head.weight.data.zero_()  # so it drafts token 0
     drafting = LOOKUP if by == "lookup" else {"assistant_model": assistant}
-    options = {"max_new_tokens": 60, "no_repeat_ngram_size": 1, "suppress_tokens": [0]}
+    options = {"max_new_tokens": 90, "no_repeat_ngram_size": 1, "suppress_tokens": [0]}
     run = assert_same_with(drafting, model, prompts(device, 9), **options)
-    assert run.drafted <= 6 and len(launched) <= 66
+    assert (by == "assistant") <= run.drafted <= 6 and len(launched) <= 96
 
 
 @pytest.mark.gpu

@@ -107,6 +107,8 @@ class ContinuousCall:
             self._take_in()
             rows, drafts, failed = self._schedule()
             step = own.launch(drafts.width, 0, drafts.latest) if rows else None
+            if step:
+                self._drafter.meanwhile(drafts)
             moved = self._read(flight) if flight else []
             flight = None
             if step and self._running:
@@ -139,8 +141,9 @@ class ContinuousCall:
         self._drafter = Drafter()
         if wanted and wanted.assistant:
             own = Residents(wanted.assistant, seats, budget, budget.pages[1])
+            steps = max(row.limit - len(row.text) for row in rows)
             self._drafter = Assistant(
-                runner, wanted.most_drafts, budget.step_tokens, own, self._sampler
+                runner, wanted.most_drafts, budget.step_tokens, own, self._sampler, steps
             )
         elif wanted:
             self._drafter = Lookup(runner, wanted, budget.step_tokens, seats, rows)

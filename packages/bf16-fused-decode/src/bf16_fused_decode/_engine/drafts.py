@@ -17,8 +17,10 @@ from .runner import Runner
 
 Tensor = torch.Tensor
 _USUAL_MATCH, _LITTLE_DOUBT = 8, 0.1
-# What an assistant that does not pay may cost: a share of each plain step, and plain steps in all.
-_TRIAL_SHARE, _TRIAL_STEPS = 0.01, 1.0
+# Trials of an assistant may take this share of the steps that a call is expected to have, which are
+# at most so many. Each step earns them a little more.
+_TRIAL_SHARE, _EXPECTED_STEPS, _EARNED = 0.015, 512, 0.005
+_FIRST_TOKENS = 4  # of an answer, which are the hardest to guess, and would mislead a trial
 
 
 class Speculation(NamedTuple):
@@ -41,6 +43,9 @@ class Drafter:
     def draft(self, rows: list[Row]) -> Drafts:
         return Drafts()
 
+    def meanwhile(self, drafts: Drafts) -> None:
+        """The step has been launched."""
+
     def seated(self, row: Row) -> None:
         """The row has taken its seat."""
 
@@ -55,7 +60,7 @@ class _Paying(Drafter):
         self.widest = self._widths[-1]
 
     def _time(self, count: int, keys: int, width: int) -> float:
-        return self._cost(count * width, keys)
+        return self._cost(count, width, keys)
 
     def _times(self, rows: list[Row]) -> dict[int, float]:
         """In plain steps, of the widths that would pay if every draft were right."""
@@ -85,20 +90,29 @@ class Lookup(_Paying):
         self._samples = {row: group for group in by_prompt.values() for row in group}
         self._source_count = min(max(map(len, by_prompt.values())), SOURCES)
         self._owners: dict[int, Row] = {}  # a text stays in its seat until another row comes
-        self._sources: tuple[list[Row], Tensor] | None = None
+        self._served: list[Row] = []
+        self._sources: Tensor  # of those rows
 
     def seated(self, row: Row) -> None:
-        self._owners[row.seat], self._sources = row, None
+        self._owners[row.seat], self._served = row, []
 
     def draft(self, rows: list[Row]) -> Drafts:
         if not (times := self._times(rows)):
             return Drafts()
-        if self._sources is None or self._sources[0] != rows:
+        if self._served != rows:
             seats = array("i", [seat for row in rows for seat in self._sources_of(row)])
-            self._sources = rows, upload(seats, self._seats.texts.device).view(len(rows), -1)
-        width = payoff.best_width(rows, times)
-        look_up_op.run(LookUp(*self._seats, self._sources[1], width, self._longest))
+            self._sources = upload(seats, self._seats.texts.device).view(len(rows), -1)
+            self._served = rows
+        if (width := payoff.best_width(rows, times)) > 1:
+            self._look_up(width)
         return Drafts(width, width)
+
+    def meanwhile(self, drafts: Drafts) -> None:
+        if drafts.width == drafts.each == 1:
+            self._look_up(1)
+
+    def _look_up(self, count: int) -> None:
+        look_up_op.run(LookUp(*self._seats, self._sources, count, self._longest))
 
     def _sources_of(self, row: Row) -> list[int]:
         """The samples of its prompt that follow it, so that not all rows read the same few."""
@@ -123,14 +137,17 @@ class Assistant(_Paying):
         step_tokens: int,
         own: Residents,
         sampler: RowSampler,
+        steps: int,
     ) -> None:
+        """`steps` is the most that a row takes."""
         super().__init__(target, most_drafts, step_tokens)
         self._own, self._sampler = own, sampler
         self._own_cost = payoff.Cost.of(own.runner.footprint)
-        self._credit, self._drafted = _TRIAL_STEPS, set[Row]()
+        self._credit = self._first_credit = _TRIAL_SHARE * min(steps, _EXPECTED_STEPS)
+        self._drafted: set[Row] = set()  # in the latest step
 
     def _time(self, count: int, keys: int, width: int) -> float:
-        return super()._time(count, keys, width) + (width - 1) * self._own_cost(count, keys)
+        return super()._time(count, keys, width) + (width - 1) * self._own_cost(count, 1, keys)
 
     def drop(self, row: Row) -> None:
         self._own.drop(row)
@@ -155,22 +172,24 @@ class Assistant(_Paying):
 
     def _width(self, rows: list[Row]) -> int:
         """Only drafts tell whether drafts pay, so a small share of the time goes to trials."""
-        times = self._times(rows)
-        if not times or any(len(row.text) < 2 for row in rows):
+        self._credit += _EARNED
+        if any(len(row.text) - row.prompt_length < _FIRST_TOKENS for row in rows):
+            return 1
+        if not (times := self._times(rows)):
             return 1
         if (width := payoff.best_width(rows, times)) > 1:
-            self._credit = _TRIAL_STEPS
+            self._credit = max(self._credit, self._first_credit)
             return width
         width = min(times)
         if payoff.speed_up(rows, width, _LITTLE_DOUBT) > times[width]:  # so far, so good
             return width
-        # A trial after a pause first reads what the assistant has missed.
-        loss = (times[width] - 1) * (1 if self._drafted else 2)
-        if self._credit >= min(loss, _TRIAL_STEPS):
-            self._credit -= loss
-            return width
-        self._credit = min(self._credit + _TRIAL_SHARE, _TRIAL_STEPS)
-        return 1
+        loss = times[width] - 1
+        if unread := sum(self._own.behind(row) for row in rows if row not in self._drafted):
+            loss += self._own_cost(unread, 1, 0) / self._cost(len(rows), 1, 0)
+        if self._credit < loss:
+            return 1
+        self._credit -= loss
+        return width
 
     def _prepare(self, behind: list[Row], rows: list[Row], width: int) -> bool:
         """Whether the assistant has room for these rows."""

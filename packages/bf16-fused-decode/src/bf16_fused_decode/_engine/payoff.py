@@ -8,6 +8,7 @@ from .memory import MOST_WIDTH, Footprint
 from .rows import Row
 
 _BLOCK_BYTES = 112 << 20  # a block's kernels start and end in about 27 microseconds
+_DRAFT_BYTES = 5 << 20  # and its attention takes a microsecond more for each draft
 _DOUBLING_TOKENS = 160  # with so many, the products take twice the time of their weights' bytes
 _MEMORY = 0.85  # the weight that a row's earlier drafts keep with each new token
 _DOUBT = 0.5  # misses that every row is thought to have had
@@ -19,14 +20,16 @@ class Cost(NamedTuple):
     fixed: float
     token: float
     key: float
+    draft: float = 0.0  # for each that every row has
 
     @classmethod
     def of(cls, model: Footprint) -> "Cost":
         token = model.dense / _DOUBLING_TOKENS + model.routed
-        return cls(model.dense + model.blocks * _BLOCK_BYTES, token, model.whole_page / PAGE)
+        fixed, draft = model.dense + model.blocks * _BLOCK_BYTES, model.blocks * _DRAFT_BYTES
+        return cls(fixed, token, model.whole_page / PAGE, draft)
 
-    def __call__(self, tokens: int, keys: int) -> float:
-        return self.fixed + tokens * self.token + keys * self.key
+    def __call__(self, rows: int, width: int, keys: int) -> float:
+        return self.fixed + rows * width * self.token + (width - 1) * self.draft + keys * self.key
 
 
 def widths_up_to(drafts: int) -> list[int]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from .._model.batch import Padded
-from .._model.forward import logits_of
+from .._model.forward import logits_of_each
 from .._ops.delta_net import NO_STATE
 from .._ops.pages import PAGE
 from .._ops.seats import NO_SEAT, LayOut, Seats, lay_out_op
@@ -22,7 +22,7 @@ from .scheduler import Scheduler
 from .sequence import Sequence
 
 Tensor = torch.Tensor
-_GRAPHED_LOGITS = 64  # rows; a graph keeps its result
+_GRAPHED_LOGITS = 64  # tokens; a graph keeps its result
 
 
 def padded_rows(rows: int) -> int:
@@ -60,8 +60,12 @@ class Residents:
         self._scheduler.add(Sequence(row.seat, text, text, cached), None if cached else row.text)
         self._rows[row.seat] = row
 
+    def behind(self, row: Row) -> int:
+        """How many of the row's tokens are not in the cache."""
+        return len(row.text) - (self._scheduler.running[row.seat].cached if row in self else 0)
+
     def catch_up(self, row: Row) -> None:
-        """The same for a row that has gone on without this model."""
+        """They are due as a prompt."""
         sequence = self._scheduler.running[row.seat]
         sequence.is_stored = b"\1" * (len(row.text) - 1)
 
@@ -130,14 +134,14 @@ class Residents:
         runner, cache, plan = self.runner, self.runner.cache, self._plan[1]  # type: ignore[index]
         count, pools = plan.shape[1], len(cache.windows)
         layout = Layout((count, width), count, False, self._most_slots)
-        tokens = plan.new_empty(count, width, dtype=torch.long)
-        counters, packed = plan.new_empty(count * width, 2), plan.new_empty(layout.size(pools))
+        with_head, counters = count * width <= _GRAPHED_LOGITS, plan.new_empty(count * width, 2)
+        inputs = plan.new_empty(count, width, dtype=torch.long), plan.new_empty(layout.size(pools))
+        tokens, packed = runner.buffers(self._steps, layout, inputs, with_head)
         positions, slots, spans, _, states = layout.parts(packed, pools)
         results = tokens, counters, positions, slots, spans, states
         lay_out_op.run(
             LayOut(*self._seats, plan, latest, cache.table, *results, cache.row_entries, offset)
         )
-        with_head = width == 1 and count <= _GRAPHED_LOGITS
         result = runner.launch(self._steps, layout, (tokens, packed), with_head)
         return Step(result, counters[: self._count * width], plan, self._count, width)
 
@@ -146,7 +150,7 @@ class Residents:
         self.runner.join()
         logits = step.result
         if logits.dim() == 3:
-            logits = logits_of(self.runner.model, self._steps, logits.flatten(0, 1)[:, None])
+            logits = logits_of_each(self.runner.model, self._steps, logits)
         return logits[: step.rows * step.width]
 
     def _make_room(self) -> None:

@@ -20,15 +20,11 @@ _LEAST_PROCESSED = 16  # tokens at a time; top-p takes many times the memory of 
 
 
 class Report(NamedTuple):
-    """On its way to the host."""
-
     rows: Tensor  # see `Keep`
     logprobs: Tensor | None
-    arrived: torch.cuda.Event | None
 
     def read(self) -> tuple[list[list[int]], list[float] | None]:
-        if self.arrived:
-            self.arrived.synchronize()
+        """It does not wait for the next step, whose graph has a stream of its own."""
         return self.rows.tolist(), None if self.logprobs is None else self.logprobs.tolist()
 
 
@@ -93,9 +89,7 @@ class RowSampler:
                 drafts,
             )
         )
-        found = [x if x is None else x.to("cpu", non_blocking=True) for x in (report, logprobs)]
-        arrived = torch.cuda.current_stream().record_event() if report.is_cuda else None
-        return Report(*found, arrived)  # type: ignore[arg-type, call-arg]
+        return Report(report, logprobs)
 
     def _guesses(self, logits: Tensor) -> bool:
         return guessable(logits, self._choice.processors, self._choice.samples) is not None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .._model.blocks import Observer
-from .._model.forward import hidden_states, logits_of, unobserved
+from .._model.forward import hidden_states, logits_of_each, unobserved
 from .._model.mode import Mode, ModeOps
 from .._ops.cuda_graph import CudaGraph, wait_for_graphs
 from .cache import PagedCache
@@ -56,6 +56,19 @@ class Runner:
         """None if their passes get no graph."""
         return ops.graph_key if has_graphs(self.device) and not self.observe else None
 
+    def _key(
+        self, ops: ModeOps, layout: Layout, inputs: Sequence[Tensor], is_step: bool
+    ) -> Hashable:
+        return layout, is_step, self.graph_key(ops), tuple([(x.shape, x.dtype) for x in inputs])
+
+    def buffers(
+        self, ops: ModeOps, layout: Layout, inputs: Sequence[Tensor], is_step: bool
+    ) -> Sequence[Tensor]:
+        """Where to write such inputs for the next launch, so that it need not copy them."""
+        self.join()
+        found = self._graphs.get(self._key(ops, layout, inputs, is_step))
+        return found[1] if found else inputs
+
     def launch(
         self,
         ops: ModeOps,
@@ -74,13 +87,13 @@ class Runner:
             batch, positions = layout.unpack(packed, self.cache)
             observe = self.observe or unobserved
             hidden = hidden_states(model, ops, tokens, batch, positions, tables, observe)
-            return logits_of(model, ops, hidden) if is_step else hidden
+            return logits_of_each(model, ops, hidden) if is_step else hidden
 
         self.join()
-        if not (capture and ops.checked) or (kernels := self.graph_key(ops)) is None:
+        if not (capture and ops.checked) or self.graph_key(ops) is None:
             result, ops.checked = run(*inputs), True
             return result
-        key = layout, is_step, kernels, tuple([(x.shape, x.dtype) for x in inputs])
+        key = self._key(ops, layout, inputs, is_step)
         if key not in self._graphs:
             result = run(*inputs)  # compiles, and tries what cuBLAS does at this size
             with torch.inference_mode(False), torch.no_grad():
@@ -93,7 +106,8 @@ class Runner:
         self._graphs.move_to_end(key)
         self._launched, buffers = self._graphs[key]
         for buffer, given in zip(buffers, inputs, strict=True):
-            buffer.copy_(given)
+            if buffer is not given:
+                buffer.copy_(given)
         self._launched.launch()
         return self._launched.result
 

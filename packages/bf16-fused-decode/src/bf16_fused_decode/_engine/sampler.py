@@ -5,6 +5,8 @@ processors choose another. The next step starts on the guess. Only then do those
 """
 
 import math
+import typing
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -48,7 +50,8 @@ class Sampler:
         self._generator: torch.Generator | None = None
         self.guesses = False
         self._failed = like.new_zeros(len(like), dtype=torch.bool)
-        if samples and keyed:
+        self.keyed = samples and keyed
+        if self.keyed:
             self._call.key = draw_key(like.device)
             self._call.key[1], self._call.failed = -1, self._failed
 
@@ -96,6 +99,17 @@ class Sampler:
     def is_sure(self) -> bool:
         """Of the latest guess. This syncs."""
         return not any(self._call.uncertain.tolist())
+
+    def settle(self, logits: Logits, running: Tensor, process: Callable[..., Tensor]) -> Tensor:
+        """The latest guess, with the processors' tokens in its uncertain rows. For keyed noise."""
+        rows, key = self._call.uncertain.nonzero()[:, 0], typing.cast(Tensor, self._call.key)
+        places = rows if logits.sources is None else logits.sources[rows]
+        call = call_for(process(None, logits.values[places].float()).contiguous(), {})
+        call.key, call.failed = key, torch.zeros_like(call.uncertain)
+        call.counters = torch.stack([rows, key[1].expand_as(rows)], 1).int()
+        guess_op.run(call)
+        self._failed[rows] |= call.failed
+        return self._padded(self._call.tokens.index_copy(0, rows, call.tokens), running)
 
     def choose(self, scores: Tensor, running: Tensor) -> Tensor:
         """`[B, 1]`, from the processors' results."""

@@ -215,6 +215,9 @@ class _Loop:
         if may_overflow and not logits.by_row().isfinite().all():
             sampler.stop_guessing()
             logits, tokens, guess = _last(self._start_over_untouched(text)), None, None
+        if tokens is None and guess is not None and sampler.keyed:
+            tokens = sampler.settle(logits, running, self._process)
+            self._launched = self._launched and torch.equal(tokens, guess)
         if tokens is None or self._outputs:
             step = {"logits": logits.by_row().to(text.device, torch.float32, copy=True)}
             if tokens is None or "scores" in self._outputs:

@@ -71,7 +71,9 @@ def in_step(processors: Any, text: Tensor, scores: Tensor) -> Tensor:
 def _top_p(warper: Any, scores: Tensor) -> Tensor:
     """A sort in float64 would take twice as long."""
     ascending, tokens = scores.sort(stable=True)
-    dropped = ascending.softmax(-1, dtype=torch.float64).cumsum_(-1) <= 1 - warper.top_p
+    aligned = scores.shape[1] % 4 == 0  # then all rows' softmaxes have one order
+    shares = ascending.softmax(-1, dtype=torch.float32 if aligned else torch.float64)
+    dropped = shares.cumsum(-1, dtype=torch.float64) <= 1 - warper.top_p
     dropped[:, -warper.min_tokens_to_keep :] = False
     return scores.masked_fill(dropped.scatter(1, tokens, dropped), warper.filter_value)
 

@@ -79,10 +79,12 @@ def speculation_for(
 
 def _runners_of(assistant: Any, target: Runners) -> Runners:
     """They run an invariant copy, so the assistant itself need not be accelerated."""
-    reshard(assistant)
     own = target.assistants.get(assistant)
+    if own and own.copy.weights.sharded:
+        reshard(assistant)
     if own is None or not own.snapshot.holds(assistant):
         target.assistants.clear()
+        reshard(assistant)
         if (family := family_of(assistant)) is None or family.has_delta_nets:
             raise Unsupported("the assistant is outside the fused families, or has delta nets")
         if assistant.device != target.engine.device:

@@ -54,6 +54,11 @@ def _without_placeholders(model: Any, family: Family, tokens: Tensor) -> Tensor:
     return tokens
 
 
+def logits_of_each(model: Any, ops: ModeOps, hidden: Tensor) -> Tensor:
+    """`[B * T, vocabulary]`"""
+    return logits_of(model, ops, hidden if hidden.shape[1] == 1 else hidden.flatten(0, 1)[:, None])
+
+
 def logits_of(model: Any, ops: ModeOps, hidden: Tensor) -> Tensor:
     """`[B, vocabulary]`, at each row's last token."""
     logits, config = ops.head(model.lm_head, hidden)[:, -1], decoder_of(model).config
