@@ -9,10 +9,9 @@ import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from bench_generate import seconds
-from bench_jobs import PLAIN_SAMPLING, SHARED_CARD, Row, model_of, trial_of
+from bench_jobs import PLAIN_SAMPLING, SHARED_CARD, Row, model_of, run_tables, trial_of
 from bf16_fused_decode import accelerate, last_run
 from jobs import DATA_SET, Call, timed_calls, warm_up_calls
-from kernel_testing.bench import argument_parser, report
 from kernel_testing.engines import time_vllms
 
 MEMORY = 32 << 30  # which holds about a third of the rows. vLLM's passes get more beside it
@@ -66,10 +65,5 @@ if importlib.util.find_spec("vllm"):
     TABLES["vllm"] = in_vllm
 
 
-def main() -> None:
-    options = argument_parser(__doc__, list(TABLES)).parse_args()
-    report(({"table": x, **row} for x in options.tables for row in TABLES[x]()), options.output)
-
-
 if __name__ == "__main__":
-    main()
+    run_tables(__doc__, TABLES)

@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterator
 import torch
 import transformers
 
-from bench_jobs import PLAIN_SAMPLING, Row, job_seconds, model_of, training, trial_of
+from bench_jobs import PLAIN_SAMPLING, Row, job_seconds, model_of, run_tables, training, trial_of
 from bf16_fused_decode import accelerate, restore
 from jobs import JOBS, timed_calls
-from kernel_testing.bench import argument_parser, report
 from kernel_testing.bench.floor import floor_us
 from kernel_testing.engines import time_vllms
 
@@ -62,10 +61,5 @@ if importlib.util.find_spec("vllm"):
     TABLES["vllm"] = in_vllm
 
 
-def main() -> None:
-    options = argument_parser(__doc__, list(TABLES)).parse_args()
-    report(({"table": x, **row} for x in options.tables for row in TABLES[x]()), options.output)
-
-
 if __name__ == "__main__":
-    main()
+    run_tables(__doc__, TABLES)

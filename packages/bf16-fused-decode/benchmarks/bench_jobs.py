@@ -155,6 +155,12 @@ def training(shape: str) -> Iterator[Row]:
     model_of.cache_clear()
 
 
+def run_tables(description: str | None, tables: dict[str, Callable[[], Iterator[Row]]]) -> None:
+    """The `main` of a benchmark whose tables take no options."""
+    options = argument_parser(description, list(tables)).parse_args()
+    report(({"table": x, **row} for x in options.tables for row in tables[x]()), options.output)
+
+
 TABLES: dict[str, Callable[[list[str]], Iterator[Row]]] = {
     "sampling": lambda _: sampling(),
     "second-turn": lambda _: second_turn(),

@@ -79,7 +79,7 @@ def test_each_prompt_may_have_its_own_limit_and_drafts(device):
     model = copy.deepcopy(invariant(device))
     whole = answers(model.generate_batch(PROMPTS, max_new_tokens=6))
     settings = Settings(prompt_lookup_num_tokens=2)
-    found = answers(model.generate_batch(PROMPTS, settings, max_new_tokens=[6, 1, 3]))
+    found = answers(model.generate_batch(PROMPTS, settings, max_new_tokens=torch.tensor([6, 1, 3])))
     assert found == [whole[0], whole[1][:1], whole[2][:3]]
     text = torch.tensor(PROMPTS[:1], device=device)
     paged = model.generate(text, max_new_tokens=2, cache_implementation="paged")
@@ -138,7 +138,8 @@ def test_a_model_outside_the_fused_families_is_served_too(device):
         ([[24]], 2, ValueError, "tokens from 24 to 24; expected some tokens from 0 to 23"),
         (["words"], 2, TypeError, r"inputs\[0\] is no list of integers"),
         ([[1]], [2, 2], ValueError, "one for each of the 1 prompts"),
-        ([[1]], 0, ValueError, "positive integer"),
+        ([[1]], 0, ValueError, "max_new_tokens is 0"),
+        ([[1]], [2.5], TypeError, "max_new_tokens is a float"),
     ],
 )
 def test_bad_arguments_are_named(device, prompts, limit, error, message):
@@ -146,3 +147,11 @@ def test_bad_arguments_are_named(device, prompts, limit, error, message):
     assert model.generate_batch([]) == {}
     with pytest.raises(error, match=message):
         model.generate_batch(prompts, max_new_tokens=limit)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("max_memory_percent", 90), ("max_requests_per_batch", -1)]
+)
+def test_bad_settings_are_named(device, name, value):
+    with pytest.raises(ValueError, match=f"{name} is {value}; expected"):
+        invariant(device).generate_batch(PROMPTS, None, Batching(**{name: value}))

@@ -1,6 +1,7 @@
 """More rows than fit: they wait their turn or start again, and get the results of an uncapped call."""
 
 import gc
+import itertools
 import random
 import warnings
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 from bf16_fused_decode import accelerate, last_run
-from bf16_fused_decode._engine import cache, continuous, payoff, residents, scheduler
+from bf16_fused_decode._engine import cache, continuous, payoff, residents, runner, scheduler
 from kernel_testing import assert_same_bits
 from kernel_testing.slow import slow_but
 
@@ -148,6 +149,23 @@ def test_a_call_goes_on_in_less_room_after_running_out(device, monkeypatch, leav
     leave_free(15 * PAGE_BYTES)
     assert_same(rollout(model, text, max_new_tokens=6), expected)
     assert len(starts) >= 3
+
+
+@pytest.mark.usefixtures("captures")
+@pytest.mark.parametrize("passes", slow_but([0, 3], 3))
+def test_rows_that_seemed_to_fit_start_again_with_their_seed(device, monkeypatch, starts, passes):
+    model, text = invariant(device), prompts(device, [5, 3])
+    expected, drawn = rollout(model, text, max_new_tokens=4), torch.rand(1, device=device)
+    calls, launch = itertools.count(), runner.Runner.launch
+
+    def failing(*given):
+        if next(calls) == passes:
+            raise torch.OutOfMemoryError
+        return launch(*given)
+
+    monkeypatch.setattr(runner.Runner, "launch", failing)
+    assert_same(rollout(model, text, max_new_tokens=4), expected)
+    assert starts == [[0, 1]] and torch.rand(1, device=device) == drawn
 
 
 def test_rows_in_step_say_why_they_cannot_wait(device, monkeypatch):

@@ -9,7 +9,7 @@ import weakref
 import pytest
 import torch
 
-from bf16_fused_decode import accelerate, last_run
+from bf16_fused_decode import accelerate, last_run, verify
 from bf16_fused_decode._engine import payoff, residents, row_sampler, scheduler
 from bf16_fused_decode._engine.rows import Row
 from kernel_testing import assert_same_bits
@@ -31,6 +31,7 @@ pytestmark = [
 WORDS = 8  # so few that drafts are often right
 LOOKUP = {"prompt_lookup_num_tokens": 3}
 COLD = {"do_sample": True, "top_k": 0, "temperature": 0.5}
+CASES = [f"{family}-{by}" for family in SMALL_MODELS for by in ("lookup", "assistant")]
 
 
 def invariant(device, family="llama", **changes):
@@ -76,9 +77,9 @@ def _any_widths(monkeypatch):
 
 
 @pytest.mark.usefixtures("_any_widths", "captures")
-@pytest.mark.parametrize("by", ["lookup", "assistant"])
-@pytest.mark.parametrize("family", slow_but(SMALL_MODELS, "gpt_oss"))
-def test_drafts_change_no_bit(device, monkeypatch, family, by):
+@pytest.mark.parametrize("case", slow_but(CASES, "mixtral-lookup", "mistral-assistant"))
+def test_drafts_change_no_bit(device, monkeypatch, case):
+    family, by = case.split("-")
     monkeypatch.setattr(scheduler, "WINDOW_MARGIN", 2)
     model = invariant(device, family)
     drafting = LOOKUP if by == "lookup" else {"assistant_model": like(model, 0.01)}
@@ -86,6 +87,21 @@ def test_drafts_change_no_bit(device, monkeypatch, family, by):
     options = {**COLD, "max_new_tokens": tokens, "num_assistant_tokens": 3}
     run = assert_same_with(drafting, model, text, **options)
     assert run.tier == "fused" and 0 < run.accepted <= run.drafted
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_any_widths", "captures")
+@pytest.mark.parametrize("rows", [2, 40])  # whose drafts are more than a step's linear kernel takes
+def test_drafts_follow_master_weights_and_an_adapter(device, rows):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    model = small_model("llama", device, torch.float32, vocab_size=WORDS, num_hidden_layers=1)
+    model = accelerate(peft.get_peft_model(model, config), invariant=True)
+    text = prompts(device, *(random.randint(3, 9) for _ in range(rows)))
+    for _ in range(2):
+        assert assert_same_with(LOOKUP, model, text, **COLD, max_new_tokens=8).drafted
+        for weight in model.parameters():
+            weight.data += 0.01 * torch.randn_like(weight)
 
 
 SETTINGS = [
@@ -200,6 +216,9 @@ def test_what_cannot_draft_says_why(device):
         model.generate(text, assistant_model=small_model("llama", device))
     with pytest.raises(ValueError, match="prompt_lookup_num_tokens is 0"):
         model.generate(text, prompt_lookup_num_tokens=0)
+    for drafting in ({}, LOOKUP):
+        with pytest.raises(ValueError, match=r"shape \[0, 4\]; expected one row or more"):
+            model.generate(text[:0], max_new_tokens=2, **drafting)
 
 
 def test_a_failed_row_raises_as_it_does_without_drafts(device):
@@ -208,16 +227,22 @@ def test_a_failed_row_raises_as_it_does_without_drafts(device):
         rollout(model, prompts(device, 4), **COLD, **LOOKUP, suppress_tokens=list(range(WORDS)))
 
 
-def test_a_generation_config_asks_for_drafts_and_a_loop_takes_them(device):
-    model = invariant(device, num_hidden_layers=1)
+def test_a_generation_config_asks_for_drafts_and_a_loop_takes_them(device, monkeypatch):
+    logged, model = [], invariant(device, num_hidden_layers=1)
     settings = transformers.GenerationConfig(
-        prompt_lookup_num_tokens=7, sequence_bias=[[[5], 99.0]]
+        prompt_lookup_num_tokens=7, sequence_bias=[[[5], 99.0]], max_new_tokens=24
     )
-    assert (
-        rollout(model, prompts(device, 4), generation_config=settings, max_new_tokens=24)[0][0, 4:]
-        == 5
-    ).all()
+    model.generate(text := prompts(device, 4), max_new_tokens=1)
+    monkeypatch.setattr(transformers.generation.utils.logger, "warning_once", logged.append)
+    assert model.generate(text, settings)[0, 4:].tolist() == [5] * 24
     assert last_run(model).accepted >= 14
+    assert settings.prompt_lookup_num_tokens == 7 and logged == []
+
+
+def test_a_model_whose_own_config_asks_for_drafts_is_verified(device):
+    model = invariant(device, num_hidden_layers=1)
+    model.generation_config.prompt_lookup_num_tokens = 2
+    assert verify(model, prompts(device, 3), steps=1)
 
 
 @pytest.mark.usefixtures("_any_widths")

@@ -12,6 +12,7 @@ from ._compat.sharding import reshard
 from ._hf.request import read_request
 from ._hf.runners import Runners, require_finite_weights
 from ._hf.self_check import Turn, require_self_check, turns
+from ._hf.speculation import take_wanted
 from ._hf.support import require_generative, why_keywords_unsupported, why_model_unsupported
 from ._hf.toolchain import needing_triton
 from ._runtime.arguments import integer
@@ -78,7 +79,7 @@ def _verify(model: Any, input_ids: Tensor | None, steps: int) -> Verdict:
         require_finite_weights(copy)
         if runners.not_fused:  # a fused step is checked here, by name
             require_self_check(model, runners)
-        _require_served_settings(copy, text, steps)
+        _require_served_settings(copy, text, steps, runners.invariant)
         turn = next(turns(model, runners, text, mask, steps))
         if (differing := _first_step_that_differs(turn)) is None:
             return Verdict(steps, None, tuple(turn.eager_ops))
@@ -91,7 +92,7 @@ def _verify(model: Any, input_ids: Tensor | None, steps: int) -> Verdict:
     return Verdict(max(step, 1), f"{place}, {cause}", tuple(turn.eager_ops))
 
 
-def _require_served_settings(copy: Any, input_ids: Tensor, steps: int) -> None:
+def _require_served_settings(copy: Any, input_ids: Tensor, steps: int, invariant: bool) -> None:
     """Let transformers settle the model's generation config, as for any call, and go no further."""
 
     def loop(model: Any, input_ids: Tensor, generation_config: Any, **inputs: Any) -> None:
@@ -99,6 +100,8 @@ def _require_served_settings(copy: Any, input_ids: Tensor, steps: int) -> None:
         read_request(model, input_ids, generation_config, inputs, False)
 
     given = {"attention_mask": torch.ones_like(input_ids), "max_new_tokens": steps + 1}
+    if invariant:
+        _, given = take_wanted(copy, given)
     copy.generate(input_ids, **given, stop_strings=None, custom_generate=loop)
 
 

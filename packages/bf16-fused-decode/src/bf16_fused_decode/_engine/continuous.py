@@ -21,7 +21,7 @@ from .residents import Residents
 from .row_sampler import Report, RowSampler
 from .rows import Choice, Row
 from .runner import Runner
-from .sampler import NO_WINNER, draw_key
+from .sampler import NO_WINNER
 
 _SPARE_PAGES = 3  # for each running row, or rows would be taken in only to give their pages up
 _WAVE = 8  # rows are taken in when one in so many has left, as a pass over prompts costs a step
@@ -64,7 +64,6 @@ class ContinuousCall:
         """`load` fills the cached slots of a call's only row, in seat 0, once they have pages."""
         self._runner, self._rows, self._choice, self._ends = runner, rows, choice, ends
         self._speculation, self._limits, self._load = speculation, limits, load
-        self._key = draw_key(runner.device, choice.generator) if choice.samples else None
         self.drafted = self.accepted = 0
         self._starved = False  # so the call starts again without drafts
 
@@ -137,7 +136,7 @@ class ContinuousCall:
             )
         )
         self._own = Residents(runner, seats, budget, budget.pages[0])
-        self._sampler = RowSampler(self._choice, self._key, seats, budget.step_tokens)
+        self._sampler = RowSampler(self._choice, seats, budget.step_tokens)
         self._drafter = Drafter()
         if wanted and wanted.assistant:
             own = Residents(wanted.assistant, seats, budget, budget.pages[1])

@@ -65,7 +65,7 @@ class Residents:
         return len(row.text) - (self._scheduler.running[row.seat].cached if row in self else 0)
 
     def catch_up(self, row: Row) -> None:
-        """They are due as a prompt."""
+        """The tokens that the row got without this model are due as a prompt."""
         sequence = self._scheduler.running[row.seat]
         sequence.is_stored = b"\1" * (len(row.text) - 1)
 

@@ -31,8 +31,8 @@ class Report(NamedTuple):
 class RowSampler:
     """Its tokens are those of `Sampler`: the kernels' guess, or the processors' where that is in doubt."""
 
-    def __init__(self, choice: Choice, key: Tensor | None, seats: Seats, most_tokens: int) -> None:
-        self._choice, self._key, self._seats = choice, key, seats
+    def __init__(self, choice: Choice, seats: Seats, most_tokens: int) -> None:
+        self._choice, self._seats = choice, seats
         self._processed_at_once = max(most_tokens // 8, _LEAST_PROCESSED)
         self._latest: dict[tuple[bool, int], Guess[Tensor]] = {}
 
@@ -51,8 +51,8 @@ class RowSampler:
         return call
 
     def _keyed(self, call: Guess[Tensor]) -> Guess[Tensor]:
-        if self._key is not None:
-            call.key, call.failed = self._key, torch.zeros_like(call.uncertain)
+        if self._choice.samples:
+            call.key, call.failed = self._choice.key, torch.zeros_like(call.uncertain)
         return call
 
     def keep(self, step: Step, logits: Tensor, rows: list[Row], drafts: int, waits: bool) -> Report:

@@ -50,7 +50,10 @@ class Choice(NamedTuple):
 
     processors: Any  # as transformers would apply them
     process: Callable[[Tensor, Contexts], Tensor]  # the same, on fp32 scores of any rows
-    samples: bool
-    generator: torch.Generator | None = None
+    key: Tensor | None  # from `draw_key`, unless the call is greedy
     logprobs_at: float | None = None  # the temperature, if log-probabilities are wanted
     processed_logprobs: bool = False  # they are those of the processed scores
+
+    @property
+    def samples(self) -> bool:
+        return self.key is not None

@@ -50,10 +50,13 @@ class Sampler:
         self._generator: torch.Generator | None = None
         self.guesses = False
         self._failed = like.new_zeros(len(like), dtype=torch.bool)
-        self.keyed = samples and keyed
-        if self.keyed:
+        if samples and keyed:
             self._call.key = draw_key(like.device)
             self._call.key[1], self._call.failed = -1, self._failed
+
+    @property
+    def key(self) -> Tensor | None:
+        return self._call.key
 
     def stop_guessing(self) -> None:
         self._settings = None
@@ -102,7 +105,7 @@ class Sampler:
 
     def settle(self, logits: Logits, running: Tensor, process: Callable[..., Tensor]) -> Tensor:
         """The latest guess, with the processors' tokens in its uncertain rows. For keyed noise."""
-        rows, key = self._call.uncertain.nonzero()[:, 0], typing.cast(Tensor, self._call.key)
+        rows, key = self._call.uncertain.nonzero()[:, 0], typing.cast(Tensor, self.key)
         places = rows if logits.sources is None else logits.sources[rows]
         call = call_for(process(None, logits.values[places].float()).contiguous(), {})
         call.key, call.failed = key, torch.zeros_like(call.uncertain)

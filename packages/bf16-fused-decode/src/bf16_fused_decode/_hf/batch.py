@@ -13,6 +13,8 @@ import torch
 from .._compat import compat
 from .._engine.continuous import ContinuousCall, Ends, Limits
 from .._engine.rows import Choice, Row
+from .._engine.sampler import draw_key
+from .._runtime.arguments import integer
 from . import processors as adapted
 from .continuous import Finished, finished
 from .outputs import temperature_of
@@ -36,10 +38,10 @@ class BatchCall:
         )
         self._model, self._given, self._created = model, given, time.perf_counter()
         self._wanted, _ = take_wanted(model, given)
-        self._copies = settings.num_return_sequences or 1
+        self._copies, self._limits = settings.num_return_sequences or 1, _limits(self._batching)
         prompts = [_prompt(model, x, number) for number, x in enumerate(given["inputs"])]
-        limits = _limits(model, prompts, given.get("max_new_tokens"), settings)
-        pairs = [pair for pair in zip(prompts, limits, strict=True) for _ in range(self._copies)]
+        counts = _most_new(model, prompts, given.get("max_new_tokens"), settings)
+        pairs = [pair for pair in zip(prompts, counts, strict=True) for _ in range(self._copies)]
         self._rows = [Row(index, list(text), most) for index, (text, most) in enumerate(pairs)]
         self._times: list[list[float]] = [[] for _ in self._rows]
         self._processors = _processors(model, settings, self._batching)
@@ -54,16 +56,14 @@ class BatchCall:
         choice = Choice(
             self._processors,
             functools.partial(adapted.apart, self._processors, None),
-            bool(settings.do_sample),
-            generator,
+            draw_key(engine.device, generator) if settings.do_sample else None,
             temperature_of(settings) if batching.return_logprobs else None,
             processed_logprobs=True,
         )
-        limits = Limits(batching.max_memory_percent or 1.0, batching.max_requests_per_batch)
         with contextlib.ExitStack() as stack:
             stack.enter_context(runners.in_turn())
-            speculation = speculation_for(self._wanted, runners, stack)
-            call = ContinuousCall(engine, self._rows, choice, Ends(self._ends), speculation, limits)
+            speculation, ends = speculation_for(self._wanted, runners, stack), Ends(self._ends)
+            call = ContinuousCall(engine, self._rows, choice, ends, speculation, self._limits)
             self._follow(stack.enter_context(contextlib.closing(call.run())))
         return finished(call, engine, max(row.limit for row in self._rows))
 
@@ -75,7 +75,7 @@ class BatchCall:
             if seed is not None:
                 torch.manual_seed(seed)
             rows = sorted(self._rows, key=lambda row: len(row.text))
-            size = min(self._batching.max_requests_per_batch or _PADDED_ROWS, _PADDED_ROWS)
+            size = min(self._limits.rows or _PADDED_ROWS, _PADDED_ROWS)
             batches = (rows[first : first + size] for first in range(0, len(rows), size))
             self._follow(self._padded(generate, batch) for batch in batches)
 
@@ -145,10 +145,15 @@ class BatchCall:
         return results
 
 
+def _plain(given: Any) -> Any:
+    """A tensor or an array as Python's numbers."""
+    return given.tolist() if hasattr(given, "tolist") else given
+
+
 def _prompt(model: Any, given: Any, number: int) -> list[int]:
     """A token outside the vocabulary would stop the card for good."""
     try:
-        prompt = list(map(operator.index, given.tolist() if hasattr(given, "tolist") else given))
+        prompt = list(map(operator.index, _plain(given)))
     except TypeError:
         raise TypeError(f"inputs[{number}] is no list of integers; expected token ids") from None
     words = model.get_input_embeddings().num_embeddings
@@ -158,19 +163,29 @@ def _prompt(model: Any, given: Any, number: int) -> list[int]:
     return prompt
 
 
-def _limits(model: Any, prompts: list[list[int]], given: Any, settings: Any) -> list[int]:
+def _limits(batching: Any) -> Limits:
+    share, rows = batching.max_memory_percent, batching.max_requests_per_batch
+    if share is not None and not 0 < share <= 1:
+        raise ValueError(f"max_memory_percent is {share}; expected a share above 0 and up to 1")
+    return Limits(
+        share or 1.0, rows if rows is None else integer("max_requests_per_batch", rows, 1)
+    )
+
+
+def _most_new(model: Any, prompts: list[list[int]], given: Any, settings: Any) -> list[int]:
     """With no limit, a row may fill the model's positions."""
     given = settings.max_new_tokens if given is None else given
     if given is None:
         positions = model.config.get_text_config().max_position_embeddings
         return [max(positions - len(prompt), 1) for prompt in prompts]
-    limits = list(given) if isinstance(given, (list, tuple)) else [given] * len(prompts)
-    if len(limits) != len(prompts) or not all(isinstance(x, int) and x > 0 for x in limits):
+    given = _plain(given)
+    counts = given if isinstance(given, (list, tuple)) else [given] * len(prompts)
+    if len(counts) != len(prompts):
         raise ValueError(
-            "expected max_new_tokens to be a positive integer, or a list with one for each of the "
+            f"max_new_tokens has {len(counts)} limits; expected one for each of the "
             f"{len(prompts)} prompts"
         )
-    return limits
+    return [integer("max_new_tokens", count, 1) for count in counts]
 
 
 def _processors(model: Any, settings: Any, batching: Any) -> Any:

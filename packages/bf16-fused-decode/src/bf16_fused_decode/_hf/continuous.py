@@ -14,6 +14,7 @@ from .._engine.drafts import Speculation
 from .._engine.prompts import Prompts
 from .._engine.rows import Choice, Row
 from .._engine.runner import Runner, has_graphs
+from .._engine.sampler import draw_key
 from . import cache_io
 from . import processors as adapted
 from .outputs import temperature_of
@@ -47,8 +48,12 @@ def generate_apart(
     streamer: Any,
     speculation: Speculation | None,
     with_logprobs: bool,
+    key: Tensor | None,
 ) -> tuple[Tensor, Tensor | None, Finished]:
-    """The sequences and the log-probabilities that the rows would have had in step."""
+    """The sequences and the log-probabilities that the rows would have had in step.
+
+    A sampled call draws its `key` here, unless it already has one.
+    """
     text, settings = request.input_ids, request.settings
     padded, prompts = text.cpu(), checked_prompts(engine, request, request.steps, 0)
     # A prompt need not repeat what the cache holds, and only drafts would read that.
@@ -62,7 +67,9 @@ def generate_apart(
     cache = _OwnCache(engine, request, prompts) if request.keeps_cache else None
     process = functools.partial(adapted.apart, processors, text)
     temperature = temperature_of(settings) if with_logprobs else None
-    choice = Choice(processors, process, bool(settings.do_sample), None, temperature)
+    if settings.do_sample and key is None:
+        key = draw_key(engine.device)
+    choice = Choice(processors, process, key, temperature)
     pad = compat.pad_token(settings)
     padding = 0 if pad is None else int(pad)
     ends, load = _ends(criteria, padded), cache.load if cache and request.past else None

@@ -11,6 +11,7 @@ from .._compat import compat
 from .._compat.foreign_code import has_foreign_callback
 from .._compat.request import NOT_FINITE
 from .._engine.call import Logits
+from .._engine.drafts import Speculation
 from .._engine.sampler import Sampler
 from .._model.support import why_not_finite
 from .._model.training.forwards import is_invariant
@@ -75,6 +76,7 @@ class _Loop:
         self._model, self._runners, self._streamer = model, runners, streamer
         self._cache_was_given, self._with_logprobs = cache_was_given, with_logprobs
         self._wanted = wanted
+        self._key: Tensor | None = None  # of the noise, once an invariant call has drawn it
         self.runner: CallRunner
         self.finished: Finished | None = None  # if the rows ran apart
 
@@ -115,23 +117,33 @@ class _Loop:
 
     def _on_invariant_engine(self, model: Any, runners: Runners) -> tuple[Tensor, Tensor | None]:
         """The rows run apart if that gains something, and nothing needs them in step."""
-        request, callbacks = self._request, (self._processors, self._criteria)
-        if (cause := pacing.why_in_step(runners.engine, request, *callbacks)) is None:
+        request, engine = self._request, runners.engine
+        if (cause := pacing.why_in_step(engine, request, self._processors, self._criteria)) is None:
             with contextlib.ExitStack() as call:
                 speculation = speculation_for(self._wanted, runners, call)
-                if speculation or pacing.may_not_fit(runners.engine, request):
-                    call.enter_context(runners.in_turn())
-                    sequences, logprobs, self.finished = generate_apart(
-                        runners.bound_engine(), request, *callbacks, self._streamer, speculation,
-                        self._with_logprobs,
-                    )  # fmt: skip
-                    return sequences, logprobs
+                if speculation or pacing.may_not_fit(engine, request):
+                    return self._apart(runners, speculation)
         elif self._wanted:
             give_up(cause)
         try:
             return self._in_step(model)
         except torch.OutOfMemoryError as error:
-            raise pacing.out_of_memory(runners.engine, request, cause) from error
+            if cause is None and self._streamer is not None:
+                cause = "the streamer may have seen some of their tokens"
+            if cause or len(request.input_ids) == 1:
+                raise pacing.out_of_memory(engine, request, cause) from error
+        # The rows' need was an estimate, and others use the card. The error no longer holds memory.
+        return self._apart(runners, None)
+
+    def _apart(
+        self, runners: Runners, speculation: Speculation | None
+    ) -> tuple[Tensor, Tensor | None]:
+        with runners.in_turn():
+            sequences, logprobs, self.finished = generate_apart(
+                runners.bound_engine(), self._request, self._processors, self._criteria,
+                self._streamer, speculation, self._with_logprobs, self._key,
+            )  # fmt: skip
+        return sequences, logprobs
 
     def _in_step(self, model: Any) -> tuple[Tensor, Tensor | None]:
         with self._prefilled() as (self.runner, logits):
@@ -163,6 +175,7 @@ class _Loop:
         sampler = Sampler(
             logits.values, self._processors, settings.do_sample, padding, invariant, guesses
         )
+        self._key = sampler.key
         running = torch.ones(len(text), dtype=torch.bool, device=text.device)
         if self._streamer is not None:
             with self._calling_back():
@@ -215,7 +228,7 @@ class _Loop:
         if may_overflow and not logits.by_row().isfinite().all():
             sampler.stop_guessing()
             logits, tokens, guess = _last(self._start_over_untouched(text)), None, None
-        if tokens is None and guess is not None and sampler.keyed:
+        if tokens is None and guess is not None and sampler.key is not None:
             tokens = sampler.settle(logits, running, self._process)
             self._launched = self._launched and torch.equal(tokens, guess)
         if tokens is None or self._outputs:

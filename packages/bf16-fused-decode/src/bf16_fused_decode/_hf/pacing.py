@@ -64,11 +64,11 @@ def may_not_fit(engine: Runner, request: Request) -> bool:
 
 
 def out_of_memory(engine: Runner, request: Request, cause: str | None) -> torch.OutOfMemoryError:
-    """Of rows that ran in step, perhaps for a `cause`."""
+    """Of one row, or of several that ran in step for a `cause`."""
     if len(request.input_ids) == 1:
         tokens, free = request.past + request.fed, memory.free_bytes(engine.device)
         message = engine.footprint.why_no_room(0, tokens, tokens + request.steps + 1, free)
     else:
-        message = f"the rows need up to {memory.in_words(_need_in_step(engine, request))} together"
-        message += f", and cannot wait their turn, as {cause}" if cause else ""
+        need = memory.in_words(_need_in_step(engine, request))
+        message = f"the rows need up to {need} together, and cannot wait their turn, as {cause}"
     return torch.OutOfMemoryError(message)

@@ -18,6 +18,8 @@ def read_request(
     cache = inputs.pop(name := compat.cache_name(model), None)
     if cause := why_call_unsupported(settings, cache, inputs) or caches.why_kind_unsupported(cache):
         raise Unsupported(cause)
+    if len(input_ids) == 0:
+        raise ValueError(f"input_ids has shape {list(input_ids.shape)}; expected one row or more")
     past = caches.tokens_in(cache)
     fed = _tokens_to_feed(settings, input_ids, past, inputs)
     request = Request(input_ids, settings, inputs, name, cache, past, fed, may_change_model)

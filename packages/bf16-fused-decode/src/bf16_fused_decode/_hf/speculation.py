@@ -1,6 +1,7 @@
 """transformers' keywords for speculation, as the invariant mode reads them."""
 
 import contextlib
+import copy
 import warnings
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from .._engine.drafts import Speculation
 from .._engine.memory import MOST_WIDTH
 from .._model.families import family_of
 from .._model.support import why_not_invariant
+from .._runtime.arguments import integer
 from .._runtime.wrappers import unwrapped
 from .runners import Runners
 from .support import require_generative, setting, why_model_unsupported
@@ -30,7 +32,7 @@ def take_wanted(model: Any, keywords: dict[str, Any]) -> tuple[Wanted | None, di
     assistant, tokenizer = rest.pop("assistant_model", None), rest.pop("assistant_tokenizer", None)
     if (count := _count(model, keywords, _LOOKUP)) is not None:
         longest = _count(model, keywords, "max_matching_ngram_size")
-        return Wanted(count, None, longest), {**rest, _LOOKUP: None}
+        return Wanted(count, None, longest), _without_lookup(model, rest)
     if assistant is None:
         return None, keywords
     require_generative(assistant := unwrapped(assistant))
@@ -47,9 +49,16 @@ def take_wanted(model: Any, keywords: dict[str, Any]) -> tuple[Wanted | None, di
 
 def _count(model: Any, keywords: dict[str, Any], name: str) -> int | None:
     count = setting(model, keywords, name)
-    if count is not None and (not isinstance(count, int) or count < 1):
-        raise ValueError(f"{name} is {count!r}; expected a positive integer")
-    return count
+    return None if count is None else integer(name, count, 1)
+
+
+def _without_lookup(model: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+    """transformers deprecates keywords beside a generation config, so only the model's own needs one."""
+    rest = {name: value for name, value in keywords.items() if name != _LOOKUP}
+    if getattr(rest.get("generation_config"), _LOOKUP, None) is not None:
+        rest["generation_config"] = copy.copy(rest["generation_config"])
+        setattr(rest["generation_config"], _LOOKUP, None)
+    return rest if setting(model, rest, _LOOKUP) is None else {**rest, _LOOKUP: None}
 
 
 def give_up(cause: object) -> None:
