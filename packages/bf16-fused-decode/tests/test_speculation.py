@@ -298,7 +298,9 @@ def test_drafts_that_are_never_right_soon_stop(device, monkeypatch, by):
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 5, 40])
 @pytest.mark.parametrize(
-    "options", [{}, COLD, {"do_sample": True, "top_k": 20, "top_p": 0.9}], ids=str
+    "options",
+    [{}, COLD, {"do_sample": True, "top_k": 20, "top_p": 0.9}],
+    ids=["greedy", "cold", "filtered"],
 )
 @pytest.mark.usefixtures("_any_widths")
 def test_a_real_shape_keeps_its_bits(device, rows, options):
