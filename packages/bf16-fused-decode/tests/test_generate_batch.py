@@ -87,13 +87,14 @@ def test_each_prompt_may_have_its_own_limit_and_drafts(device):
 
 
 @pytest.mark.slow
-def test_transformers_own_manager_is_refused(device):
+def test_transformers_own_manager_is_refused(device, caplog):
     manager = invariant(device).continuous_batching_context_manager(
         Settings(max_new_tokens=2), continuous_batching_config=Batching(**SMALL), warmup=False
     )
     with manager as running:
         running.add_request(PROMPTS[0])
-        assert "invariant" in running.get_result(timeout=60).error
+        running.get_result(timeout=10)
+    assert "ValueError" in caplog.text and "the invariant mode" in caplog.text
 
 
 def test_a_prompt_that_cannot_fit_fails_alone(device, leave_free):

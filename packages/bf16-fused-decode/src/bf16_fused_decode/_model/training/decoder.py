@@ -95,7 +95,12 @@ def _lay_out(decoder: Any, fused: bool, like: Tensor, keywords: dict[str, Any]) 
     if isinstance(mask, Step):
         keywords["position_ids"] = mask.lengths[:, None].long() - 1
         return mask
-    past = caches.tokens_in(cache) if (cache := compat.given_cache(keywords)) is not None else 0
+    if (cache := compat.given_cache(keywords)) is not None and not hasattr(cache, "layers"):
+        raise ValueError(
+            f"the cache is a {type(cache).__name__}; the invariant mode expects one with layers. "
+            "For continuous batching, call generate_batch"
+        )
+    past = 0 if cache is None else caches.tokens_in(cache)
     if past and fused and (windows := windows_of(decoder)):  # before the cache is changed
         require_visible_keys(cache, windows, past)
     packed = packed_texts(like, past, keywords)
