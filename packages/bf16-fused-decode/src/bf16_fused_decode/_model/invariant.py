@@ -1,6 +1,5 @@
 """The invariant mode's ops: each sum has one order, which follows from a token's place in its text."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,11 +7,9 @@ import torch
 
 from .._ops.activation import gated_activation
 from .._ops.chained_linear import DTYPE
-from .._ops.heuristics import queues_rows
 from .._ops.joint_linear import MOST_LAYERS
 from .._ops.lora import add_low_rank
 from .._ops.pages import PAGE
-from .._runtime.hardware import hardware_for
 from . import lora
 from .attending import AttentionOptions, invariant_attention
 from .base_ops import FusedOps, joint, kernel_activation
@@ -92,21 +89,12 @@ class InvariantOps(FusedOps, ModeOps):
     def attend(self, options: AttentionOptions, query: Tensor, layer: Layer) -> Tensor:
         (keys, values, address), rows = layer.pages, layer.rows
         queries = query.transpose(1, 2)
-        bounds, (count, width, _, dim) = rows.bounds, queries.shape
-        if bounds is None and width == 1 and queues_rows(hardware_for(query.device), count, dim):
-            bounds = _one_token_each(count, query.device)
-        whole_rows = bounds is None and width > 1  # as in a step with drafts
+        whole_rows = rows.bounds is None and queries.shape[1] > 1  # as in a step with drafts
         # A row of this view starts at any entry.
         table = rows.table.unfold(0, rows.most_slots // PAGE or len(rows.table) // 2, 1)
         mixed = invariant_attention(
             options, layer.window, queries if whole_rows else queries.flatten(0, 1),
             keys.transpose(1, 2), values.transpose(1, 2), table, rows.spans[2], rows.spans[0],
-            bounds, address,
+            rows.bounds, address,
         )  # fmt: skip
         return mixed if whole_rows else mixed.unflatten(0, queries.shape[:2])
-
-
-@functools.cache
-def _one_token_each(rows: int, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.arange(rows + 1, dtype=torch.int32, device=device)

@@ -102,17 +102,6 @@ def softmax_tiling(card: Hardware, programs: int, lanes: int, stored: int) -> tu
     return warps, 1024 if stored <= 16384 else max(1024, 128 * warps)
 
 
-_QUEUED_ROWS = 128
-
-
-def queues_rows(card: Hardware | None, rows: int, head_dim: int) -> bool:
-    """Whether a step's invariant attention should take its rows as a ragged batch.
-
-    On Hopper, that kernel's copying warps run ahead into the next row, where the other waits at each.
-    """
-    return card is not None and card.arch == 90 and head_dim <= 128 and rows >= _QUEUED_ROWS
-
-
 class LinearTiling(NamedTuple):
     rows: int
     outputs: int
