@@ -75,7 +75,7 @@ def _attend(
     queries = first_query + gl.arange(0, GROUP_QUERIES, ROWS)
     scoring = scoring_of(source, task.row_index, task.row, kv_head, queries, scales, P)
     if H.fp8_dots:
-        state = fp8_state_of(buffers, task, scoring, tile, served, HALF, P, W, H)
+        state = fp8_state_of(buffers, task, scoring, tile, served, HALF, P, W)
     else:
         state = state_of(buffers, partials, task, scoring, tile, served, HALF, P, W, H)
     return state

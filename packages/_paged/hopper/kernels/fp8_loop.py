@@ -14,7 +14,6 @@ from .fp8_operands import DEALT_CHANNELS, rounded_weights
 from .gluon import await_dots, gl, jit, start_dot
 from .rings import GROUP_QUERIES, await_full, release
 from .scores import beside_sums, logits_and_top, start_scores, thread_totals, weights_of
-from .turns import await_turn, pass_turn
 from .widening import gathered
 
 # In powers of two: a tile's largest weight, near the top of e4m3's range, and how far below the
@@ -89,7 +88,6 @@ def fp8_state_of(
     HALF: gl.constexpr,
     P: gl.constexpr,
     W: gl.constexpr,
-    H: gl.constexpr,
 ) -> gl.tuple:
     ROWS: gl.constexpr = scoring.scale.type.layout
     SCORES: gl.constexpr = ROWS.parent
@@ -97,7 +95,6 @@ def fp8_state_of(
     first_query, span, first = task.first_query + HALF * GROUP_QUERIES, task.span, task.span.first
     clear_begin, clear_end = keys_all_see(span, scoring, first_query, GROUP_QUERIES, P)
     bounds, last = (span, clear_begin, clear_end), tile + key_tiles(span, W) - 1
-    both = task.first_query + GROUP_QUERIES < task.row.tokens * P.heads.group
     depth = _DEEPEST if P.softcap or P.alibi else _DEEPEST / scoring.scale  # as a score
 
     key_ring, value_ring = buffers.key_ring, buffers.value_ring
@@ -114,12 +111,8 @@ def fp8_state_of(
         weights, decay, statistics = _weigh(
             scores, statistics, scoring, bounds, first, depth, SUMS, P
         )
-        if H.take_turns:
-            await_turn(HALF, both)
         added, pending = _add_but_last(weights, values, decay, sums)
         next_scores = start_scores(buffers, following, HALF, SCORES)
-        if H.take_turns:
-            pass_turn(HALF, both)
         added += (multiply_add(sums[-1], decay, await_dots(1, deps=[pending])),)
         release(value_ring, each)
         ready = await_dots(0, deps=added + (next_scores,))  # noqa: RUF005  # Triton cannot unpack

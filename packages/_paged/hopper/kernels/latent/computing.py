@@ -43,7 +43,7 @@ def _start_scores(
     pending = gl.zeros([GROUP_QUERIES, KEYS], gl.float32, SCORES)
     for half in gl.static_range(2):
         stage = await_full(rings[half], tile)
-        if P.key_format.element.bytes == 1 and W.tiling.parts == 1:
+        if P.key_format.element.bytes == 1:
             publish_stores()  # the copying group's
         pending = start_dot(
             queries[0].index(0).slice(half * CHANNELS, CHANNELS, 1),

@@ -34,12 +34,7 @@ def _copy_block(
 
 @jit
 def _hand_over(
-    buffers: Buffers,
-    served: gl.tensor,
-    source: QuerySource,
-    task: Task,
-    P: gl.constexpr,
-    W: gl.constexpr,
+    buffers: Buffers, served: gl.tensor, source: QuerySource, task: Task, P: gl.constexpr
 ) -> None:
     """The task and its queries, once the task before has had its last scores."""
     ring, fields = buffers.query_ring, fields_of(task)
@@ -52,7 +47,7 @@ def _hand_over(
     live = queries < task.row.tokens * P.heads.group
     if served > 0:
         CHANNELS: gl.constexpr = P.heads.main_block if P.rope_apart else P.key_format.channels
-        prefetch_bytes(rows[0], live, 2 * CHANNELS, W)
+        prefetch_bytes(rows[0], live, 2 * CHANNELS)
     await_free(ring, served)
     for part in gl.static_range(len(ring.parts)):
         _copy_block(ring.parts[part].index(0), rows[part], live, part * P.heads.main_block, P)
@@ -120,43 +115,23 @@ def _copy_task(
             request_half(buffers, tile, keys, half, P)
             end_copies()
         scales, keys, ids = load_scales(keys, P), locate(cached, first + KEYS, second, P), third
-        if W.tiling.prefetched_keys:
-            prefetch_tile(keys, P, W)
-        _hand_over(buffers, served, source, task, P, W)
+        _hand_over(buffers, served, source, task, P)
         for each in range(tile, end):
             first += KEYS
-            if W.tiling.keys_first:
-                for half in gl.static_range(2):
-                    await_copies(1 - half)
-                    widen_half(buffers, each, scales, half, P, W)
-                for half in gl.static_range(2):
-                    if each + 1 < end:
-                        request_half(buffers, each + 1, keys, half, P)
-                    end_copies()
-                following = (
-                    load_scales(keys, P),
-                    tile_ids(cached, first + 2 * KEYS, FOR_WIDENING, P, W),
-                )
-            else:
-                # A half's copies are in flight while the other half is widened.
-                for half in gl.static_range(2):
-                    await_copies(1)
-                    widen_half(buffers, each, scales, half, P, W)
-                    if each + 1 < end:
-                        request_half(buffers, each + 1, keys, half, P)
-                    end_copies()
-                    if half == 0:
-                        following = (
-                            load_scales(keys, P),
-                            tile_ids(cached, first + 2 * KEYS, FOR_WIDENING, P, W),
-                        )
-            keys = locate(cached, first + KEYS, ids, P)
-            if W.tiling.prefetched_keys:
-                prefetch_tile(keys, P, W)
-            scales, ids = following
+            # A half's copies are in flight while the other half is widened.
+            for half in gl.static_range(2):
+                await_copies(1)
+                widen_half(buffers, each, scales, half, P)
+                if each + 1 < end:
+                    request_half(buffers, each + 1, keys, half, P)
+                end_copies()
+                if half == 0:
+                    following = load_scales(keys, P)
+                    ahead = tile_ids(cached, first + 2 * KEYS, FOR_WIDENING, P, W)
+            scales, keys, ids = following, locate(cached, first + KEYS, ids, P), ahead
     elif W.run > 1:
         page = page_ids(table, first, span.end, P, "")
-        _hand_over(buffers, served, source, task, P, W)
+        _hand_over(buffers, served, source, task, P)
         for each in range(tile, end):
             following = page_ids(table, first + KEYS, span.end, P, "")
             if (first >= span.begin) & (first + KEYS <= span.end) & is_known(pool, page, P):
@@ -169,8 +144,8 @@ def _copy_task(
     else:
         ids = tile_ids(cached, first, _FOR_COPYING, P, W)
         if served > 0:
-            prefetch_tile(locate(cached, first, ids, P), P, W)
-        _hand_over(buffers, served, source, task, P, W)
+            prefetch_tile(locate(cached, first, ids, P), P)
+        _hand_over(buffers, served, source, task, P)
         for each in range(tile, end):
             keys = locate(cached, first, ids, P)
             first += KEYS

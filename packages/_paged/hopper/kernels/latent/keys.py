@@ -70,7 +70,7 @@ def locate(source: KeySource, first: gl.tensor, ids: gl.tensor, P: gl.constexpr)
 
 
 @jit
-def prefetch_bytes(rows, live: gl.tensor, BYTES: gl.constexpr, W: gl.constexpr) -> None:
+def prefetch_bytes(rows, live: gl.tensor, BYTES: gl.constexpr) -> None:
     """Into the L2. A row's threads share its lines."""
     LAYOUT: gl.constexpr = rows.type.layout.parent
     THREADS: gl.constexpr = LAYOUT.threads_per_warp[1]
@@ -79,41 +79,27 @@ def prefetch_bytes(rows, live: gl.tensor, BYTES: gl.constexpr, W: gl.constexpr) 
     live = gl.convert_layout(live, starts.type.layout)
     threads = gl.arange(0, THREADS, gl.SliceLayout(0, SPREAD))[None, :]
     starts = starts[:, None]
-    if W.tiling.prefetched_keys == 64:
-        gl.inline_asm_elementwise(
-            "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $3; mov.b32 $0, 0; }",
-            "=r,l,r,r",
-            [
-                starts.to(gl.int64),
-                (live[:, None] & (threads == 0)).to(gl.int32),
-                threads * 0 + BYTES // 16 * 16,
-            ],
-            gl.int32,
-            False,
-            1,
-        )
-    else:
-        REACH: gl.constexpr = BYTES + _LINE_BYTES - 16  # a row may start anywhere in a line
-        for first in gl.static_range(0, REACH, THREADS * _LINE_BYTES):
-            steps = first + threads * _LINE_BYTES
-            prefetch(starts + gl.minimum(steps, BYTES - 16), live[:, None] & (steps < REACH))
+    REACH: gl.constexpr = BYTES + _LINE_BYTES - 16  # a row may start anywhere in a line
+    for first in gl.static_range(0, REACH, THREADS * _LINE_BYTES):
+        steps = first + threads * _LINE_BYTES
+        prefetch(starts + gl.minimum(steps, BYTES - 16), live[:, None] & (steps < REACH))
 
 
 @jit
-def prefetch_tile(keys: Keys, P: gl.constexpr, W: gl.constexpr) -> None:
+def prefetch_tile(keys: Keys, P: gl.constexpr) -> None:
     F: gl.constexpr = P.key_format
     if is_v4(F):
         ROW: gl.constexpr = v4_row(F)
         if has_two_formats(P):
             EXTRA_FORMAT: gl.constexpr = P.extra_format
-            prefetch_bytes(keys.rows, keys.live & keys.in_extra, v4_row(EXTRA_FORMAT).row_bytes, W)
-            prefetch_bytes(keys.rows, keys.live & ~keys.in_extra, ROW.row_bytes, W)
+            prefetch_bytes(keys.rows, keys.live & keys.in_extra, v4_row(EXTRA_FORMAT).row_bytes)
+            prefetch_bytes(keys.rows, keys.live & ~keys.in_extra, ROW.row_bytes)
         elif ROW.scales_apart:
-            prefetch_bytes(keys.rows, keys.live, ROW.data_bytes, W)
+            prefetch_bytes(keys.rows, keys.live, ROW.data_bytes)
             prefetch(keys.scales, keys.live)
         else:
-            prefetch_bytes(keys.rows, keys.live, ROW.row_bytes, W)
+            prefetch_bytes(keys.rows, keys.live, ROW.row_bytes)
     elif F.layout == "tiled":
-        prefetch_bytes(keys.rows, keys.live, _ROPE_OFFSET + 2 * (F.channels - _TILED_LATENT), W)
+        prefetch_bytes(keys.rows, keys.live, _ROPE_OFFSET + 2 * (F.channels - _TILED_LATENT))
     else:
-        prefetch_bytes(keys.rows, keys.live, F.channels * F.element.bytes, W)
+        prefetch_bytes(keys.rows, keys.live, F.channels * F.element.bytes)

@@ -17,7 +17,6 @@ from ..gluon import (
     constexpr_function,
     gl,
     jit,
-    publish_stores,
     start_copy,
 )
 from ..rings import await_free, channels_of, stage_of
@@ -237,15 +236,8 @@ def _firsts(half: int, P: Problem) -> tuple[int, ...]:
 
 @jit
 def widen_half(
-    buffers: Buffers,
-    tile: gl.tensor,
-    scales: Scales,
-    HALF: gl.constexpr,
-    P: gl.constexpr,
-    W: gl.constexpr,
+    buffers: Buffers, tile: gl.tensor, scales: Scales, HALF: gl.constexpr, P: gl.constexpr
 ) -> None:
     """The leader publishes these stores, since a fence here would wait for the loads in flight."""
     _widen(buffers, stage_of(buffers.key_rings[HALF], tile), scales, _firsts(HALF, P), P)
-    if W.tiling.parts == 2:
-        publish_stores()
     announce_stores(buffers.key_rings[HALF], tile)

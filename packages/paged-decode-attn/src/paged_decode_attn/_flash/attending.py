@@ -42,8 +42,8 @@ class Options(NamedTuple):
 
 
 def options_from(**given: Any) -> Options:
-    for name in given.keys() - Options._fields - _HINTS:
-        if given[name] is not None:
+    for name, value in given.items():
+        if value is not None and name not in Options._fields and name not in _HINTS:
             raise ValueError(f"{name} is not supported by this adapter; expected None")
     return Options(**{n: x for n, x in given.items() if n in Options._fields and x is not None})
 
