@@ -22,7 +22,7 @@ from recorded import (
 )
 
 BLOCK = re.compile(r"(<!-- figures: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
-VERSIONS = ("torch", "triton", "transformers", "trl", "flashinfer", "vllm")
+VERSIONS = ("torch", "triton", "transformers", "trl", "flashinfer", "vllm", "fa4")
 JOB_TABLES = {
     "sampling": ("sampling", {"ours": "tokens/s"}),
     "second-turn": ("model", {"ms": "ms"}),
@@ -208,6 +208,23 @@ def gains(name: str, table: str) -> str:
     return summary([best_peer(row)[0] / row["device_us"]["ours"] for row in rows_of(name, table)])
 
 
+def time_ratios(name: str, table: str, base_name: str, base_table: str) -> list[float]:
+    """Our times as multiples of those in another table of the same cases."""
+    pairs = zip(rows_of(name, table), rows_of(base_name, base_table), strict=True)
+    return [row["device_us"]["ours"] / base["device_us"]["ours"] for row, base in pairs]
+
+
+def newest_triton_table(names: list[str]) -> str:
+    def cells(name: str) -> list[str]:
+        tables = dict.fromkeys(row["table"] for row in recorded(name)["rows"])
+        ratios = [
+            x for table in tables for x in time_ratios(f"{name}-triton-3.9", table, name, table)
+        ]
+        return [name, summary(ratios), f"{sum(ratio > 1.05 for ratio in ratios)} of {len(ratios)}"]
+
+    return markdown(["benchmark", "time with 3.9", "rows over 1.05x"], map(cells, names))
+
+
 def invariant_table() -> str:
     """The mode's speed as a multiple of each other column's."""
     peers = ["default", "fa3", "fa3-1"]
@@ -272,9 +289,17 @@ def headlines(name: str) -> list[list[str]]:
         ours, copy = (largest["device_us"][contender] for contender in ("ours", "copy"))
         speed = f"{copy / ours:.2f}x ({largest['size'] / ours / 1e6:.2f} TB/s)"
         return [["MLA's FP8 pack", speed, "a copy of as many bytes"]]
+    if name == "paged-h100":
+        peers = "the best of FlashAttention-3 and FlashInfer"
+        return [["Paged decode", gains(name, "decode"), peers]]
+    four_bits = [
+        1 / ratio for ratio in time_ratios("caches", "decode-nvfp4", "caches", "decode-fp8")
+    ]
     return [
-        ["Paged decode", gains("paged", "decode"), "the best of FlashAttention-3 and FlashInfer"],
+        ["Paged decode", gains("paged", "decode"), "FlashAttention-3"],
+        ["Paged decode on a 4-bit cache", summary(four_bits), "our own FP8 cache"],
         ["Prompts and chunks", gains("prompts", "prefill"), "FlashAttention-3"],
+        ["The same in FP8", gains("prompts", "prefill-fp8-dots"), "FlashAttention-3 in FP8"],
         ["MLA", gains("latent", "dense"), "the best of FlashAttention-3 and FlashMLA"],
         ["Sparse MLA", gains("latent", "sparse"), "FlashMLA"],
     ]
@@ -290,6 +315,8 @@ def block(request: str) -> str:
     match request.split():
         case ["headlines", *names]:
             return headline_table(names)
+        case ["triton-3.9", *names]:
+            return newest_triton_table(names)
         case [name, "conditions"]:
             return conditions(name)
         case ["invariant"]:

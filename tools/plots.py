@@ -4,9 +4,9 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from recorded import best_peer, job_rows, rows_of
+from recorded import job_rows, rows_of
 
-PEERS = {"fa3": "FlashAttention-3", "xqa": "FlashInfer XQA", "fa2": "FlashInfer fa2"}
+ATTENTION = {"ours": "ours", "fa3": "FlashAttention-3"}
 COLOURS = ("#0b62c4", "#777777", "#c0c0c0")
 
 
@@ -14,10 +14,7 @@ def plot_headlines(path: Path) -> None:
     figure = Figure(figsize=(12, 4.2), layout="constrained")
     left, right = figure.subplots(1, 2, width_ratios=[3, 2])
     paged = {
-        f"{row['label']} ({PEERS[best_peer(row)[1]]})": {
-            "ours": row["size"] / row["device_us"]["ours"] / 1e6,
-            "peer": row["size"] / best_peer(row)[0] / 1e6,
-        }
+        row["label"]: {name: row["size"] / time / 1e6 for name, time in row["device_us"].items()}
         for row in rows_of("paged", "decode")
     }
     jobs = {
@@ -28,7 +25,7 @@ def plot_headlines(path: Path) -> None:
         (
             left,
             paged,
-            {"ours": "ours", "peer": "the row's best peer"},
+            ATTENTION,
             "Paged decode (rows x keys), TB/s",
         ),
         (
@@ -56,9 +53,9 @@ def plot_headlines(path: Path) -> None:
 def plot_new_tokens(path: Path) -> None:
     figure, rows = Figure(figsize=(7, 4), layout="constrained"), rows_of("prompts", "chunks")
     axes, tokens = figure.subplots(), [int(row["label"]) for row in rows]
-    for name, colour in zip(("ours", "fa3"), COLOURS, strict=False):
+    for name, colour in zip(ATTENTION, COLOURS, strict=False):
         times = [row["device_us"][name] for row in rows]
-        axes.plot(tokens, times, ".-", label=PEERS.get(name, name), color=colour)
+        axes.plot(tokens, times, ".-", label=ATTENTION[name], color=colour)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:.0f}")
     axes.set(xlabel="new tokens over 32768 keys", ylabel="microseconds", ylim=0)

@@ -16,11 +16,11 @@ def recorded(name: str) -> Any:
 
 def rows_of(name: str, table: str) -> list[Any]:
     rows = [row for row in recorded(name)["rows"] if row["table"] == table]
-    return list(map(_with_flashinfer, rows)) if name == "paged" else rows
+    return list(map(_with_flashinfer, rows)) if name == "paged-h100" else rows
 
 
 def _with_flashinfer(row: Any) -> Any:
-    """Its kernels take minutes to build, so a run without it takes an earlier one's times."""
+    """Its kernels take minutes to build, so it has a run of its own on that kind of card."""
     apart = {(r["table"], r["label"]): r["device_us"] for r in recorded("flashinfer")["rows"]}
     times = apart.get((row["table"], row["label"]), {})
     missing = {name: time for name, time in times.items() if name not in row["device_us"]}

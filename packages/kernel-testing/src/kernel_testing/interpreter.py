@@ -31,6 +31,7 @@ def use_interpreter(checked_modules: str = "") -> None:
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     _bounds.check_accesses(checked_modules)
     _mend_calls(interpreter)
+    _keep_named_tuples()
     interpreter.computes_like_gpu = True
 
 
@@ -76,6 +77,20 @@ def _mend_calls(interpreter: Any) -> None:
 
     # Programs run in order, so there is nothing to wait for.
     cuda.gdc_wait = cuda.gdc_launch_dependents = lambda: None
+
+
+def _keep_named_tuples() -> None:
+    """Triton 3.6 gives a constexpr function a plain tuple for one, unless it comes as a constexpr."""
+    from triton.language import constexpr
+    from triton.runtime.jit import ConstexprFunction
+
+    call = ConstexprFunction.__call__
+
+    def with_constexprs(function: Any, *arguments: Any, **keywords: Any) -> Any:
+        kept = (constexpr(x) if hasattr(x, "_fields") else x for x in arguments)
+        return call(function, *kept, **keywords)
+
+    ConstexprFunction.__call__ = with_constexprs
 
 
 @contextlib.contextmanager
