@@ -53,10 +53,10 @@ def _decode_tensors(given: Given) -> list[torch.Tensor]:
 
 
 def our_decode(given: Given) -> Callable[[], torch.Tensor]:
-    query, cache, slots, *extra = _decode_tensors(given)
+    query, cache, slots, extra, extra_slots = _decode_tensors(given)
     attend = functools.partial(
         flash_mla.flash_mla_with_kvcache, query, cache, None, None, 512, None, None, SCALE, False,
-        True, slots, given["sinks"], *extra, out=torch.empty_like(query),
+        True, slots, given["sinks"], extra, extra_slots, out=torch.empty_like(query),
     )  # fmt: skip
     return lambda: attend()[0][:, 0]
 
