@@ -35,6 +35,12 @@ def _mixes_swizzles(card: Hardware, problem: Problem) -> bool:
     return card.arch == 90 and len(widths) > 1 and not own_buffers
 
 
+def _needs_older_dots(card: Hardware, problem: Problem) -> bool:
+    """Tiles of up to 32 queries take those. Triton cannot pipeline NVFP4 into sm_100's own dots."""
+    nvfp4 = problem.key_format.layout == "nvfp4"
+    return (nvfp4 and card.arch == 100) or _mixes_swizzles(card, problem)
+
+
 def tiling_for(card: Hardware, problem: Problem, queries: int) -> Tiling:
     """For rows of `queries`, their tokens times the group."""
     if problem.order:
@@ -61,15 +67,16 @@ def _free_tiling(card: Hardware, problem: Problem, queries: int) -> Tiling:
     heads, key_bytes = problem.heads, _key_bytes(problem)
     fp8, tiled = problem.key_format.element.bytes == 1, problem.key_format.layout in SCALED_LAYOUTS
     widest = WIDEST_QUERIES if heads.value_block <= 256 else 16
-    if _mixes_swizzles(card, problem):
+    if _needs_older_dots(card, problem):
         widest = min(widest, 32)
     # On sm_100, Triton 3.9 sends FP8 tiles of 8 queries through tensor memory, and spills.
-    narrowest = 16 if fp8 and card.arch == 100 else 8
+    nvfp4 = problem.key_format.layout == "nvfp4"
+    narrowest = 16 if fp8 and not nvfp4 and card.arch == 100 else 8
     tile = max(power_of_two_above(min(queries, widest)), narrowest)
     # A dot of 64 queries takes its keys from shared memory, where pairs of bytes gain nothing.
     wide_enough = min(heads.main_block, heads.value_block) >= 32
     parts = 2 if fp8 and not tiled and tile < 64 and wide_enough else 1
-    if problem.key_format.layout == "nvfp4":
+    if nvfp4:
         if tile < 64:
             return _nvfp4_tiling(card, problem, tile)
         parts = 4
@@ -136,4 +143,4 @@ def prompt_tiling(card: Hardware, problem: Problem) -> Tiling:
     fits = (
         heads.value_block != 256 and not heads.values_in_keys and room <= 0.9 * card.shared_memory
     )
-    return wide if fits and not _mixes_swizzles(card, problem) else usual
+    return wide if fits and not _needs_older_dots(card, problem) else usual
