@@ -292,9 +292,7 @@ def headlines(name: str) -> list[list[str]]:
     if name == "paged-h100":
         peers = "the best of FlashAttention-3 and FlashInfer"
         return [["Paged decode", gains(name, "decode"), peers]]
-    four_bits = [
-        1 / ratio for ratio in time_ratios("caches", "decode-nvfp4", "caches", "decode-fp8")
-    ]
+    four_bits = time_ratios("caches", "decode-fp8", "caches", "decode-nvfp4")
     return [
         ["Paged decode", gains("paged", "decode"), "FlashAttention-3"],
         ["Paged decode on a 4-bit cache", summary(four_bits), "our own FP8 cache"],

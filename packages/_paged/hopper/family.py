@@ -3,7 +3,6 @@
 import functools
 import warnings
 
-from ..._runtime.formats import CacheFormat
 from ..._runtime.hardware import Hardware
 from ..._runtime.launch import Kernel
 from ..._runtime.plan import Plan
@@ -47,11 +46,6 @@ def fits_hopper(problem: Problem) -> bool:
     return max(problem.key_format.channels, problem.heads.value_block) <= 256
 
 
-def _has_scales_in_words(stored: CacheFormat) -> bool:
-    """A copy to shared memory moves four bytes or more."""
-    return stored.block_scales is None or stored.block_scales.channels % 4 == 0
-
-
 def hopper_keys(problem: Problem) -> int:
     """A thread holds 128 sums of the widest head, which leaves registers for 64 keys."""
     heads = in_whole_lines(problem).heads
@@ -64,7 +58,8 @@ class HopperFamily:
 
     def serves(self, card: Hardware, problem: Problem) -> int:
         whole = not (problem.sparse or problem.rope_apart)
-        whole &= all(map(_has_scales_in_words, (problem.key_format, problem.value_format)))
+        if problem.key_format.block_scales:  # a copy to shared memory moves four bytes or more
+            whole &= problem.key_format.scales_in_words and problem.value_format.scales_in_words
         return LONGEST_ROW if fits_hopper(problem) and whole and runs_gluon(card, problem) else 0
 
     suits = serves

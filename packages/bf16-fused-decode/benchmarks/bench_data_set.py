@@ -11,19 +11,17 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 from bench_generate import seconds
 from bench_jobs import PLAIN_SAMPLING, SHARED_CARD, Row, model_of, run_tables, trial_of
 from bf16_fused_decode import accelerate, last_run
+from bf16_fused_decode._engine.memory import free_bytes
 from jobs import DATA_SET, Call, timed_calls, warm_up_calls
 from kernel_testing.engines import time_vllms
 
 MEMORY = 32 << 30  # which holds about a third of the rows. vLLM's passes get more beside it
 
 
-def call_seconds(model: Any, call: Call, memory: int) -> float:
-    free = (
-        torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    )
+def call_seconds(model: Any, call: Call) -> float:
     configs = (
         GenerationConfig(**PLAIN_SAMPLING),
-        ContinuousBatchingConfig(max_memory_percent=memory / free),
+        ContinuousBatchingConfig(max_memory_percent=MEMORY / free_bytes(model.device)),
     )
     results: dict[str, Any] = {}
     generate = functools.partial(model.generate_batch, call.prompts, *configs)
@@ -37,15 +35,11 @@ def call_seconds(model: Any, call: Call, memory: int) -> float:
 def ours() -> Iterator[Row]:
     model = accelerate(model_of(DATA_SET.shape), invariant=True)
     ((call,),), (warm_up,) = timed_calls(DATA_SET), warm_up_calls(DATA_SET)
-    call_seconds(model, warm_up, MEMORY)
-    yield timed_row(model, call)
-
-
-def timed_row(model: Any, call: Call) -> Row:
+    call_seconds(model, warm_up)
     torch.cuda.reset_peak_memory_stats()
-    return {
+    yield {
         "label": "data set",
-        "seconds": call_seconds(model, call, MEMORY),
+        "seconds": call_seconds(model, call),
         "gb": torch.cuda.max_memory_allocated() / 1e9,
         "prompt_tokens": sum(map(len, call.prompts)),
         "new_tokens": sum(call.answers),
