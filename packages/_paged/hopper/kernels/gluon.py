@@ -25,5 +25,3 @@ group_barrier = _first_of(language, "barrier", "thread_barrier")
 start_box = _first_of(hopper.tma, "async_load", "async_copy_global_to_shared")
 reinterpret = _first_of(language.shared_memory_descriptor, "reinterpret", "_reinterpret")
 TensorDescriptor: Any = host.TensorDescriptor
-end_copies: Any = hopper.async_copy.commit_group  # closes a group of a thread's copies
-await_copies: Any = hopper.async_copy.wait_group

@@ -26,8 +26,8 @@ def _attend(
     P: gl.constexpr,
     W: gl.constexpr,
 ) -> None:
-    # Of 504 for a thread of each group; the leader has the rest.
-    COPYING_REGISTERS: gl.constexpr = 104 if P.key_format.element.bytes == 1 else 88
+    # Of 504 for a thread of each group; the leader has the rest. FP8 waits in the copier's.
+    COPYING_REGISTERS: gl.constexpr = 128 if P.key_format.element.bytes == 1 else 88
     buffers = allocate(source.query.dtype.element_ty, P, W)
     wait_for_previous(W.dependent_launch)
     let_next_start(W.dependent_launch)

@@ -30,7 +30,7 @@ def allocate(DTYPE: gl.constexpr, P: gl.constexpr, W: gl.constexpr) -> Buffers:
     MAIN: gl.constexpr = P.heads.main_block
     TAIL: gl.constexpr = P.heads.tail_block
     COPIERS: gl.constexpr = GROUP_THREADS + 1  # each thread's copies, and the group's stores
-    FILLERS: gl.constexpr = 1 if P.key_format.element.bytes == 1 or W.run > 1 else COPIERS
+    FILLERS: gl.constexpr = 1 if W.run > 1 else COPIERS
     return Buffers(
         _ring(parts_for(DTYPE, 1, GROUP_QUERIES, MAIN, TAIL), COPIERS, 2),
         (

@@ -15,11 +15,11 @@ from ....kernels.tasks import (
     task_counts,
 )
 from ..boxes import copy_boxes
-from ..gluon import await_copies, end_copies, gl, group_barrier, jit, mbarrier, start_copy
+from ..gluon import gl, group_barrier, jit, mbarrier, start_copy
 from ..rings import BY_ROWS, EVERYWHERE, GROUP_QUERIES, await_free, channels_of
 from .buffers import Buffers, announce_copies
 from .keys import Keys, KeySource, locate, prefetch_bytes, prefetch_tile, tile_ids
-from .widening import FOR_WIDENING, load_scales, request_half, widen_half
+from .widening import FOR_WIDENING, fetch_tile, widen_tile
 
 _FOR_COPYING = gl.constexpr(gl.SliceLayout(1, BY_ROWS.value))
 
@@ -108,27 +108,16 @@ def _copy_task(
     cached = KeySource(Pool(pool.key_cache, pool.key_cache, table, pool.pages), extra, span)
     if P.key_format.element.bytes == 1:
         ids = tile_ids(cached, first, FOR_WIDENING, P, W)
-        second = tile_ids(cached, first + KEYS, FOR_WIDENING, P, W)
-        third = tile_ids(cached, first + 2 * KEYS, FOR_WIDENING, P, W)
+        ahead = tile_ids(cached, first + KEYS, FOR_WIDENING, P, W)
         keys = locate(cached, first, ids, P)
-        for half in gl.static_range(2):
-            request_half(buffers, tile, keys, half, P)
-            end_copies()
-        scales, keys, ids = load_scales(keys, P), locate(cached, first + KEYS, second, P), third
+        stored = fetch_tile(keys, P)
         _hand_over(buffers, served, source, task, P)
         for each in range(tile, end):
             first += KEYS
-            # A half's copies are in flight while the other half is widened.
-            for half in gl.static_range(2):
-                await_copies(1)
-                widen_half(buffers, each, scales, half, P)
-                if each + 1 < end:
-                    request_half(buffers, each + 1, keys, half, P)
-                end_copies()
-                if half == 0:
-                    following = load_scales(keys, P)
-                    ahead = tile_ids(cached, first + 2 * KEYS, FOR_WIDENING, P, W)
-            scales, keys, ids = following, locate(cached, first + KEYS, ids, P), ahead
+            following = locate(cached, first, ahead, P)
+            ahead = tile_ids(cached, first + KEYS, FOR_WIDENING, P, W)
+            prefetch_tile(following, P)
+            stored, keys = widen_tile(buffers, each, keys, stored, following, P), following
     elif W.run > 1:
         page = page_ids(table, first, span.end, P, "")
         _hand_over(buffers, served, source, task, P)
