@@ -6,36 +6,24 @@ JSON file under `packages/*/benchmarks/results/`.
 
 import argparse
 import re
-import statistics
 import sys
-from collections.abc import Iterable
 from typing import Any
 
+import generate_tables
 from recorded import (
     ROOT,
     best_peer,
+    data_set_rows,
     engine_loads,
-    generate_rows,
+    grpo_rows,
     job_rows,
     recorded,
     rows_of,
 )
+from tables import markdown, number, plain_table, summary
 
 BLOCK = re.compile(r"(<!-- figures: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 VERSIONS = ("torch", "triton", "transformers", "trl", "flashinfer", "vllm", "fa4")
-JOB_TABLES = {
-    "sampling": ("sampling", {"ours": "tokens/s"}),
-    "second-turn": ("model", {"ms": "ms"}),
-    "training": ("model", {"ms": "ms", "mb": "peak MB"}),
-}
-
-
-def markdown(header: list[str], rows: Iterable[list[str]]) -> str:
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in [header, ["---"] * len(header), *rows])
-
-
-def number(value: float | None, digits: int = 1) -> str:
-    return "" if value is None else f"{value:.{digits}f}"
 
 
 def conditions(name: str) -> str:
@@ -91,116 +79,6 @@ def comparison(name: str, *tables: str) -> str:
         return [label, number(first[label]), *ratios]
 
     return markdown(["case", *tables], map(cells, others[0]))
-
-
-def uses_table() -> str:
-    columns = {"ours": "**default**", "invariant": "**invariant**", "untouched": "untouched"}
-    columns.update(ours_mb="default MB", untouched_mb="untouched MB")
-    lines = (
-        [row["label"], row["tier"], *(number(row.get(name), 0) for name in columns)]
-        for row in recorded("uses")["rows"]
-    )
-    return markdown(["use", "tier", *columns.values()], lines)
-
-
-def plain_table(rows: list[Any], first: str, columns: dict[str, str]) -> str:
-    """`columns` are the rows' keys, each with its heading."""
-    lines = ([row["label"], *(number(row[name], 0) for name in columns)] for row in rows)
-    return markdown([first, *columns.values()], lines)
-
-
-def jobs_table() -> str:
-    def cells(row: Any) -> list[str]:
-        modes = (
-            f"{row[mode]:.3g} (**{row['vllm'] / row[mode]:.2f}x**), {row[f'{mode}_gb']:.1f} GB"
-            for mode in ("ours", "invariant")
-        )
-        return [row["label"], f"{row['vllm']:.3g}", *modes, f"{row['vllm-invariant']:.3g}"]
-
-    header = ["job", "vLLM", "default", "invariant", "vLLM, batch-invariant"]
-    return markdown(header, map(cells, job_rows()))
-
-
-def grpo_table() -> str:
-    (ours,), (stock,) = (recorded(name)["rows"] for name in ("grpo", "grpo-stock"))
-    (rollout,) = (row["vllm"] for row in job_rows() if row["label"] == "rollout")
-    with_vllm = {"rollout": rollout, "seconds": rollout + stock["seconds"] - stock["rollout"]}
-    named = {"**ours, invariant**": ours, "stock TRL": stock}
-    named["vLLM's rollout plus stock TRL's update"] = with_vllm
-
-    def cells(label: str, row: Any) -> list[str]:
-        times = row["rollout"], row["seconds"] - row["rollout"], row["seconds"], row.get("gb")
-        return [label, *map(number, times), f"{row['seconds'] / ours['seconds']:.2f}x"]
-
-    header = ["trainer", "rollout", "the rest", "step", "peak GB", "time over ours"]
-    return markdown(header, (cells(*item) for item in named.items()))
-
-
-_MODEL_RESULTS = [
-    *("fused", "own step", "own step, with no cache", "no graph", "untouched", "refused"),
-    *("no static cache", "not built", "FAILED"),
-]
-# By words of their messages, which also name a module.
-_INVARIANT_REFUSALS = {
-    "runs convolution": "a convolution",
-    "no fixed order": "another sum that we do not own",
-    "reads its mask itself": "attention outside transformers' interface",
-    "counts the tokens itself|own positions": "positions that are not the text's",
-    "causal or windows|mask shows more": "another kind of mask",
-}
-
-
-def delta_table() -> str:
-    vllm = {row["label"]: row["seconds"] for row in rows_of("delta-vllm", "vllm")}
-
-    def cells(row: Any) -> list[str]:
-        ours, peer = row["seconds"], vllm[row["label"]]
-        invariant = f"{ours:.3g} (**{peer / ours:.2f}x**), {row['gb']:.1f} GB"
-        return [row["label"], f"{peer:.3g}", invariant, f"{row['limit'] / ours:.0%}"]
-
-    header = ["job", "vLLM", "invariant", "of the memory limit"]
-    return markdown(header, map(cells, rows_of("delta", "jobs")))
-
-
-def models_table(mode: str) -> str:
-    groups: dict[tuple[str, str], list[str]] = {}
-    for row in recorded("models")["rows"]:
-        model, outcome = row["model"], row if mode == "default" else row[mode]
-        result, reason = outcome["result"], ""
-        if result in ("untouched", "no graph"):
-            reason = re.split(r", at | \(", outcome["reason"])[0]
-        elif result == "refused":
-            causes = (
-                x for key, x in _INVARIANT_REFUSALS.items() if re.search(key, outcome["reason"])
-            )
-            reason = next(causes, "other causes")
-        groups.setdefault((result, reason), []).append(model)
-    lines = (
-        [": ".join(filter(None, key)), str(len(groups[key])), ", ".join(groups[key])]
-        for key in sorted(groups, key=lambda key: _MODEL_RESULTS.index(key[0]))
-    )
-    return markdown([f"{mode} mode", "count", "model types"], lines)
-
-
-def generate_table() -> str:
-    columns = ["ours", "eager", "sdpa", "compiled", "graph"]
-    return markdown(
-        ["shape", "case", *columns, "cache length", "set-up"],
-        (
-            [
-                row["shape"],
-                row["case"],
-                *(number(row.get(name), 0) for name in columns),
-                str(row["cache_length"]),
-                number(row["ours_set_up_s"]),
-            ]
-            for row in generate_rows()
-        ),
-    )
-
-
-def summary(ratios: list[float]) -> str:
-    return f"{statistics.geometric_mean(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def gains(name: str, table: str) -> str:
@@ -284,6 +162,25 @@ def headlines(name: str) -> list[list[str]]:
             [work, summary([row[peer] / row[mode] for row in job_rows()]), over]
             for work, mode, peer, over in pairs
         ]
+    if name == "data-set":
+        ours, vllm = (row["seconds"] for row in data_set_rows())
+        return [["2000 uneven prompts in one `generate_batch`", f"{vllm / ours:.2f}x", "vLLM"]]
+    if name == "grpo":
+        ours, stock, with_vllm = (row["seconds"] for row in grpo_rows())
+        return [
+            [
+                "A GRPO step with equal bits in the sampler and the trainer",
+                f"{stock / ours:.0f}x",
+                "stock TRL",
+            ],
+            ["The same", f"{with_vllm / ours:.2f}x", "vLLM's rollout plus stock TRL's update"],
+        ]
+    if name == "drafts":
+        copied = [row for row in rows_of(name, "replays") if row["label"] in ("editing", "quoting")]
+        speed_up = summary([row["plain"] / row["lookup"] for row in copied])
+        return [
+            ["Editing and quoting with drafts, on replayed text", speed_up, "our own plain steps"]
+        ]
     if name == "mla":
         largest = max(rows_of("mla", "pack"), key=lambda row: row["size"])
         ours, copy = (largest["device_us"][contender] for contender in ("ours", "copy"))
@@ -324,24 +221,32 @@ def block(request: str) -> str:
         case ["perplexity"]:
             return perplexity_table()
         case ["uses"]:
-            return uses_table()
+            return generate_tables.uses_table()
         case ["grpo"]:
-            return grpo_table()
+            return generate_tables.grpo_table()
         case ["delta"]:
-            return delta_table()
+            return generate_tables.delta_table()
+        case ["batch-1"]:
+            return generate_tables.batch_1_table()
+        case ["drafts", "replays"]:
+            return generate_tables.replays_table()
+        case ["drafts", "costs"]:
+            return generate_tables.draft_costs_table()
+        case ["data-set"]:
+            return generate_tables.data_set_table()
         case ["models", mode]:
-            return models_table(mode)
+            return generate_tables.models_table(mode)
         case ["mla", "pack-sweep"]:
             return sweep_table()
         case ["host"]:
             columns = {"repeated": "repeated", "new": "new size"}
             return plain_table(recorded("host")["rows"], "call", columns)
         case ["jobs", "jobs"]:
-            return jobs_table()
+            return generate_tables.jobs_table()
         case ["jobs" | "jobs-training" | "delta-training" as name, table]:
-            return plain_table(rows_of(name, table), *JOB_TABLES[table])
+            return plain_table(rows_of(name, table), *generate_tables.JOB_TABLES[table])
         case ["generate"]:
-            return generate_table()
+            return generate_tables.generate_table()
         case ["batching"]:
             rates = recorded("batching")["rates"]
             return markdown(list(rates), [[number(rate, 0) for rate in rates.values()]])

@@ -42,6 +42,19 @@ def job_rows() -> list[Any]:
     return list(rows.values())
 
 
+def data_set_rows() -> tuple[Any, Any]:
+    """Ours and vLLM's."""
+    return rows_of("data-set", "ours")[0], rows_of("data-set-vllm", "vllm")[0]
+
+
+def grpo_rows() -> tuple[Any, Any, Any]:
+    """Ours, stock TRL's, and the latter with vLLM's time for the rollout."""
+    (ours,), (stock,) = (recorded(name)["rows"] for name in ("grpo", "grpo-stock"))
+    (rollout,) = (row["vllm"] for row in job_rows() if row["label"] == "rollout")
+    with_vllm = {"rollout": rollout, "seconds": rollout + stock["seconds"] - stock["rollout"]}
+    return ours, stock, with_vllm
+
+
 def engine_loads(name: str) -> dict[str, dict[str, Any]]:
     """For each load in vLLM, the row of each back end."""
     loads: dict[str, dict[str, Any]] = {}

@@ -8,13 +8,22 @@ from collections.abc import Callable, Iterator
 import torch
 import transformers
 
-from bench_jobs import PLAIN_SAMPLING, Row, job_seconds, model_of, run_tables, training, trial_of
+from bench_jobs import (
+    GIGABYTE,
+    PLAIN_SAMPLING,
+    Row,
+    job_seconds,
+    least_step_seconds,
+    model_of,
+    run_tables,
+    training,
+    trial_of,
+)
 from bf16_fused_decode import accelerate, restore
 from jobs import JOBS, timed_calls
-from kernel_testing.bench.floor import floor_us
 from kernel_testing.engines import time_vllms
 
-SHAPE, GIGABYTE = "Qwen3.5-4B", 10**9
+SHAPE = "Qwen3.5-4B"
 DELTA_JOBS = {
     "short": JOBS["short, 1B"]._replace(shape=SHAPE),
     "rollout": JOBS["rollout"]._replace(shape=SHAPE),
@@ -23,8 +32,7 @@ DELTA_JOBS = {
 
 def jobs() -> Iterator[Row]:
     model = accelerate(model_of(SHAPE), invariant=True)
-    # The least time for a step: the head reads the embeddings, so it reads every weight.
-    step = sum(x.nbytes for x in model.parameters()) / GIGABYTE * floor_us(GIGABYTE) / 1e6
+    step = least_step_seconds(model)
     for label, job in DELTA_JOBS.items():
         time = job_seconds(model, job, PLAIN_SAMPLING if job.samples else {})
         steps, gb = (

@@ -14,6 +14,7 @@ from bench_generate import seconds
 from bf16_fused_decode import accelerate, last_run, restore, token_logprobs
 from jobs import JOBS, Call, Draw, Job, timed_calls, uneven, warm_up_calls
 from kernel_testing.bench import argument_parser, report
+from kernel_testing.bench.floor import floor_us
 from kernel_testing.engines import Load, Trial, time_vllms
 from kernel_testing.inputs.models import REAL_SHAPES, cache_of, random_config, random_model
 
@@ -30,7 +31,8 @@ SAMPLING: dict[str, dict[str, Any]] = {
 }
 # The largest job needs 10.5 GiB. With a cache of a given size, the share is only what must be free.
 SHARED_CARD = {"kv_cache_memory_bytes": 12 << 30, "gpu_memory_utilization": 0.1}
-LONGEST = 16384 + 128
+LONGEST, GIGABYTE = 16384 + 128, 10**9
+MODES = {"ours": False, "invariant": True}
 TRAINED_TOKENS = 8, 2048
 
 
@@ -67,10 +69,26 @@ def job_seconds(model: Any, job: Job, options: dict[str, Any]) -> float:
 def jobs(labels: list[str]) -> Iterator[Row]:
     for label in labels:
         job, row = JOBS[label], dict[str, Any](label=label)
-        for name, invariant in (("ours", False), ("invariant", True)):
+        for name, invariant in MODES.items():
             model = accelerate(model_of(job.shape), invariant=invariant)
             row[name] = job_seconds(model, job, PLAIN_SAMPLING if job.samples else {})
             row[f"{name}_gb"] = torch.cuda.max_memory_allocated() / 1e9
+            restore(model)
+        yield row
+
+
+def least_step_seconds(model: Any) -> float:
+    """To read each weight once. Of embeddings that the head does not share, a step reads one row."""
+    size = sum(x.nbytes for x in (*model.model.layers.parameters(), model.lm_head.weight))
+    return size / GIGABYTE * floor_us(GIGABYTE) / 1e6
+
+
+def batch_1() -> Iterator[Row]:
+    for shape in ("Llama 1B", "Qwen3-1.7B", "Llama 8B"):
+        job, model = JOBS["short, 1B"]._replace(shape=shape), model_of(shape)
+        row: Row = {"label": shape, "limit": 128 * least_step_seconds(model)}
+        for name, invariant in MODES.items():
+            row[name] = job_seconds(accelerate(model, invariant=invariant), job, {})
             restore(model)
         yield row
 
@@ -165,6 +183,7 @@ TABLES: dict[str, Callable[[list[str]], Iterator[Row]]] = {
     "sampling": lambda _: sampling(),
     "second-turn": lambda _: second_turn(),
     "jobs": jobs,
+    "batch-1": lambda _: batch_1(),
     "training": lambda _: training("Qwen3-1.7B"),
 }
 if importlib.util.find_spec("vllm"):
