@@ -87,13 +87,17 @@ class PagedCache:
             addresses[2 * layer], addresses[2 * layer + 1] = recent.data_ptr(), memory.data_ptr()
         self._addresses.view(-1).copy_(upload(addresses, self._device))
 
-    def enter(self, entries: Sequence[Entry]) -> None:
+    def take(self, entries: list[Entry]) -> None:
+        """Move them from the list into the table."""
+        if not entries:
+            return
         plane, numbers = self.table.shape[2], array("i")
         for pool, row, block, page, holes in entries:
             place = 2 * pool * plane + row * self.row_entries + block
             numbers.extend((place, page, place + plane, holes))
         places, values = upload(numbers, self._device).view(-1, 2).unbind(1)
         self.table.view(-1)[places] = values
+        entries.clear()
 
     def locate(self, layer: int, slots: Tensor) -> tuple[Tensor, Tensor]:
         """The pages of `slots [rows, n]`, and their places there. -1 gives the spare page."""

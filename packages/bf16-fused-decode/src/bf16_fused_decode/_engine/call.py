@@ -179,9 +179,7 @@ class Call:
                 self._runner.join()
                 needed = pool.size if self._kept_windows[number] else max(pool.size, pool.held + 1)
                 cache.grow(number, min(with_room(needed), self._most_pages[number]))
-        if scheduler.entries:
-            cache.enter(scheduler.entries)
-            scheduler.entries.clear()
+        cache.take(scheduler.entries)
 
     def drop(self, rows: Iterable[int]) -> None:
         """No step after the one that is already scheduled needs these."""

@@ -161,6 +161,4 @@ class Residents:
                 needed = self._footprint.pages(len(self._rows), pool.held, self._chunk)[number]
                 size = with_room(max(needed, pool.size))
                 cache.grow(number, size if 2 * size <= most else max(most + 1, pool.size))
-        if scheduler.entries:
-            cache.enter(scheduler.entries)
-            scheduler.entries.clear()
+        cache.take(scheduler.entries)

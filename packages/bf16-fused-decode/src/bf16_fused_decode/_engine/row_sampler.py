@@ -35,12 +35,14 @@ class RowSampler:
         self._choice, self._seats = choice, seats
         self._processed_at_once = max(most_tokens // 8, _LEAST_PROCESSED)
         self._latest: dict[tuple[bool, int], Guess[Tensor]] = {}
+        self._guesses: bool  # whether the kernels know the processors
 
     def guess(self, logits: Tensor, counters: Tensor, is_draft: bool = False) -> Guess[Tensor]:
         if (call := self._latest.get(size := (is_draft, len(logits)))) is None:
             if len(self._latest) == _KEPT_SIZES:
                 self._latest.clear()
             settings = guessable(logits, self._choice.processors, self._choice.samples)
+            self._guesses = settings is not None
             if settings is None and self._choice.samples:  # which will do for a draft
                 found = (getattr(x, "temperature", 0) for x in self._choice.processors)
                 settings = {"temperature": max(found, default=0) or 1}
@@ -64,7 +66,7 @@ class RowSampler:
         choice, width, call = self._choice, step.width, self.guess(logits, step.counters)
         tokens, doubts = call.tokens[:, 0], None if call.counts is None else call.uncertain
         rescored = choice.processed_logprobs and choice.logprobs_at is not None
-        if not self._guesses(logits) or (rescored and doubts is not None):
+        if not self._guesses or (rescored and doubts is not None):
             picked = list(range(len(logits)))
         elif waits and doubts is not None:
             picked, rescored = doubts.nonzero()[:, 0].tolist(), False
@@ -90,9 +92,6 @@ class RowSampler:
             )
         )
         return Report(report, logprobs)
-
-    def _guesses(self, logits: Tensor) -> bool:
-        return guessable(logits, self._choice.processors, self._choice.samples) is not None
 
     def _choose(
         self,
