@@ -91,7 +91,7 @@ def attend_plainly(call):
         call.seq_lens, scale=call.scale, cu_seqlens_q=call.cu_seqlens_q, table_rows=call.table_rows,
         window=call.window or None, softcap=call.softcap or None, sinks=call.sinks,
     )  # fmt: skip
-    call.out.copy_(out)
+    call.out.copy_(out.float())  # or float64's last bit would decide the ties of an even mean
 
 
 @pytest.fixture
