@@ -268,7 +268,7 @@ def test_a_failure_at_any_point_leaves_the_next_call_right(
 ):
     model, tokens = model_of("gemma2", invariant), uneven(device, [30, 5])
     expected = torch.stack(generate_with_logits(model, tokens, max_new_tokens=4).logits)
-    places = (cache.PagedCache, "grow"), (cache.PagedCache, "enter"), (runner.Runner, "join")
+    places = (cache.PagedCache, "grow"), (cache.PagedCache, "take"), (runner.Runner, "join")
     for (owner, name), fatal in itertools.product([*places, (runner, "CudaGraph")], range(3)):
         calls, usual = itertools.count(), getattr(owner, name)
 
