@@ -84,6 +84,12 @@ def test_equal_to_cublas(device, shape, rows, biased):
         )
 
 
+def test_a_layer_of_one_output_has_its_adapters_product(device):
+    states, weight, down = normal(device, 3, 320), normal(device, 1, 320), normal(device, 8, 320)
+    both = joint_linear(states, [weight], [None], [1], downs=[down])
+    assert_same_bits(both[:, 1:], linear(states, down, splits=1))
+
+
 def test_late_bias_is_added_to_the_rounded_product(device):
     states, weight, bias = normal(device, 3, 320), normal(device, 40, 320), normal(device, 40)
     late = joint_linear(states, [weight], [bias], [2], late_bias=True)

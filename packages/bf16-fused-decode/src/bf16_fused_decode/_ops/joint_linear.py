@@ -116,7 +116,7 @@ def _plan(card: Hardware | None, call: _JointLinear[Spec]) -> Plan:
         chunk_1=ceil_div(depth, 64 * call.splits_1) or 1,
         chunk_2=ceil_div(depth, 64 * call.splits_2) or 1,
         state_strides=states.leading_strides(axes),
-        weight_stride=max(weight.stride(0) for weight, _ in layers),
+        weight_stride=max(x.stride(0) for x in (*[weight for weight, _ in layers], *call.downs())),
         width_0=width_0,
         width_1=width_1,
         width_2=width_2,
