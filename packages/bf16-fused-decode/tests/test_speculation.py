@@ -185,7 +185,8 @@ def test_one_row_drafts_from_and_into_its_cache(device, monkeypatch, family, by)
             )
             text, cache = torch.cat([text, result.sequences[:, -6:], more], 1), cache_of(result)
             drafted += last_run(model).drafted
-        results.append([text, *(x for layer in cache.layers for x in (layer.keys, layer.values))])
+        layers = [layer for layer in cache.layers if layer.keys is not None]  # or they share keys
+        results.append([text, *(x for layer in layers for x in (layer.keys, layer.values))])
     assert drafted and all(map(torch.equal, *results))
 
 
