@@ -112,8 +112,10 @@ def assert_no_difference_is_clamped(kernel):
     """ptxas may fuse `max(a - b, c)` of uniform registers into an instruction without the minus."""
     differences = set(re.findall(r"\bsub\.s32\s+(%r\d+),", kernel.ptx))
     clamped = re.findall(r"\b(?:min|max)\.[su]32\s+%r\d+, (\S+), (\S+);", kernel.ptx)
+    # Triton 3.9 writes ALiBi's distances, which differ in each thread, as `max(x, -x)`.
+    negated = set(re.findall(r"\bneg\.s32\s+(%r\d+),", kernel.ptx))
     assert differences
-    assert not differences & {term for terms in clamped for term in terms}
+    assert not differences & {x for terms in clamped if negated.isdisjoint(terms) for x in terms}
 
 
 def hopper_options():
