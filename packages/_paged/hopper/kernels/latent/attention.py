@@ -10,7 +10,7 @@ from ....kernels.rows import BATCH_INTEGERS, BATCH_TENSORS, Batch
 from ....kernels.selection import EXTRA_INTEGERS
 from ....kernels.tasks import task_list_in
 from ..gluon import gl, jit
-from .buffers import allocate
+from .buffers import allocate, registers
 from .computing import compute_half
 from .copying import copy_tiles
 
@@ -26,8 +26,6 @@ def _attend(
     P: gl.constexpr,
     W: gl.constexpr,
 ) -> None:
-    # Of 504 for a thread of each group; the leader has the rest. FP8 waits in the copier's.
-    COPYING_REGISTERS: gl.constexpr = 128 if P.key_format.element.bytes == 1 else 88
     buffers = allocate(source.query.dtype.element_ty, P, W)
     wait_for_previous(W.dependent_launch)
     let_next_start(W.dependent_launch)
@@ -38,7 +36,7 @@ def _attend(
             (copy_tiles, (buffers, source, pool, boxes, schedule, P, W)),
         ],
         [4, 4],
-        [176, COPYING_REGISTERS],
+        registers(P),
     )
 
 

@@ -1,9 +1,10 @@
-"""The shared memory between the three groups of warps."""
+"""What the three groups of warps share: the registers, and the memory between them."""
 
 from typing import Any, NamedTuple
 
 from ....kernels.tasks import FIELDS
-from ..gluon import arrive_after_copies, gl, group_barrier, jit, mbarrier
+from ....problem import Problem
+from ..gluon import arrive_after_copies, constexpr_function, gl, group_barrier, jit, mbarrier
 from ..rings import GROUP_QUERIES, GROUP_THREADS, PLAIN, Ring, barriers_for, parts_for, stage_of
 
 
@@ -15,6 +16,18 @@ class Buffers(NamedTuple):
     task: Any  # its row's index is -1 at the end
     biases: Any  # for each key of a stage: 0, or -inf to skip it, or NaN for a bad id
     statistics: Any  # a tile's decays; after a task's last tile, its maxima and totals
+
+
+@constexpr_function
+def registers(P: Problem) -> tuple[int, int]:
+    """For a thread of the follower and of the copier, of 504. The leader has the rest.
+
+    Quantised keys wait in the copier's. Each split is the quickest of those around it.
+    """
+    if P.key_format.element.bytes == 2:
+        return 176, 88
+    fp4 = P.extra_format is not None and P.extra_format.layout == "v4.1-fp4"
+    return 168 if fp4 else 160, 136
 
 
 @jit

@@ -20,7 +20,7 @@ from ..gluon import (
     start_dot,
 )
 from ..rings import GROUP_QUERIES, await_free, await_full, release, stage_of, task_in
-from .buffers import Buffers, announce_stores
+from .buffers import Buffers, announce_stores, registers
 
 
 @jit
@@ -164,17 +164,24 @@ def _follow(
     P: gl.constexpr,
 ) -> gl.tuple:
     ROWS: gl.constexpr = gl.SliceLayout(1, SUMS)
+    # From there the weights free their stage sooner, if they fit beside 128 sums.
+    IN_REGISTERS: gl.constexpr = registers(P)[0] > 160
     messages, ring = buffers.weight_ring, buffers.key_rings[1]
     sums = gl.zeros([GROUP_QUERIES, P.heads.main_block // 2], gl.float32, SUMS)
     for each in range(tile, end):
         await_full(messages, each + spans)
-        weights = messages.parts[0].index(0).load(gl.DotOperandLayout(0, SUMS, 2))
-        decay = buffers.statistics.index(0).load(ROWS)
-        group_barrier()
-        release(messages, each + spans)
+        weights, decay = messages.parts[0].index(0), buffers.statistics.index(0).load(ROWS)
+        if IN_REGISTERS:
+            weights = weights.load(gl.DotOperandLayout(0, SUMS, 2))
+            group_barrier()
+            release(messages, each + spans)
+        else:
+            publish_stores()  # the leader's
         sums *= decay[:, None]
         sums = start_dot(weights, _values(buffers, stage_of(ring, each), 1), sums)
         group_barrier()
+        if not IN_REGISTERS:
+            release(messages, each + spans)
         release(ring, each)
     await_full(messages, end + spans)
     state = sums, buffers.statistics.index(0).load(ROWS), buffers.statistics.index(1).load(ROWS)

@@ -216,9 +216,9 @@ def _widen_half(
     elif _quantised(P) < MAIN:
         _copy_rope(_block(buffers, stage, MAIN - _BLOCK), rope_rows(keys.rows), keys.live)
     for group in gl.static_range(len(FIRSTS)):
-        if group > 0:  # its branch keeps the assembler from widening all at once, which would spill
-            await_free(ring, tile)
         for block in gl.static_range(len(groups[group])):
+            if group + block > 0:  # a branch keeps the assembler from widening all, and spilling
+                await_free(ring, tile)
             values = _decoded(
                 groups[group][block], keys.in_extra, FIRSTS[group] + block * _BLOCK, P
             )
