@@ -13,6 +13,7 @@ from .family import Family, Tiling, TokenRange, Work
 from .hopper.family import HopperFamily
 from .hopper.latent import LatentPrompt, LatentSplit
 from .plain.families import PromptFamily, SplitFamily
+from .plain.tiling import for_rows
 from .problem import Problem
 from .schedule import describe_work
 
@@ -42,6 +43,7 @@ def choose(
                 chosen, fewest = [], 1
             sized = known is not None and known <= most
             tiling = family.tiling(card, problem, tokens * problem.heads.group if sized else None)
+            tiling = for_rows(card, problem, tiling, rows_of(call))
             work = describe_work(card, problem, family, tiling._replace(**changes))
             limit = most if family.has_task_list else min(most, tokens)
             chosen.append((family, work, TokenRange(fewest, limit, tokens <= limit < total)))

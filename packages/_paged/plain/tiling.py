@@ -63,6 +63,19 @@ def _ordered_tiling(card: Hardware, problem: Problem, order: Order, queries: int
     return tiling._replace(keys=order.keys, parts=order.parts, prefetched_keys=prefetched)
 
 
+def for_rows(card: Hardware, problem: Problem, tiling: Tiling, rows: int) -> Tiling:
+    """Where the one order's tiles leave room for two buffers, they may go to two programs.
+
+    A program drains its pipeline at each row, and the other fills that gap. But few rows have too few
+    segments for both, and wider heads gain nothing.
+    """
+    alone = tiling.programs_per_sm == 1 and tiling.stages == 3
+    small = tiling.queries <= 16 and problem.heads.value_block <= 128
+    if alone and small and 4 * rows * problem.heads.kv_heads > card.multiprocessors:
+        return tiling._replace(programs_per_sm=2, stages=2)
+    return tiling
+
+
 def _free_tiling(card: Hardware, problem: Problem, queries: int) -> Tiling:
     heads, key_bytes = problem.heads, _key_bytes(problem)
     fp8, tiled = problem.key_format.element.bytes == 1, problem.key_format.layout in SCALED_LAYOUTS

@@ -118,6 +118,16 @@ def test_latent_rows_stay_in_the_plain_family_only_in_fp8_and_one_query_tile():
 
 
 @pytest.mark.host
+def test_many_invariant_rows_get_two_programs_on_a_multiprocessor():
+    def programs(rows):
+        call = call_of(rows, 1, False, invariant=True)
+        ((_, work, _),) = choose(H100, in_one_order(H100, describe(H100, call)), call)
+        return work.tiling.programs_per_sm
+
+    assert [programs(rows) for rows in (1, 4, 5, 500)] == [1, 1, 2, 2]
+
+
+@pytest.mark.host
 def test_what_cannot_be_forced_is_refused():
     with pytest.raises(ValueError, match="family is 'volta'"), forced("volta"):
         pass
