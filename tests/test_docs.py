@@ -1,5 +1,6 @@
 """The manual's examples run, its links lead somewhere, and its figures are the recorded ones."""
 
+import importlib
 import re
 from pathlib import Path
 
@@ -29,6 +30,8 @@ def test_examples_run(page, device):
     """A page's examples share their names. Without a GPU they run the references, as on a laptop."""
     from kernel_testing import stand_in_card
 
+    for package in ("bf16_fused_decode", "mla_fp8_pack", "paged_decode_attn"):
+        importlib.import_module(package)  # or it would miss the stand-in, and run the interpreter
     if "from_pretrained" in page.read_text():
         from kernel_testing.inputs.pretrained import load_smollm
 
