@@ -67,11 +67,15 @@ def for_rows(card: Hardware, problem: Problem, tiling: Tiling, rows: int) -> Til
     """Where the one order's tiles leave room for two buffers, they may go to two programs.
 
     A program drains its pipeline at each row, and the other fills that gap. But few rows have too few
-    segments for both, and wider heads gain nothing.
+    segments for both, and wider heads gain nothing. From 3.8 on, Triton takes one more buffer for as
+    many stages, so two programs do not fit, and one is about as quick.
     """
+    import triton
+
     alone = tiling.programs_per_sm == 1 and tiling.stages == 3
     small = tiling.queries <= 16 and problem.heads.value_block <= 128
-    if alone and small and 4 * rows * problem.heads.kv_heads > card.multiprocessors:
+    fits = triton.__version__.startswith(("3.6.", "3.7."))
+    if alone and small and fits and 4 * rows * problem.heads.kv_heads > card.multiprocessors:
         return tiling._replace(programs_per_sm=2, stages=2)
     return tiling
 

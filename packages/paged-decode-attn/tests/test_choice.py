@@ -118,13 +118,17 @@ def test_latent_rows_stay_in_the_plain_family_only_in_fp8_and_one_query_tile():
 
 
 @pytest.mark.host
-def test_many_invariant_rows_get_two_programs_on_a_multiprocessor():
+@pytest.mark.parametrize(("version", "most"), [("3.6.0", 2), ("3.9.0", 1)])
+def test_many_invariant_rows_get_as_many_programs_as_fit(monkeypatch, version, most):
+    monkeypatch.setattr("triton.__version__", version)
+
     def programs(rows):
         call = call_of(rows, 1, False, invariant=True)
+        call.value_cache = spec("value_cache", *call.key_cache.shape)
         ((_, work, _),) = choose(H100, in_one_order(H100, describe(H100, call)), call)
         return work.tiling.programs_per_sm
 
-    assert [programs(rows) for rows in (1, 4, 5, 500)] == [1, 1, 2, 2]
+    assert [programs(rows) for rows in (1, 4, 5, 500)] == [1, 1, most, most]
 
 
 @pytest.mark.host

@@ -83,6 +83,18 @@ def assert_few_spills(kernels, arch):
     assert max(kernel.spilled_bytes for kernel in kernels) <= (384 if arch <= 90 else 1024)
 
 
+def few_and_many_invariant_rows():
+    for rows in (1, 32):
+        attend({"batch_invariant": True}, [600] * rows)
+
+
+@pytest.mark.slow
+def test_a_second_kernel_for_many_invariant_rows_fits_twice():
+    kernels = compile_without_gpu(few_and_many_invariant_rows, 90)
+    _, *second = (kernel for kernel in kernels if kernel.name == "paged_attention")
+    assert all(2 * kernel.shared_memory <= CARDS[90].shared_memory for kernel in second)
+
+
 def hopper_sizes():
     for head_dim, value_dim in ((64, 64), (192, 128), (256, 256)):
         attend(tokens=100, head_dim=head_dim, value_dim=value_dim)
