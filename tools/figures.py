@@ -93,10 +93,14 @@ def time_ratios(name: str, table: str, base_name: str, base_table: str) -> list[
 
 
 def newest_triton_table(names: list[str]) -> str:
+    def newest(name: str, table: str) -> str:
+        apart = name == "invariant" and table in ("mla", "sparse")
+        return f"{name}{'-mla' * apart}-triton-3.9"
+
     def cells(name: str) -> list[str]:
         tables = dict.fromkeys(row["table"] for row in recorded(name)["rows"])
         ratios = [
-            x for table in tables for x in time_ratios(f"{name}-triton-3.9", table, name, table)
+            x for table in tables for x in time_ratios(newest(name, table), table, name, table)
         ]
         return [name, summary(ratios), f"{sum(ratio > 1.05 for ratio in ratios)} of {len(ratios)}"]
 

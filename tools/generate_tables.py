@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from recorded import data_set_rows, generate_rows, grpo_rows, job_rows, recorded, rows_of
+from recorded import beside_peers, data_set_rows, grpo_rows, job_rows, recorded, rows_of
 from tables import markdown, number
 
 JOB_TABLES = {
@@ -113,7 +113,7 @@ def generate_table() -> str:
                 str(row["cache_length"]),
                 number(row["ours_set_up_s"]),
             ]
-            for row in generate_rows()
+            for row in beside_peers("generate", "generate-peers")
         ),
     )
 
@@ -123,7 +123,7 @@ def uses_table() -> str:
     columns.update(ours_mb="default MB", untouched_mb="untouched MB")
     lines = (
         [row["label"], row["tier"], *(number(row.get(name), 0) for name in columns)]
-        for row in recorded("uses")["rows"]
+        for row in beside_peers("uses", "uses-untouched")
     )
     return markdown(["use", "tier", *columns.values()], lines)
 

@@ -27,10 +27,10 @@ def _with_flashinfer(row: Any) -> Any:
     return {**row, "device_us": {**row["device_us"], **missing}}
 
 
-def generate_rows() -> list[Any]:
-    """Ours beside the peers, whose compiles take so long that they have a run of their own."""
-    peers = {(row["shape"], row["case"]): row for row in recorded("generate-peers")["rows"]}
-    return [{**peers[row["shape"], row["case"]], **row} for row in recorded("generate")["rows"]]
+def beside_peers(name: str, peers: str) -> list[Any]:
+    """For peers that take so long that they have a run of their own, over the same cases."""
+    pairs = zip(recorded(peers)["rows"], recorded(name)["rows"], strict=True)
+    return [{**theirs, **ours} for theirs, ours in pairs]
 
 
 def job_rows() -> list[Any]:
