@@ -113,7 +113,7 @@ def generate_table() -> str:
                 str(row["cache_length"]),
                 number(row["ours_set_up_s"]),
             ]
-            for row in beside_peers("generate", "generate-peers")
+            for row in beside_peers("generate", "generate-peers", "shape", "case")
         ),
     )
 
@@ -123,7 +123,7 @@ def uses_table() -> str:
     columns.update(ours_mb="default MB", untouched_mb="untouched MB")
     lines = (
         [row["label"], row["tier"], *(number(row.get(name), 0) for name in columns)]
-        for row in beside_peers("uses", "uses-untouched")
+        for row in beside_peers("uses", "uses-untouched", "label")
     )
     return markdown(["use", "tier", *columns.values()], lines)
 

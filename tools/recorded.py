@@ -2,6 +2,7 @@
 
 import functools
 import json
+import operator
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +28,11 @@ def _with_flashinfer(row: Any) -> Any:
     return {**row, "device_us": {**row["device_us"], **missing}}
 
 
-def beside_peers(name: str, peers: str) -> list[Any]:
-    """For peers that take so long that they have a run of their own, over the same cases."""
-    pairs = zip(recorded(peers)["rows"], recorded(name)["rows"], strict=True)
-    return [{**theirs, **ours} for theirs, ours in pairs]
+def beside_peers(name: str, peers: str, *fields: str) -> list[Any]:
+    """For peers that take so long that they have a run of their own. `fields` name a row's case."""
+    case = operator.itemgetter(*fields)
+    theirs = {case(row): row for row in recorded(peers)["rows"]}
+    return [{**theirs[case(row)], **row} for row in recorded(name)["rows"]]
 
 
 def job_rows() -> list[Any]:
