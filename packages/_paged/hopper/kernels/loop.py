@@ -9,7 +9,7 @@ from ...kernels.tasks import Task
 from .buffers import Buffers
 from .folds import fold_in, no_statistics, room_for_sums
 from .gluon import await_dots, gl, jit, start_dot
-from .rings import GROUP_QUERIES, await_full, release
+from .rings import GROUP_QUERIES, await_full, release, unknown_zero
 from .scores import beside_sums, logits_and_top, start_scores, thread_totals, weights_of
 from .turns import await_turn, pass_turn
 from .widening import gathered
@@ -35,6 +35,7 @@ def state_of(
 ) -> gl.tuple:
     KEYS: gl.constexpr = W.tiling.keys
     CHANNELS: gl.constexpr = P.heads.value_block
+    WIDE: gl.constexpr = P.key_format.channels > 128
     DTYPE: gl.constexpr = buffers.value_ring.parts[0].dtype
     ROWS: gl.constexpr = scoring.scale.type.layout
     SCORES: gl.constexpr = ROWS.parent
@@ -45,7 +46,8 @@ def state_of(
     bounds, last = (span, clear_begin, clear_end), tile + key_tiles(span, W) - 1
     both = task.first_query + GROUP_QUERIES < task.row.tokens * P.heads.group
 
-    pending = start_scores(buffers, await_full(buffers.key_ring, tile), HALF, SCORES)
+    half = HALF + unknown_zero(tile) if WIDE else HALF
+    pending = start_scores(buffers, await_full(buffers.key_ring, tile), half, SCORES)
     scores = await_dots(0, deps=[pending])
     release(buffers.key_ring, tile)
     maximum = gl.full([GROUP_QUERIES], MINUS_INFINITY, gl.float32, ROWS)
@@ -69,8 +71,9 @@ def state_of(
             maximum = gl.where(first == edge, MINUS_INFINITY, maximum)
         if H.take_turns:
             await_turn(HALF, both)
+        half = HALF + unknown_zero(before) if WIDE else HALF
         pending_scores = start_scores(
-            buffers, await_full(buffers.key_ring, before + 1), HALF, SCORES
+            buffers, await_full(buffers.key_ring, before + 1), half, SCORES
         )
         values = buffers.value_ring.parts[0].index(await_full(buffers.value_ring, before))
         pending_sums = start_dot(operand, values, sums, is_async=True)

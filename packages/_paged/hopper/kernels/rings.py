@@ -83,6 +83,14 @@ def release(ring: Ring, tile: gl.tensor) -> None:
 
 
 @jit
+def unknown_zero(tile: gl.tensor) -> gl.tensor:
+    """0, which the assembler cannot foresee. Added to the queries' stage, it has their descriptors
+    built anew at each tile. Kept across the loop, those of wide heads would spill registers.
+    """
+    return tile >> 31
+
+
+@jit
 def task_in(buffer: gl.shared_memory_descriptor) -> Task:
     words = buffer.load(WHOLE_TASK)
     places, fields = gl.arange(0, words.shape[0], WHOLE_TASK), ()

@@ -8,13 +8,13 @@ from .rings import GROUP_QUERIES
 
 @jit
 def start_scores(
-    buffers: Buffers, stage: gl.tensor, HALF: gl.constexpr, LAYOUT: gl.constexpr
+    buffers: Buffers, stage: gl.tensor, half: gl.tensor, LAYOUT: gl.constexpr
 ) -> gl.tensor:
     KEYS: gl.constexpr = buffers.key_ring.parts[0].shape[1]
     scores = gl.zeros([GROUP_QUERIES, KEYS], gl.float32, LAYOUT)
     for part in gl.static_range(len(buffers.key_ring.parts)):
         keys = buffers.key_ring.parts[part].index(stage).permute((1, 0))
-        queries = buffers.query_ring.parts[part].index(HALF)
+        queries = buffers.query_ring.parts[part].index(half)
         scores = start_dot(queries, keys, scores, use_acc=part > 0, is_async=True)
     return scores
 

@@ -22,12 +22,12 @@ class Buffers(NamedTuple):
 def registers(P: Problem) -> tuple[int, int]:
     """For a thread of the follower and of the copier, of 504. The leader has the rest.
 
-    Quantised keys wait in the copier's. Each split is the quickest of those around it.
+    Quantised keys wait in the copier's, so it then gets all that the others can spare: with fewer
+    than 192 and 160 they would spill. A leader that masks or folds needs 8 more.
     """
     if P.key_format.element.bytes == 2:
         return 176, 88
-    fp4 = P.extra_format is not None and P.extra_format.layout == "v4.1-fp4"
-    return 168 if fp4 else 160, 136
+    return 160, 144 if P.several_tokens or P.batch_invariant else 152
 
 
 @jit

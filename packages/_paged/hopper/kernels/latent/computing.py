@@ -19,7 +19,7 @@ from ..gluon import (
     publish_stores,
     start_dot,
 )
-from ..rings import GROUP_QUERIES, await_free, await_full, release, stage_of, task_in
+from ..rings import GROUP_QUERIES, await_free, await_full, release, stage_of, task_in, unknown_zero
 from .buffers import Buffers, announce_stores, registers
 
 
@@ -39,20 +39,20 @@ def _start_scores(
     """And the tile's stage."""
     CHANNELS: gl.constexpr = P.heads.main_block // 2
     KEYS: gl.constexpr = W.tiling.keys
-    queries, rings = buffers.query_ring.parts, buffers.key_rings
+    queries, rings, only = buffers.query_ring.parts, buffers.key_rings, unknown_zero(tile)
     pending = gl.zeros([GROUP_QUERIES, KEYS], gl.float32, SCORES)
     for half in gl.static_range(2):
         stage = await_full(rings[half], tile)
         if P.key_format.element.bytes == 1:
             publish_stores()  # the copying group's
         pending = start_dot(
-            queries[0].index(0).slice(half * CHANNELS, CHANNELS, 1),
+            queries[0].index(only).slice(half * CHANNELS, CHANNELS, 1),
             _values(buffers, stage, half).permute((1, 0)),
             pending, use_acc=half > 0, is_async=True,
         )  # fmt: skip
     if P.heads.tail_block:
         ropes = rings[0].parts[1].index(stage).permute((1, 0))
-        pending = start_dot(queries[1].index(0), ropes, pending, is_async=True)
+        pending = start_dot(queries[1].index(only), ropes, pending, is_async=True)
     return pending, stage
 
 
