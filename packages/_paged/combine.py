@@ -18,17 +18,19 @@ class _Block(NamedTuple):
     queries: int
     channels: int
     warps: int
+    registers: int | None = None  # told of none, ptxas 13 saves some by loading in two rounds
 
 
 # Programs are few and small, so that all of them can wait beside the attention kernel's.
 _MANY_QUERIES = _Block(4, 4, 128, 1)
-_FEW_PIECES = _Block(8, 1, 128, 1)
+_FEW_PIECES = _Block(8, 1, 128, 1, 128)
 _SOME_PIECES = _Block(32, 1, 32, 1)
 _MANY_PIECES = _Block(256, 1, 16, 4)
 # Nothing fits beside a kernel that fills the multiprocessors, and MLA's states are many megabytes.
 _BULKY = [_Block(4, 4, 512, 4), _Block(16, 1, 512, 4), _Block(64, 1, 128, 4), _Block(128, 1, 64, 4)]
 # A fold from the left keeps all of a channel's pieces in one thread.
-_LONG_FOLD, _LONG_BULKY_FOLD = _Block(32, 1, 32, 1), _Block(32, 1, 128, 4)
+_SHORT_FOLD, _LONG_FOLD = _Block(8, 1, 128, 1), _Block(32, 1, 32, 1)
+_LONG_BULKY_FOLD = _Block(32, 1, 128, 4)
 
 
 def combine_launch(
@@ -50,8 +52,8 @@ def combine_launch(
     return Launch(
         _COMBINE, grid, **shared, workers=workers, fills=fills, P=problem, W=work,
         BY_ROW=by_row, PIECES=block.pieces, QUERIES=block.queries, CHANNELS=channels,
-        num_warps=block.warps, num_stages=1, launch_pdl=work.dependent_launch,
-        enable_fp_fusion=not problem.batch_invariant,
+        num_warps=block.warps, num_stages=1, maxnreg=block.registers,
+        launch_pdl=work.dependent_launch, enable_fp_fusion=not problem.batch_invariant,
     )  # fmt: skip
 
 
@@ -60,7 +62,7 @@ def _block(problem: Problem, work: Work, usual_pieces: int) -> _Block:
     if problem.batch_invariant:
         if bulky:
             return _BULKY[0] if usual_pieces <= 8 else _LONG_BULKY_FOLD
-        return _FEW_PIECES if usual_pieces <= 8 else _LONG_FOLD
+        return _SHORT_FOLD if usual_pieces <= 8 else _LONG_FOLD
     if bulky:
         return next((block for block in _BULKY if usual_pieces <= block.pieces + 2), _BULKY[-1])
     if usual_pieces < 4 and work.tiling.queries > 8:
