@@ -13,7 +13,6 @@ from .family import Family, Tiling, TokenRange, Work
 from .hopper.family import HopperFamily
 from .hopper.latent import LatentPrompt, LatentSplit
 from .plain.families import PromptFamily, SplitFamily
-from .plain.tiling import for_rows
 from .problem import Problem
 from .schedule import describe_work
 
@@ -42,8 +41,8 @@ def choose(
             if mixed and family.overlaps(problem):
                 chosen, fewest = [], 1
             sized = known is not None and known <= most
-            tiling = family.tiling(card, problem, tokens * problem.heads.group if sized else None)
-            tiling = for_rows(card, problem, tiling, rows_of(call))
+            queries = tokens * problem.heads.group if sized else None
+            tiling = family.tiling(card, problem, queries, rows_of(call))
             work = describe_work(card, problem, family, tiling._replace(**changes))
             limit = most if family.has_task_list else min(most, tokens)
             chosen.append((family, work, TokenRange(fewest, limit, tokens <= limit < total)))

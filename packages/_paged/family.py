@@ -56,8 +56,8 @@ class Family(Protocol):
     def overlaps(self, problem: Problem) -> bool:
         """Whether it should take a mixed batch's short rows too, to run them beside the long ones."""
 
-    def tiling(self, card: Hardware, problem: Problem, queries: int | None) -> Tiling:
-        """For rows of `queries`, their tokens times the group; None if that is not known."""
+    def tiling(self, card: Hardware, problem: Problem, queries: int | None, rows: int) -> Tiling:
+        """For so many rows of `queries`, their tokens times the group; None if that is not known."""
 
     def plan(
         self,

@@ -68,7 +68,7 @@ class HopperFamily:
         """Widening would hold decode rows under the memory's speed."""
         return problem.key_format.element.bytes == 2 or has_fp8_dots(problem)
 
-    def tiling(self, card: Hardware, problem: Problem, queries: int | None) -> Tiling:
+    def tiling(self, card: Hardware, problem: Problem, queries: int | None, rows: int) -> Tiling:
         heads, order = in_whole_lines(problem).heads, problem.order
         keys, parts = (order.keys, order.parts) if order else (hopper_keys(problem), 1)
         if problem.key_format.block_scales:

@@ -61,7 +61,7 @@ class LatentSplit:
     def overlaps(self, problem: Problem) -> bool:
         return True
 
-    def tiling(self, card: Hardware, problem: Problem, queries: int | None) -> Tiling:
+    def tiling(self, card: Hardware, problem: Problem, queries: int | None, rows: int) -> Tiling:
         return LATENT_TILING
 
     def plan(
@@ -87,7 +87,7 @@ class LatentPrompt:
     def overlaps(self, problem: Problem) -> bool:
         return False
 
-    def tiling(self, card: Hardware, problem: Problem, queries: int | None) -> Tiling:
+    def tiling(self, card: Hardware, problem: Problem, queries: int | None, rows: int) -> Tiling:
         return LATENT_TILING
 
     def plan(

@@ -13,7 +13,7 @@ from ..problem import Problem
 from ..runs import USUAL_MOST_TOKENS, runs_plan, tokens_in_tiles
 from ..schedule import most_partials
 from ..task_list import task_list_plan
-from .tiling import WIDEST_QUERIES, prompt_tiling, row_independent_tiling, tiling_for
+from .tiling import WIDEST_QUERIES, for_rows, prompt_tiling, split_tiling
 
 _SPLIT = Kernel(".kernels.split", "paged_attention", __package__)
 _PROMPT = Kernel(".kernels.prompt", "prompt_attention", __package__)
@@ -32,7 +32,7 @@ class SplitFamily:
 
     def suits(self, card: Hardware, problem: Problem) -> int:
         """Eight, or more where their query tiles have room."""
-        tile = self.tiling(card, problem, None if problem.ragged else WIDEST_QUERIES).queries
+        tile = split_tiling(card, problem, None if problem.ragged else WIDEST_QUERIES).queries
         if serves_latents(card, problem):  # which is quicker than a second query tile
             slow = problem.key_format.layout in SCALED_LAYOUTS or problem.batch_invariant
             slow |= problem.key_format.element.bytes == 2 and problem.heads.main_block > 256
@@ -42,10 +42,8 @@ class SplitFamily:
     def overlaps(self, problem: Problem) -> bool:
         return False
 
-    def tiling(self, card: Hardware, problem: Problem, queries: int | None) -> Tiling:
-        if queries is None:
-            return row_independent_tiling(card, problem)
-        return tiling_for(card, problem, queries)
+    def tiling(self, card: Hardware, problem: Problem, queries: int | None, rows: int) -> Tiling:
+        return for_rows(card, problem, split_tiling(card, problem, queries), rows)
 
     def plan(
         self,
@@ -73,7 +71,7 @@ class PromptFamily:
     def overlaps(self, problem: Problem) -> bool:
         return False
 
-    def tiling(self, card: Hardware, problem: Problem, queries: int | None) -> Tiling:
+    def tiling(self, card: Hardware, problem: Problem, queries: int | None, rows: int) -> Tiling:
         return prompt_tiling(card, problem)
 
     def plan(

@@ -67,8 +67,8 @@ def for_rows(card: Hardware, problem: Problem, tiling: Tiling, rows: int) -> Til
     """Where the one order's tiles leave room for two buffers, they may go to two programs.
 
     A program drains its pipeline at each row, and the other fills that gap. But few rows have too few
-    segments for both, and wider heads gain nothing. From 3.8 on, Triton takes one more buffer for as
-    many stages, so two programs do not fit, and one is about as quick.
+    segments for both, and wider heads gain nothing. From 3.8 on, Triton gives tiles of 8 queries to
+    wgmma, which takes one more buffer. Two programs then do not fit, and one is about as quick.
     """
     import triton
 
@@ -134,12 +134,13 @@ def _nvfp4_tiling(card: Hardware, problem: Problem, tile: int) -> Tiling:
     return Tiling(tile, keys, warps, buffers + 1, programs, True, prefetched, 4)
 
 
-def row_independent_tiling(card: Hardware, problem: Problem) -> Tiling:
-    """For rows whose tokens the host does not know."""
-    group = problem.heads.group
-    # A wide tile's padding hides behind 16-bit loads, but not behind half as many bytes.
-    fp8 = problem.key_format.element.bytes == 1
-    return tiling_for(card, problem, max(_USUAL_TOKENS * group, 16) if fp8 else WIDEST_QUERIES)
+def split_tiling(card: Hardware, problem: Problem, queries: int | None) -> Tiling:
+    """`queries` is None if the host does not know the rows' tokens."""
+    if queries is None:
+        # A wide tile's padding hides behind 16-bit loads, but not behind half as many bytes.
+        fp8 = problem.key_format.element.bytes == 1
+        queries = max(_USUAL_TOKENS * problem.heads.group, 16) if fp8 else WIDEST_QUERIES
+    return tiling_for(card, problem, queries)
 
 
 def prompt_tiling(card: Hardware, problem: Problem) -> Tiling:
