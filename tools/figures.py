@@ -93,15 +93,10 @@ def time_ratios(name: str, table: str, base_name: str, base_table: str) -> list[
 
 
 def newest_triton_table(names: list[str]) -> str:
-    def newest(name: str, table: str) -> str:
-        apart = name == "invariant" and table in ("mla", "sparse")
-        return f"{name}{'-mla' * apart}-triton-3.9"
-
     def cells(name: str) -> list[str]:
         tables = dict.fromkeys(row["table"] for row in recorded(name)["rows"])
-        ratios = [
-            x for table in tables for x in time_ratios(newest(name, table), table, name, table)
-        ]
+        newest = f"{name}-triton-3.9"
+        ratios = [x for table in tables for x in time_ratios(newest, table, name, table)]
         return [name, summary(ratios), f"{sum(ratio > 1.05 for ratio in ratios)} of {len(ratios)}"]
 
     return markdown(["benchmark", "time with 3.9", "rows over 1.05x"], map(cells, names))
@@ -230,8 +225,8 @@ def block(request: str) -> str:
             return generate_tables.grpo_table()
         case ["delta"]:
             return generate_tables.delta_table()
-        case ["batch-1"]:
-            return generate_tables.batch_1_table()
+        case ["batch-1" | "batch-1-h100" as name]:
+            return generate_tables.batch_1_table(name)
         case ["drafts", "replays"]:
             return generate_tables.replays_table()
         case ["drafts", "costs"]:

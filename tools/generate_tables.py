@@ -38,12 +38,12 @@ def jobs_table() -> str:
     return markdown(header, map(cells, job_rows()))
 
 
-def batch_1_table() -> str:
+def batch_1_table(name: str) -> str:
     def cells(row: Any) -> list[str]:
         modes = (row[mode] for mode in ("ours", "invariant"))
         return [row["label"], *(f"{x:.3g} (**{row['limit'] / x:.0%}**)" for x in modes)]
 
-    return markdown(["model", "default", "invariant"], map(cells, rows_of("batch-1", "batch-1")))
+    return markdown(["model", "default", "invariant"], map(cells, rows_of(name, "batch-1")))
 
 
 def replays_table() -> str:
@@ -123,7 +123,7 @@ def uses_table() -> str:
     columns.update(ours_mb="default MB", untouched_mb="untouched MB")
     lines = (
         [row["label"], row["tier"], *(number(row.get(name), 0) for name in columns)]
-        for row in beside_peers("uses", "uses-untouched", "label")
+        for row in recorded("uses")["rows"]
     )
     return markdown(["use", "tier", *columns.values()], lines)
 
