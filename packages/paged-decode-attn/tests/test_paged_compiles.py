@@ -157,7 +157,7 @@ def hopper_options():
     ("variants", "spills"),
     [
         (hopper_options, [128, 128, 1200]),
-        pytest.param(hopper_sizes, [128] * 3, marks=pytest.mark.slow),
+        pytest.param(hopper_sizes, [48] * 3, marks=pytest.mark.slow),
     ],
 )
 def test_hopper_family_keeps_its_sums_in_registers(variants, spills):
