@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from recorded import beside_peers, data_set_rows, grpo_rows, job_rows, recorded, rows_of
+from recorded import data_set_rows, generate_rows, grpo_rows, job_rows, recorded, rows_of
 from tables import markdown, number
 
 JOB_TABLES = {
@@ -113,7 +113,7 @@ def generate_table() -> str:
                 str(row["cache_length"]),
                 number(row["ours_set_up_s"]),
             ]
-            for row in beside_peers("generate", "generate-peers", "shape", "case")
+            for row in generate_rows()
         ),
     )
 

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import operator
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +27,10 @@ def _with_flashinfer(row: Any) -> Any:
     return {**row, "device_us": {**row["device_us"], **missing}}
 
 
-def beside_peers(name: str, peers: str, *fields: str) -> list[Any]:
-    """For peers that take so long that they have a run of their own. `fields` name a row's case."""
-    case = operator.itemgetter(*fields)
-    theirs = {case(row): row for row in recorded(peers)["rows"]}
-    return [{**theirs[case(row)], **row} for row in recorded(name)["rows"]]
+def generate_rows() -> list[Any]:
+    """Ours beside the peers, whose compiles take so long that they have a run of their own."""
+    peers = {(row["shape"], row["case"]): row for row in recorded("generate-peers")["rows"]}
+    return [{**peers[row["shape"], row["case"]], **row} for row in recorded("generate")["rows"]]
 
 
 def job_rows() -> list[Any]:
